@@ -1,0 +1,175 @@
+"""Ops that move rows by index, and those that compute the indices.
+
+Ragged values, branches and loops all come down to these. Only `Gather` occurs before batching.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphc.ir.arrays import UFUNCS, Reduction, identity
+from graphc.ir.elementwise import cast, eq, where
+from graphc.ir.leaves import as_dim, as_node, constant
+from graphc.ir.node import Array, Dim, Node, Op, Type, require
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """`x[index]`. Indices are in range, except that row 0 of an `x` with no rows may be read.
+
+    That happens only in a step whose results are discarded for a failed index check.
+    """
+
+    def infer(self, *operands: Node) -> Type:
+        x, index = operands
+        require(x.rank > 0 and index.dtype == "int64", "rows are gathered by integers")
+        return Type(x.dtype, index.shape + x.shape[1:])
+
+    def evaluate(self, *operands: Array) -> Array:
+        x, index = operands
+        return np.asarray(x[index]) if len(x) else np.zeros(index.shape + x.shape[1:], x.dtype)
+
+    def pull_back(self, node: Node, cotangent: Node, position: int) -> Node | None:
+        x, index = node.operands
+        return scatter(cotangent, index, x.shape[0])
+
+
+def gather(x: Node, index: Node) -> Node:
+    return Gather()(x, index)
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """`size` rows, each the reduction of the values sent to it. The sum of booleans is `or`.
+
+    With an `Owners` index it is a reduction over segments.
+    """
+
+    kind: Reduction
+
+    def infer(self, *operands: Node) -> Type:
+        values, index, size = operands
+        require(index.dtype == "int64", "rows are scattered by integers")
+        require(values.shape[: index.rank] == index.shape, "one index is needed for each row")
+        return Type(values.dtype, (as_dim(size), *values.shape[index.rank :]))
+
+    def evaluate(self, *operands: Array) -> Array:
+        values, index, size = operands
+        shape = (int(size), *values.shape[index.ndim :])
+        wide = np.float64 if values.dtype.kind == "f" else values.dtype
+        result = np.full(shape, identity(self.kind, values.dtype.name), wide)
+        if size:
+            UFUNCS[self.kind].at(result, index, values.astype(wide, copy=False))
+        return result.astype(values.dtype, copy=False)
+
+    def pull_back(self, node: Node, cotangent: Node, position: int) -> Node | None:
+        values, index, _ = node.operands
+        if self.kind == "sum":
+            return gather(cotangent, index)
+        wins = eq(values, gather(node, index))
+        ties = scatter(cast(wins, node.dtype), index, node.shape[0])
+        return where(wins, gather(cotangent / ties, index), 0)
+
+
+def scatter(values: Node, index: Node, size: Dim, kind: Reduction = "sum") -> Node:
+    return Scatter(kind)(values, index, as_node(size))
+
+
+@dataclass(frozen=True)
+class Indices(Op):
+    """An op that makes a vector of integers, as long as its last operand says."""
+
+    def infer(self, *operands: Node) -> Type:
+        require(all(operand.dtype == "int64" for operand in operands), "indices are integers")
+        return Type("int64", (as_dim(operands[-1]),))
+
+
+@dataclass(frozen=True)
+class Window(Indices):
+    """`(bounds, part, size)`: the consecutive rows from `bounds[part]` up to `bounds[part + 1]`."""
+
+    def evaluate(self, *operands: Array) -> Array:
+        bounds, part, _ = operands
+        return np.arange(bounds[part], bounds[part + 1], dtype=np.int64)
+
+
+def window(bounds: Node, part: Node) -> Node:
+    return Window()(bounds, part, gather(bounds, part + 1) - gather(bounds, part))
+
+
+@dataclass(frozen=True)
+class Offsets(Indices):
+    """`(lengths, size)`: 0, then the running sum of the lengths."""
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.concatenate([np.zeros(1, np.int64), np.cumsum(operands[0])])
+
+
+def offsets(lengths: Node) -> Node:
+    count = lengths.shape[0]
+    return Offsets()(lengths, as_node(count + 1))
+
+
+@dataclass(frozen=True)
+class Owners(Indices):
+    """`(offsets, size)`: for each row, the segment that it lies in."""
+
+    def evaluate(self, *operands: Array) -> Array:
+        lengths = np.diff(operands[0])
+        return np.repeat(np.arange(len(lengths), dtype=np.int64), lengths)
+
+
+def owners(starts: Node, size: Dim) -> Node:
+    return Owners()(starts, as_node(size))
+
+
+@dataclass(frozen=True)
+class Ranks(Indices):
+    """`(keys, bounds, size)`: each row's place in a stable sort by key.
+
+    `bounds[k]` is the number of keys below k, which lets a backend sort by counting.
+    """
+
+    def evaluate(self, *operands: Array) -> Array:
+        return Inverse().evaluate(np.argsort(operands[0], kind="stable"))
+
+
+def ranks(keys: Node, bounds: Node) -> Node:
+    return Ranks()(keys, bounds, as_node(keys.shape[0]))
+
+
+@dataclass(frozen=True)
+class Inverse(Indices):
+    """`(permutation, size)`: the permutation that undoes it."""
+
+    def evaluate(self, *operands: Array) -> Array:
+        result = np.empty(len(operands[0]), np.int64)
+        result[operands[0]] = np.arange(len(result))
+        return result
+
+
+def inverse(permutation: Node) -> Node:
+    if isinstance(permutation.op, Inverse):
+        return permutation.operands[0]
+    return Inverse()(permutation, as_node(permutation.shape[0]))
+
+
+@dataclass(frozen=True)
+class Depths(Indices):
+    """`(children, size)`: each row's height above the leaves. Children are earlier rows, or -1."""
+
+    def evaluate(self, *operands: Array) -> Array:
+        depths = [0] * len(operands[0]) + [-1]
+        for row, children in enumerate(operands[0].tolist()):
+            depths[row] = 1 + max((depths[child] for child in children), default=-1)
+        return np.array(depths[:-1], np.int64)
+
+
+def depths(children: Node) -> Node:
+    return Depths()(children, as_node(children.shape[0]))
+
+
+def row(x: Node, position: Dim) -> Node:
+    return gather(x, position if isinstance(position, Node) else constant(position, "int64"))

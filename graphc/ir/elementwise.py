@@ -30,7 +30,8 @@ NUMBERS: tuple[DType, ...] = ("int64", *FLOATS)
 BITS: tuple[DType, ...] = ("bool", "int64")
 COMPARISONS = ("eq", "ne", "lt", "le")
 
-Slope = Callable[..., Node] | None
+Builder = Callable[..., Node]
+Slope = Builder | None
 
 
 class Rules(NamedTuple):
@@ -84,7 +85,7 @@ class Elementwise(Op):
 
 def elementwise(
     name: str, evaluate: Callable[..., Any], accepts: tuple[DType, ...], *slopes: Slope
-) -> Callable[..., Node]:
+) -> Builder:
     """Define an op. Its builder gives Python numbers the dtype of the operands beside them."""
     op = Elementwise(name)
 
@@ -126,6 +127,11 @@ def _base_slope(g: Node, out: Node, x: Node, y: Node) -> Node:
 def _exponent_slope(g: Node, out: Node, x: Node, y: Node) -> Node:
     return where(eq(x, 0) & (y >= 0), 0, g * out * log(x))
 
+
+# Slopes use these before their rows define them.
+sign: Builder
+cos: Builder
+where: Builder
 
 # fmt: off
 neg = elementwise("neg", np.negative, NUMBERS, lambda g, out, x: -g)

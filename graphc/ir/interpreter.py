@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -114,6 +115,9 @@ class InterpreterSession:
 
     def read(self, names: Iterable[str]) -> dict[str, Array]:
         return {name: np.array(self._state[1][self._variables[name]], order="C") for name in names}
+
+    def bind(self, block: Block, outputs: Mapping[str, Array]) -> Callable[[], object]:
+        return partial(self.run, block, outputs)
 
     def run(self, block: Block, outputs: Mapping[str, Array]) -> None:
         program = self._program

@@ -119,6 +119,13 @@ class Session(Protocol):
         axis, cut by `block.bounds`, or one entry a step.
         """
 
+    def bind(self, block: Block, outputs: Mapping[str, Array]) -> Callable[[], object]:
+        """`run`, prepared once for many calls, between which the arrays' contents may change.
+
+        The columns must be whole, contiguous and of the program's dtypes. A later `run` or `bind`
+        ends the binding.
+        """
+
 
 class Executable(Protocol):
     def start(self) -> Session: ...

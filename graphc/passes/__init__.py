@@ -1,0 +1,57 @@
+"""The passes. Each takes the roots of a graph and returns those of a new one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from graphc.ir.elementwise import Cast
+from graphc.ir.example import TRAINING, Named
+from graphc.ir.graph import rewrite
+from graphc.ir.leaves import Constant, Placeholder, constant
+from graphc.ir.node import DType, IRError, Node
+from graphc.ir.program import Program
+from graphc.ir.verifier import verify_program
+from graphc.passes import autodiff
+from graphc.passes.autodiff import reached
+from graphc.passes.batch import Batcher
+from graphc.passes.lift import lift, prune
+from graphc.passes.simplify import simplify
+
+__all__ = ["Batcher", "prepare", "reached", "specialize"]
+
+Pass = Callable[[Sequence[Node]], Sequence[Node]]
+
+OPTIMIZE: tuple[Pass, ...] = (simplify, prune, lift, simplify)
+DIFFERENTIATE: tuple[Pass, ...] = (autodiff.differentiate, *OPTIMIZE)
+
+
+def specialize(roots: Sequence[Node], dtype: DType, training: bool) -> list[Node]:
+    """Fix the precision and the training flag of a per-example graph, and drop its names."""
+
+    def rule(node: Node, operands: list[Node]) -> Node:
+        op = node.op
+        if node is TRAINING:
+            return constant(training, "bool")
+        if isinstance(op, Named):
+            return operands[0]
+        if isinstance(op, Constant) and op.dtype == "float":
+            return constant(op.array, dtype)
+        if isinstance(op, Placeholder | Cast) and op.dtype == "float":
+            return replace(op, dtype=dtype)(*operands)
+        return node.with_operands(operands)
+
+    return simplify(rewrite(roots, rule))
+
+
+def prepare(program: Program, *, differentiate: bool) -> Program:
+    """Take a batched program to the form that backends lower, verifying it after each pass."""
+    verify_program(program)
+    for run_pass in OPTIMIZE + DIFFERENTIATE if differentiate else OPTIMIZE:
+        try:
+            before, program = program.roots, program.transformed(run_pass)
+            if program.roots != before:
+                verify_program(program)
+        except IRError as error:
+            raise IRError(f"the pass `{run_pass.__name__}` broke the program: {error}") from error
+    return program

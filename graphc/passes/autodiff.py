@@ -1,0 +1,131 @@
+"""Reverse-mode differentiation of the batched IR.
+
+Assumes that only a `Loop` is differentiated, never an `Iterate`. Guarantees a graph without
+`Gradient` and `stop_gradient`.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from graphc.ir.arrays import filled_with, full, sum_to
+from graphc.ir.elementwise import is_a
+from graphc.ir.graph import dependencies, fresh_tag, rewrite, schedule, substitute, walk
+from graphc.ir.leaves import Placeholder
+from graphc.ir.loops import Final, Loop, Round, changes, final, loop, table
+from graphc.ir.node import Node, is_float
+from graphc.ir.program import Gradient
+from graphc.ir.rows import Scatter, Window, gather
+
+
+def differentiate(roots: Sequence[Node]) -> list[Node]:
+    wanted: dict[Node, list[Node]] = defaultdict(list)
+    for node in walk(roots):
+        if isinstance(node.op, Gradient):
+            wanted[node.operands[0]].append(node.operands[1])
+    gradients = {}
+    for loss, variables in wanted.items():
+        found = _backward([(loss, full((), 1, loss.dtype))], None, set(variables))
+        for variable in variables:
+            gradients[Gradient()(loss, variable)] = found.get(variable) or _zeros_like(variable)
+    return rewrite(
+        substitute(roots, gradients),
+        lambda node, new: new[0] if is_a(node, "stop_gradient") else node.with_operands(new),
+    )
+
+
+def reached(loss: Node) -> set[Node]:
+    """The variables that a gradient flows to, even one that turns out to be zero."""
+    increments: dict[Node, Node] = {}
+
+    def sources(node: Node) -> Sequence[Node]:
+        if isinstance(node.op, Final):
+            region = node.operands[0]
+            increments.update(changes(region))
+            return [node.op.table_of(region)]
+        if is_a(node, "stop_gradient"):
+            return ()
+        extra = [increments[node]] if node in increments else []
+        return [source for source in (*node.operands, *extra) if is_float(source.dtype)]
+
+    nodes = walk([loss], sources)
+    return {n for n in nodes if isinstance(n.op, Placeholder) and n.op.role == "variable"}
+
+
+def _zeros_like(node: Node) -> Node:
+    return full(node.shape, 0, node.dtype)
+
+
+def _backward(
+    seeds: Iterable[tuple[Node, Node]], binder: Node | None, active: set[Node]
+) -> dict[Node, Node]:
+    """The cotangents of the `active` values that the top level, or a loop's body, starts from."""
+    seeds = list(seeds)
+    steps = schedule([node for node, _ in seeds], binder)
+    for node in steps:
+        passes_gradients = is_float(node.dtype) and not is_a(node, "stop_gradient")
+        if (passes_gradients or isinstance(node.op, Loop)) and active & set(dependencies(node)):
+            active.add(node)
+
+    cotangents: dict[Node, Node] = {}
+    of_tables: dict[Node, dict[Node, Node]] = defaultdict(dict)
+
+    def send(node: Node, cotangent: Node | None) -> None:
+        if cotangent is not None and node in active:
+            cotangent = sum_to(cotangent, node.shape)
+            cotangents[node] = cotangents[node] + cotangent if node in cotangents else cotangent
+
+    for node, cotangent in seeds:
+        send(node, cotangent)
+    for node in reversed(steps):
+        if node in of_tables:
+            for source, cotangent in _backward_loop(node, of_tables.pop(node), active):
+                send(source, cotangent)
+        elif node not in cotangents or isinstance(node.op, Placeholder):
+            continue
+        elif isinstance(node.op, Final):
+            region = node.operands[0]
+            of_tables[region][node.op.table_of(region)] = cotangents.pop(node)
+        else:
+            cotangent = cotangents.pop(node)
+            for position, operand in enumerate(node.operands):
+                if operand in active:
+                    send(operand, node.op.pull_back(node, cotangent, position))
+    return cotangents
+
+
+def _backward_loop(
+    forward: Node, of_tables: dict[Node, Node], active: set[Node]
+) -> list[tuple[Node, Node]]:
+    """Run the rounds in the opposite order, each recomputing its body from the final tables."""
+    old_round = forward.operands[0]
+    assert isinstance(old_round.op, Round)
+    round_ = Round(fresh_tag(), not old_round.op.reverse)(*old_round.operands)
+    finals = {stored: final(forward, stored) for stored in changes(forward)}
+    floats = [stored for stored in finals if is_float(stored.dtype)]
+    replayed = substitute([changes(forward)[t] for t in floats], {old_round: round_, **finals})
+
+    adjoints = [table(round_, of_tables.get(t) or _zeros_like(t)) for t in floats]
+    inner_active = active | {finals[stored] for stored in floats}
+    found = _backward(zip(replayed, adjoints, strict=True), round_, inner_active)
+    increments = {
+        adjoint: found.pop(finals[stored], None) or _zeros_like(stored)
+        for stored, adjoint in zip(floats, adjoints, strict=True)
+    }
+    sums = {captured: table(round_, _zeros_like(captured)) for captured in found}
+    increments |= {sums[captured]: increment for captured, increment in found.items()}
+
+    # A value that the forward loop stored as it was is read back instead of recomputed.
+    saved = {
+        write.operands[0]: gather(finals[stored], write.operands[1])
+        for stored, write in zip(floats, replayed, strict=True)
+        if isinstance(write.op, Scatter)
+        and isinstance(write.operands[1].op, Window)
+        and filled_with(stored.operands[1]) == 0
+    }
+    values = substitute(list(increments.values()), saved)
+    backward = loop(round_, dict(zip(increments, values, strict=True)))
+    initials = {t: stored.operands[1] for stored, t in zip(floats, adjoints, strict=True)}
+    sources = initials | {total: captured for captured, total in sums.items()}
+    return [(source, final(backward, stored)) for stored, source in sources.items()]

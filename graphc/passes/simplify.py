@@ -1,0 +1,223 @@
+"""Local rewrites, for the per-example and the batched IR alike.
+
+Assumes that floats have their precision. Guarantees the same values, up to the sign of a zero:
+nothing is reassociated, and `0 * x` stays, because `x` may be NaN.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from graphc.ir.arrays import (
+    Broadcast,
+    Concat,
+    Contract,
+    Reduce,
+    Reshape,
+    Slice,
+    Transpose,
+    broadcast,
+    concat,
+    contract,
+    filled_with,
+    fixed_size,
+    full,
+    reduce,
+    reshape,
+    slice_axis,
+    transpose,
+)
+from graphc.ir.elementwise import Cast, Elementwise, is_a
+from graphc.ir.example import Capture
+from graphc.ir.graph import walk
+from graphc.ir.leaves import Constant, Iota, constant
+from graphc.ir.node import Node
+from graphc.ir.rows import Gather, Inverse, Ranks, Scatter, gather, inverse
+
+_LARGEST_FOLDED = 4096
+
+
+def simplify(roots: Sequence[Node]) -> list[Node]:
+    simplest: dict[Node, Node] = {}
+
+    def settle(root: Node) -> Node:
+        for node in walk([root], lambda node: () if node in simplest else node.operands):
+            if node not in simplest:
+                rebuilt = node.with_operands([simplest[operand] for operand in node.operands])
+                better = _improved(rebuilt)
+                simplest[node] = simplest[rebuilt] = settle(better) if better else rebuilt
+        return simplest[root]
+
+    return [settle(root) for root in roots]
+
+
+def _improved(node: Node) -> Node | None:
+    rule = _RULES.get(type(node.op))
+    better = rule and (_folded(node) or rule(node, node.op))
+    return None if better is node else better
+
+
+def _folded(node: Node) -> Node | None:
+    if isinstance(node.op, Reshape | Transpose | Slice | Gather | Broadcast):
+        value = filled_with(node.operands[0])
+        if value is not None:
+            return full(node.shape, value, node.dtype)
+    arrays = [operand.op.array for operand in node.operands if isinstance(operand.op, Constant)]
+    if len(arrays) < len(node.operands) or isinstance(node.op, Broadcast):
+        return None
+    if fixed_size(node.shape) > _LARGEST_FOLDED:
+        return None
+    with np.errstate(all="ignore"):
+        return constant(node.op.evaluate(*arrays), node.dtype)
+
+
+def _elementwise(node: Node, op: Elementwise | Cast) -> Node | None:
+    compact = [x.operands[0] if isinstance(x.op, Broadcast) else x for x in node.operands]
+    if compact != list(node.operands):
+        return broadcast(op(*compact), node.shape)
+    if isinstance(op, Cast):
+        return compact[0] if compact[0].dtype == op.dtype else None
+    simpler = _without_neutral(op.name, compact) or _joined_sum(node)
+    return simpler and broadcast(simpler, node.shape)
+
+
+def _without_neutral(name: str, operands: Sequence[Node]) -> Node | None:
+    x, y = operands[0], operands[-1]
+    match name, *map(filled_with, operands):
+        case ("add" | "or" | "xor", 0, _) | ("mul", 1, _):
+            return y
+        case ("add" | "sub" | "or" | "xor", _, 0) | ("mul" | "div" | "pow", _, 1):
+            return x
+        case "and", left, right if x.dtype == "bool" and (left, right) != (None, None):
+            return (y if left else x) if left is not None else (x if right else y)
+        case "where", condition, _, _ if condition is not None:
+            return operands[1] if condition else y
+        case "pow", _, 2:
+            return x * x
+        case "pow", _, 3:
+            return x * x * x
+        case ("neg" | "not", _) if is_a(x, name):
+            return x.operands[0]
+        case "stop_gradient", _ if is_a(x, name):
+            return x
+    return None
+
+
+def _joined_sum(node: Node) -> Node | None:
+    """Gradients of slices are padded with zeros. Add them part by part."""
+    if not is_a(node, "add"):
+        return None
+    a, b = node.operands
+    if not isinstance(a.op, Concat) or a.op != b.op or a.shape != b.shape:
+        return None
+    if all(filled_with(part) != 0 for part in a.operands + b.operands):
+        return None
+    axis, spans = a.op.axis, pairwise(sorted({*a.op.edges(a.operands), *a.op.edges(b.operands)}))
+    return concat([slice_axis(a, axis, *span) + slice_axis(b, axis, *span) for span in spans], axis)
+
+
+def _broadcast(node: Node, op: Broadcast) -> Node | None:
+    x = node.operands[0]
+    if fixed_size(x.shape) == fixed_size(node.shape) and _long(x) == _long(node):
+        return reshape(x, node.shape)
+    return broadcast(x.operands[0] if isinstance(x.op, Broadcast) else x, node.shape)
+
+
+def _long(node: Node) -> list[int | Node]:
+    return [dim for dim in node.shape if dim != 1]
+
+
+def _reshape(node: Node, op: Reshape) -> Node | None:
+    x = node.operands[0]
+    if isinstance(x.op, Broadcast) and _long(x) == _long(node):
+        # Keep a broadcast outermost, where the elementwise rule can drop it.
+        source = x.operands[0]
+        padded = (1,) * (x.rank - source.rank) + source.shape
+        own = iter([mine for mine, dim in zip(padded, x.shape, strict=True) if dim != 1])
+        return broadcast(
+            reshape(source, [1 if d == 1 else next(own) for d in node.shape]), node.shape
+        )
+    return reshape(x.operands[0] if isinstance(x.op, Reshape) else x, node.shape)
+
+
+def _transpose(node: Node, op: Transpose) -> Node | None:
+    (x,) = node.operands
+    if isinstance(x.op, Transpose):
+        return transpose(x.operands[0], [x.op.axes[axis] for axis in op.axes])
+    if isinstance(x.op, Contract):
+        a, b = x.operands
+        return contract(a, x.op.left, b, x.op.right, [x.op.out[axis] for axis in op.axes])
+    return None
+
+
+def _slice(node: Node, op: Slice) -> Node | None:
+    (x,) = node.operands
+    if isinstance(x.op, Concat) and x.op.axis == op.axis:
+        for part, (start, stop) in zip(x.operands, pairwise(x.op.edges(x.operands)), strict=True):
+            if start <= op.start and op.stop <= stop:
+                return slice_axis(part, op.axis, op.start - start, op.stop - start)
+    return None
+
+
+def _reduce(node: Node, op: Reduce) -> Node | None:
+    (x,) = node.operands
+    return reshape(reduce(x, op.kind, [axis for axis in op.axes if x.shape[axis] != 1]), node.shape)
+
+
+def _contract(node: Node, op: Contract) -> Node | None:
+    def untransposed(x: Node, labels: Sequence[int]) -> tuple[Node, Sequence[int]]:
+        if not isinstance(x.op, Transpose):
+            return x, labels
+        return x.operands[0], [labels[x.op.axes.index(axis)] for axis in range(x.rank)]
+
+    def aligned(x: Node, labels: Sequence[int]) -> Node:
+        x = transpose(x, [labels.index(label) for label in op.out + op.summed if label in labels])
+        return reshape(x, [sizes[label] if label in labels else 1 for label in op.out])
+
+    a, b = node.operands
+    sizes = op.sizes(a, b)
+    if all(sizes[label] == 1 for label in op.summed):
+        return aligned(a, op.left) * aligned(b, op.right)
+    return contract(*untransposed(a, op.left), *untransposed(b, op.right), op.out)
+
+
+def _is_every_row(index: Node, size: int | Node) -> bool:
+    return isinstance(index.op, Iota) and index.shape == (size,)
+
+
+def _gather(node: Node, op: Gather) -> Node | None:
+    x, index = node.operands
+    if isinstance(x.op, Iota):
+        return index
+    return x if _is_every_row(index, x.shape[0]) else None
+
+
+def _scatter(node: Node, op: Scatter) -> Node | None:
+    values, index, _ = node.operands
+    if isinstance(index.op, Ranks | Inverse) and index.shape == node.shape[:1]:
+        return gather(values, inverse(index))
+    return values if _is_every_row(index, node.shape[0]) else None
+
+
+def _capture(node: Node, op: Capture) -> Node | None:
+    return node.operands[1] if isinstance(node.operands[1].op, Constant) else None
+
+
+_RULES: dict[type, Callable[[Node, Any], Node | None]] = {
+    Elementwise: _elementwise,
+    Cast: _elementwise,
+    Broadcast: _broadcast,
+    Reshape: _reshape,
+    Transpose: _transpose,
+    Slice: _slice,
+    Concat: lambda node, op: concat(node.operands, op.axis),
+    Reduce: _reduce,
+    Contract: _contract,
+    Gather: _gather,
+    Scatter: _scatter,
+    Capture: _capture,
+}

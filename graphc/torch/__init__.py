@@ -1,0 +1,35 @@
+"""The torch modes, and the exchange of models with PyTorch.
+
+`lowering` says which torch call each op is, and `emitter` joins those calls into FX modules. `plan`
+cuts a program into such modules wherever Python must take part, `session` runs it step by step.
+"""
+
+from __future__ import annotations
+
+from graphc.errors import BackendError
+
+try:
+    import torch
+except ImportError as error:
+    raise BackendError(
+        "this needs PyTorch, which cannot be imported. Install it with `pip install torch`, "
+        "or use execution_mode='llvm'."
+    ) from error
+
+from graphc.ir.program import Executable, Program
+from graphc.passes import prepare
+from graphc.torch.compiler import require_compiler
+from graphc.torch.devices import find_device
+from graphc.torch.session import TorchProgram
+
+__all__ = ["compile_program"]
+
+
+def compile_program(
+    program: Program, *, compiled: bool, device: str | torch.device | None = None
+) -> Executable:
+    """`program` on `device`, differentiated by torch, and under `torch.compile` if `compiled`."""
+    found = find_device(device)
+    if compiled:
+        require_compiler(found)
+    return TorchProgram(prepare(program, differentiate=False), compiled=compiled, device=found)

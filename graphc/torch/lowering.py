@@ -1,0 +1,144 @@
+"""The torch call that each op becomes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from graphc.ir import arrays, rows
+from graphc.ir.elementwise import Cast, Elementwise, is_a
+from graphc.ir.leaves import Constant, Iota, Placeholder, as_dim
+from graphc.ir.node import Dim, DType, Node, Op
+from graphc.torch import kernels
+
+DTYPES: dict[DType, torch.dtype] = {
+    "bool": torch.bool,
+    "int64": torch.int64,
+    "float32": torch.float32,
+    "float64": torch.float64,
+}
+
+
+class Host(NamedTuple):
+    """A node's value in Python. The node itself stands for its tensor on the device."""
+
+    node: Node
+
+
+Key: TypeAlias = Node | Host
+DEVICE = object()
+"""Stands for the device among a call's arguments."""
+
+
+class Call:
+    """A function and its arguments. A `Key` among them, or in a list, stands for its value."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
+        self.function = function
+        self.arguments = arguments
+
+    @property
+    def keys(self) -> list[Key]:
+        flat = (x for xs in self.arguments for x in (xs if isinstance(xs, list) else [xs]))
+        return [x for x in flat if isinstance(x, Node | Host)]
+
+
+def _size(dim: Dim) -> int | Host:
+    return dim if isinstance(dim, int) else Host(dim)
+
+
+def _shape(node: Node) -> list[int | Host]:
+    return [_size(dim) for dim in node.shape]
+
+
+def _reduce(op: arrays.Reduce, node: Node, x: Node) -> Call:
+    if op.kind == "sum":
+        return Call(torch.sum, x, op.axes)
+    return Call(kernels.extreme, x, op.axes, op.kind, arrays.identity(op.kind, x.dtype))
+
+
+def _contract(op: arrays.Contract, node: Node, a: Node, b: Node) -> Call:
+    shared = [label for label in op.out if label in op.left and label in op.right]
+    own_a = [label for label in op.out if label not in op.right]
+    own_b = [label for label in op.out if label not in op.left]
+    batch = [shared] if shared else []
+    left = tuple(tuple(map(op.left.index, group)) for group in (*batch, own_a, op.summed))
+    right = tuple(tuple(map(op.right.index, group)) for group in (*batch, op.summed, own_b))
+    order = tuple(map((shared + own_a + own_b).index, op.out))
+    return Call(kernels.contract, a, left, b, right, order)
+
+
+def _scatter(op: rows.Scatter, node: Node, values: Node, index: Node, size: Node) -> Call:
+    identity = arrays.identity(op.kind, node.dtype)
+    return Call(kernels.scatter, values, index, _shape(node)[0], op.kind, identity)
+
+
+# fmt: off
+ELEMENTWISE: dict[str, Callable[..., torch.Tensor]] = {
+    "neg": torch.neg, "add": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torch.div,
+    "floordiv": kernels.floordiv, "mod": kernels.mod, "pow": torch.pow,
+    "abs": torch.abs, "sign": kernels.sign,
+    "exp": torch.exp, "log": torch.log, "log1p": torch.log1p, "sqrt": torch.sqrt,
+    "sin": torch.sin, "cos": torch.cos, "tanh": torch.tanh, "sigmoid": torch.sigmoid,
+    "erf": torch.erf, "relu": torch.relu, "maximum": torch.maximum, "minimum": torch.minimum,
+    "where": torch.where, "eq": torch.eq, "ne": torch.ne, "lt": torch.lt, "le": torch.le,
+    "and": torch.bitwise_and, "or": torch.bitwise_or, "xor": torch.bitwise_xor,
+    "not": torch.bitwise_not, "shift_right": kernels.shift_right, "stop_gradient": kernels.detach,
+}
+# fmt: on
+
+LOWERINGS: dict[type[Op], Callable[..., Call]] = {
+    Constant: lambda op, node: Call(kernels.filled, op.array.item(), DTYPES[op.dtype], DEVICE),
+    Iota: lambda op, node, _: Call(kernels.iota, *_shape(node), DEVICE),
+    Elementwise: lambda op, node, *xs: Call(ELEMENTWISE[op.name], *xs),
+    Cast: lambda op, node, x: Call(kernels.cast, x, DTYPES[op.dtype]),
+    arrays.Broadcast: lambda op, node, x, *_: Call(kernels.broadcast, x, _shape(node)),
+    arrays.Reshape: lambda op, node, x, *_: Call(torch.reshape, x, _shape(node)),
+    arrays.Transpose: lambda op, node, x: Call(torch.permute, x, op.axes),
+    arrays.Slice: lambda op, node, x: Call(torch.narrow, x, op.axis, op.start, op.stop - op.start),
+    arrays.Concat: lambda op, node, *parts: Call(torch.cat, list(parts), op.axis),
+    arrays.Reduce: _reduce,
+    arrays.Contract: _contract,
+    rows.Gather: lambda op, node, x, index: Call(kernels.gather, x, index),
+    rows.Scatter: _scatter,
+    rows.Window: lambda op, node, bounds, part, _: Call(
+        kernels.window, bounds, part, *_shape(node)
+    ),
+    rows.Offsets: lambda op, node, lengths, _: Call(kernels.offsets, lengths),
+    rows.Owners: lambda op, node, starts, _: Call(kernels.owners, starts, *_shape(node)),
+    rows.Ranks: lambda op, node, keys, *_: Call(kernels.ranks, keys),
+    rows.Inverse: lambda op, node, permutation, _: Call(kernels.inverse, permutation),
+}
+"""`(op, node, *operands) -> Call`. Every other op of the batched IR is a stage of a plan."""
+
+
+def lower(key: Key) -> Call:
+    if isinstance(key, Host):
+        sizes = (_size(as_dim(operand)) for operand in key.node.operands)
+        return Call(operator.add if is_a(key.node, "add") else operator.mul, *sizes)
+    return LOWERINGS[type(key.op)](key.op, key, *key.operands)
+
+
+def is_size_placeholder(node: Node) -> bool:
+    return isinstance(node.op, Placeholder) and node.op.role == "size"
+
+
+def is_inlined(key: Key) -> bool:
+    """Whether every module that needs the value computes it afresh.
+
+    Large integers stay hidden in tensors. Inductor would fold them into index arithmetic, which
+    does not wrap around as the noise hash requires.
+    """
+    if isinstance(key, Host):
+        return (is_a(key.node, "add") or is_a(key.node, "mul")) and all(
+            is_size_placeholder(x)
+            or (isinstance(x.op, Constant) and x.op.array >= 0)
+            or is_inlined(Host(x))
+            for x in key.node.operands
+        )
+    if not isinstance(key.op, Constant) or key.shape:
+        return False
+    return key.dtype != "int64" or abs(key.op.array.item()) < 2**15

@@ -1,0 +1,175 @@
+"""Cuts a graph into as few FX modules as Python's part in it allows.
+
+Torch needs every size on the host. Most follow from the numbers of rows and from integer data,
+which the host has, so they cost no cut. A size that depends on computed values, and a loop, do.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from graphc.ir.graph import walk
+from graphc.ir.leaves import Constant, Placeholder
+from graphc.ir.loops import Final, Iterate, Live, Loop, Round, Table
+from graphc.ir.node import Node, is_float
+from graphc.ir.program import Gradient
+from graphc.ir.rows import Depths
+from graphc.torch.devices import upload
+from graphc.torch.emitter import walk_keys
+from graphc.torch.loops import IterateStage, LoopStage, Rounds
+from graphc.torch.lowering import LOWERINGS, Host, Key, is_size_placeholder
+from graphc.torch.stages import (
+    Backward,
+    Download,
+    Evaluate,
+    Region,
+    Stage,
+    Upload,
+    Values,
+    by_loss,
+    has_arithmetic,
+    operands_of,
+)
+
+
+def _starts_on_host(node: Node) -> bool:
+    # Depths are found row by row, which no device does well.
+    return node.op.binder or is_size_placeholder(node) or isinstance(node.op, Depths)
+
+
+def _known_to_host(roots: Sequence[Node]) -> set[Node]:
+    """The nodes that the host can compute with no waiting beyond what sizes cause anyway."""
+    nodes = walk(roots)
+    needed = {dim for node in nodes for dim in node.shape if isinstance(dim, Node)}
+    needed |= {node.operands[1] for node in nodes if isinstance(node.op, Round)}
+    known: set[Node] = set()
+    for node in nodes:
+        if isinstance(node.op, Placeholder):
+            follows = node.op.role != "variable"
+        else:
+            follows = type(node.op) in LOWERINGS
+            follows = follows and all(x in known or x in needed for x in node.operands)
+        if _starts_on_host(node) or (follows and not is_float(node.dtype)):
+            known.add(node)
+    return known
+
+
+class Plan:
+    """The stages that compute `roots`: at the top level, or in one round of `binder`'s loop."""
+
+    def __init__(
+        self,
+        roots: Sequence[Node],
+        binder: Node | None = None,
+        *,
+        compiled: bool,
+        known: set[Node] | None = None,
+    ) -> None:
+        self._binder = binder
+        self._compiled = compiled
+        self._known = _known_to_host(roots) if known is None else known
+        self._needs: dict[Key, Sequence[Key]] = {}
+        self._between: dict[Key, Stage] = {}
+        """The stage of each value that no module computes."""
+        keys = walk_keys(roots, self._visit)
+        self.inputs = [key for key in keys if key not in self._needs]
+        """What `run` must find in its values."""
+        self.stages = self._arrange([key for key in keys if key in self._needs], roots)
+
+    def run(self, values: Values, device: torch.device) -> None:
+        for stage in self.stages:
+            stage.run(values, device)
+
+    def constants(self, device: torch.device) -> Values:
+        values: Values = {}
+        for key in self.inputs:
+            node = key.node if isinstance(key, Host) else key
+            if isinstance(node.op, Constant):
+                values[key] = upload(node.op.array, device) if key is node else node.op.array
+        return values
+
+    def _visit(self, key: Key) -> Sequence[Key]:
+        """Decide how `key` is computed, and return what that needs."""
+        node = key.node if isinstance(key, Host) else key
+        if self._binder is not None and self._binder not in node.free:
+            return ()
+        is_given = isinstance(node.op, Placeholder | Constant) or node.op.binder
+        needs: Sequence[Key]
+        if isinstance(key, Host):
+            if node not in self._known:
+                self._between[key], needs = Download(node), [node]
+            elif is_given:
+                return ()
+            else:
+                self._between[key], needs = Evaluate(node), [Host(x) for x in node.operands]
+        elif _starts_on_host(node):
+            self._between[key], needs = Upload(node), [Host(node)]
+        elif is_given or isinstance(node.op, Table | Live):
+            return ()
+        elif isinstance(node.op, Loop | Iterate):
+            kind = LoopStage if isinstance(node.op, Loop) else IterateStage
+            loop = kind(node, partial(Plan, compiled=self._compiled, known=self._known))
+            self._between[key], needs = loop, loop.inputs
+        else:
+            needs = node.operands if isinstance(node.op, Final) else operands_of(node)
+        self._needs[key] = needs
+        return needs
+
+    def _arrange(self, keys: list[Key], roots: Sequence[Node]) -> list[Stage]:
+        """Each phase is the stages that must come before its module, and then the module."""
+        phases, members = self._earliest_phases(keys)
+        last = max(phases.values(), default=0)
+        users: dict[Key, list[Key]] = defaultdict(list)
+        for key in keys:
+            for needed in self._needs[key]:
+                users[needed].append(key)
+        # A node waits for its first use, so that it is fused there and not kept in memory.
+        for node in reversed(members):
+            if not isinstance(node.op, Gradient):
+                uses = (phases[user] - (user not in members) for user in users[node])
+                phases[node] = min(uses, default=last)
+
+        grouped: list[list[Key]] = [[] for _ in range(last + 1)]
+        for key in keys:
+            grouped[phases[key]].append(key)
+        stages: list[Stage] = []
+        wanted = set(roots)
+        for phase in grouped:
+            nodes = [key for key in phase if isinstance(key, Node)]
+            for loss, gradients in by_loss([x for x in nodes if x not in members]).items():
+                self._between[gradients[0]] = Backward(loss, gradients, self._before(stages, phase))
+            stages += [self._between[key] for key in phase if key in self._between]
+            inside = dict.fromkeys(node for node in nodes if node in members)
+            results = [x for x in inside if x in wanted or any(u not in inside for u in users[x])]
+            if results:
+                compiled = self._compiled and (has_arithmetic(list(inside)) or self._is_whole(last))
+                stages.append(Region(list(inside), results, compiled=compiled))
+        return stages
+
+    def _is_whole(self, last_phase: int) -> bool:
+        return self._binder is None and last_phase == 0
+
+    def _before(self, stages: list[Stage], phase: list[Key]) -> list[Stage]:
+        return stages + [self._between[key] for key in phase if key in self._between]
+
+    def _earliest_phases(self, keys: list[Key]) -> tuple[dict[Key, int], dict[Node, None]]:
+        """The first phase in which each key can be computed, and the nodes that modules compute."""
+        phases: dict[Key, int] = {}
+        members: dict[Node, None] = {}
+        after_loop: set[Key] = set()
+        for key in keys:
+            needs = [needed for needed in self._needs[key] if needed in phases]
+            if isinstance(self._between.get(key), Rounds) or not after_loop.isdisjoint(needs):
+                after_loop.add(key)
+            phase = max((phases[needed] for needed in needs), default=0)
+            if isinstance(key, Node) and key not in self._between and not isinstance(key.op, Final):
+                # A gradient joins the module of its loss, if that one does all the work.
+                if not isinstance(key.op, Gradient) or (phase == 0 and key not in after_loop):
+                    phases[key], members[key] = phase, None
+                    continue
+            phases[key] = max((phases[x] + (x in members) for x in needs), default=0)
+        return phases, members

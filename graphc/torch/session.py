@@ -1,0 +1,193 @@
+"""Runs a program's steps on a device, without waiting for any of them until a block ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphc.ir.elementwise import cast, where
+from graphc.ir.leaves import Placeholder, placeholder
+from graphc.ir.node import Array, Node
+from graphc.ir.program import Block, Column, Program
+from graphc.torch import devices
+from graphc.torch.devices import Residents, download, plain_settings, upload
+from graphc.torch.lowering import Host, Key
+from graphc.torch.plan import Plan
+from graphc.torch.stages import Values
+
+_HALTED = placeholder("variable", "torch:halted", "bool")
+_APPLIED = placeholder("variable", "torch:applied", "int64")
+_MOST_STEPS = 4096
+"""Each step in a chunk holds a few small tensors, so their number is limited as well."""
+
+
+def _masked_updates(program: Program) -> dict[Node, Node]:
+    """The host goes on past a halt that it has not seen, so a flag voids the later updates."""
+    if program.halt is None:
+        return dict(program.updates)
+    halted = _HALTED | program.halt
+    updates = {old: where(halted, old, new) for old, new in program.updates.items()}
+    return updates | {_HALTED: halted, _APPLIED: _APPLIED + cast(~halted, "int64")}
+
+
+class TorchProgram:
+    """An `Executable` for a program whose gradients have not been expanded."""
+
+    def __init__(self, program: Program, *, compiled: bool, device: torch.device) -> None:
+        self.device = device
+        self.outputs = program.outputs
+        self.variables = program.placeholders("variable")
+        self.updates = _masked_updates(program)
+        roots = [*(output.node for output in self.outputs.values()), *self.updates.values()]
+        self.plan = Plan(roots, compiled=compiled)
+        with plain_settings(device):
+            self.constants = self.plan.constants(device)
+        self.fed: dict[Key, Placeholder] = {}
+        """What changes from step to step, apart from the variables."""
+        for key in self.plan.inputs:
+            op = (key.node if isinstance(key, Host) else key).op
+            if isinstance(op, Placeholder) and op.role != "variable":
+                self.fed[key] = op
+
+    def start(self) -> TorchSession:
+        return TorchSession(self)
+
+
+class TorchSession:
+    def __init__(self, program: TorchProgram) -> None:
+        self._program = program
+        self._device = program.device
+        self._residents = Residents(program.device)
+        # One tuple of tensors that are never changed in place, so an interrupt finds whole steps.
+        self._state: tuple[int, Values] = (0, {})
+
+    @property
+    def completed(self) -> int:
+        taken, variables = self._state
+        return int(variables[_APPLIED]) if taken and _APPLIED in variables else taken
+
+    def write(self, variables: Mapping[str, Array]) -> None:
+        with plain_settings(self._device):
+            for name, array in variables.items():
+                node = self._program.variables[name]
+                self._state[1][node] = upload(np.array(array, node.dtype, order="C"), self._device)
+
+    def read(self, names: Iterable[str]) -> dict[str, Array]:
+        variables = self._program.variables
+        return {name: download(self._state[1][variables[name]]).copy() for name in names}
+
+    def bind(self, block: Block, outputs: Mapping[str, Array]) -> Callable[[], object]:
+        return partial(self._run, block, outputs, self._copied_rows)
+
+    def run(self, block: Block, outputs: Mapping[str, Array]) -> None:
+        self._run(block, outputs, self._residents.rows)
+
+    def _copied_rows(self, column: Column, dtype: str) -> Tensor:
+        return upload(column.take(dtype), self._device)
+
+    def _run(
+        self, block: Block, outputs: Mapping[str, Array], rows: Callable[[Column, str], Tensor]
+    ) -> None:
+        with plain_settings(self._device):
+            self._begin()
+            for first, stop in self._chunks(block, outputs):
+                results: list[list[Tensor]] = []
+                try:
+                    for given in self._feed(block, first, stop, rows):
+                        self._step(given, results)
+                finally:
+                    self._deliver(block, first, results, outputs)
+                if self.completed < stop:
+                    return
+
+    def _begin(self) -> None:
+        variables = self._state[1]
+        self._state = (0, variables)
+        if _HALTED in self._program.updates:
+            variables[_HALTED] = torch.zeros((), dtype=torch.bool, device=self._device)
+            variables[_APPLIED] = torch.zeros((), dtype=torch.int64, device=self._device)
+
+    def _chunks(self, block: Block, outputs: Mapping[str, Array]) -> Iterable[tuple[int, int]]:
+        """Spans of steps whose data and results take a bounded amount of memory."""
+        if block.steps == 1:
+            return [(0, 1)]
+        size = sum(array.nbytes for array in outputs.values())
+        for op in self._program.fed.values():
+            if op.axis is not None:
+                width = np.prod(block.data[op.name].source.shape[1:], dtype=int)
+                size += int(block.bounds[op.axis][-1] * width) * np.dtype(op.dtype).itemsize
+        count = min(max(1, block.steps * devices.CHUNK_BYTES // max(1, size)), _MOST_STEPS)
+        return pairwise([*range(0, block.steps, count), block.steps])
+
+    def _feed(
+        self, block: Block, first: int, stop: int, rows: Callable[[Column, str], Tensor]
+    ) -> Iterator[Values]:
+        """The placeholders' values for each of these steps."""
+        series: dict[Key, Iterable[object]] = {}
+        for key, op in self._program.fed.items():
+            if op.role == "size":
+                series[key] = np.diff(block.bounds[op.name][first : stop + 1])
+            elif op.role == "step":
+                scalars = np.asarray(block.scalars[op.name][first:stop], op.dtype)
+                series[key] = (
+                    scalars if isinstance(key, Host) else _each(upload(scalars, self._device))
+                )
+            else:
+                assert op.axis is not None
+                ends = block.bounds[op.axis][first : stop + 1]
+                column = _part(block.data[op.name], int(ends[0]), int(ends[-1]))
+                spans = pairwise((ends - ends[0]).tolist())
+                if isinstance(key, Host):
+                    series[key] = np.split(column.take(op.dtype), ends[1:-1] - ends[0])
+                else:
+                    series[key] = _cut(rows(column, op.dtype), spans)
+        steps = {key: iter(values) for key, values in series.items()}
+        for _ in range(first, stop):
+            yield {key: next(values) for key, values in steps.items()}
+
+    def _step(self, given: Values, results: list[list[Tensor]]) -> None:
+        program, (taken, variables) = self._program, self._state
+        values = {**program.constants, **variables, **given}
+        program.plan.run(values, self._device)
+        results.append([values[output.node] for output in program.outputs.values()])
+        # Data may be the caller's memory, which a variable must not be.
+        updated = {
+            old: values[new].clone() if new in given else values[new]
+            for old, new in program.updates.items()
+        }
+        self._state = (taken + 1, variables | updated)
+
+    def _deliver(
+        self, block: Block, first: int, results: list[list[Tensor]], outputs: Mapping[str, Array]
+    ) -> None:
+        """Copy out the results of the steps from `first`, up to one that halted."""
+        results = results[: self.completed + 1 - first]
+        stop = first + len(results)
+        columns = zip(*results, strict=True)
+        for (name, (_, axis)), parts in zip(self._program.outputs.items(), columns, strict=False):
+            if axis is None:
+                outputs[name][first:stop] = download(torch.stack(parts))
+            else:
+                span = slice(block.bounds[axis][first], block.bounds[axis][stop])
+                outputs[name][span] = download(torch.cat(parts) if len(parts) > 1 else parts[0])
+
+
+def _part(column: Column, start: int, stop: int) -> Column:
+    if not isinstance(column.rows, slice):
+        return Column(column.source, column.rows[start:stop])
+    rows = range(len(column.source))[column.rows][start:stop]
+    return Column(column.source, slice(rows.start, rows.stop, rows.step))
+
+
+# Detached, so that compiled code does not depend on what a step's tensor is a view of.
+def _cut(rows: Tensor, spans: Iterable[tuple[int, int]]) -> Iterator[Tensor]:
+    return (rows[start:stop].detach() for start, stop in spans)
+
+
+def _each(scalars: Tensor) -> Iterator[Tensor]:
+    return (scalar.detach() for scalar in scalars.unbind())

@@ -1,0 +1,189 @@
+"""Compiled programs, and the sessions that take blocks of their steps."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+
+import numpy as np
+
+from graphc.errors import InputError
+from graphc.ir.arrays import fixed_size
+from graphc.ir.example import NOISE_KEY
+from graphc.ir.interpreter import InterpretedProgram
+from graphc.ir.leaves import EXAMPLES, Placeholder
+from graphc.ir.node import Array, Node
+from graphc.ir.program import Block, Column, Executable, Program
+from graphc.learning.options import Backend, ExecutionMode
+from graphc.learning.programs import FAULT, Plan
+from graphc.learning.schedule import Schedule, Steps
+from graphc.learning.screening import out_of_range
+from graphc.model import Variable
+from graphc.passes import prepare
+from graphc.ragged import rows_of
+
+BLOCK_SECONDS = 0.05
+"""How long a block should last, which is how long Ctrl-C and the progress bar may have to wait."""
+BLOCK_BYTES = 1 << 22
+"""The most that a block should hold of copied data and of outputs."""
+BLOCK_STEPS = 1 << 15
+_SMALL_EPOCH_BYTES = 1 << 17
+_IDLE_SESSIONS = 4
+
+assert isinstance(NOISE_KEY.op, Placeholder)
+NOISE = NOISE_KEY.op.name
+
+
+def _executable(program: Program, backend: Backend) -> Executable:
+    if backend.mode is ExecutionMode.NUMPY:
+        return InterpretedProgram(prepare(program, differentiate=True))
+    if backend.mode is ExecutionMode.LLVM:
+        from graphc import llvm
+
+        return llvm.compile_program(program)
+    from graphc import torch
+
+    compiled = backend.mode is ExecutionMode.TORCH
+    return torch.compile_program(program, compiled=compiled, device=backend.device)
+
+
+def _axis(column: Node) -> str:
+    assert isinstance(column.op, Placeholder) and column.op.axis is not None
+    return column.op.axis
+
+
+def _row_bytes(node: Node, axis: str | None) -> int:
+    return fixed_size(node.shape[axis is not None :]) * np.dtype(node.dtype).itemsize
+
+
+class Compiled:
+    """An executable, with what the host must know to feed it."""
+
+    def __init__(self, plan: Plan, backend: Backend) -> None:
+        self.plan = plan
+        program = plan.program
+        self.executable = _executable(program, backend)
+        variables = program.placeholders("variable")
+        self.variables = list(variables)
+        self.updated = [name for name, node in variables.items() if node in program.updates]
+        self.scalars = {name: np.dtype(x.dtype) for name, x in program.placeholders("step").items()}
+        self.columns = program.placeholders("data")
+        self.ragged_axes = program.placeholders("size").keys() - {EXAMPLES}
+        self.seconds_per_byte: float | None = None
+        """As last measured. Bytes of data stand for work, so that lengths are allowed for."""
+        self._idle: list[Runner] = []
+
+    def acquire(self) -> Runner:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Runner(self)
+
+    def release(self, runner: Runner) -> None:
+        """Keep a session for a later call. One that failed is simply never released."""
+        if len(self._idle) < _IDLE_SESSIONS:
+            self._idle.append(runner)
+
+    def block(self, steps: Steps, scalars: Mapping[str, float | Array]) -> Block:
+        data, count = steps.schedule.data, steps.stop - steps.start
+        bounds, rows = {EXAMPLES: steps.bounds}, {EXAMPLES: steps.examples}
+        for axis in self.ragged_axes:
+            offsets, rows[axis] = rows_of(data.offsets[axis], steps.examples)
+            bounds[axis] = offsets[steps.bounds]
+        columns = {
+            name: Column(steps.noise_keys())
+            if name == NOISE
+            else Column(data.columns[name], rows[_axis(node)])
+            for name, node in self.columns.items()
+        }
+        by_step = {name: np.full(count, scalars[name], x) for name, x in self.scalars.items()}
+        return Block(count, bounds, columns, by_step)
+
+    def allocate(self, block: Block, given: Mapping[str, Array]) -> dict[str, Array]:
+        """An array for each of a block's outputs, except for those that are `given`."""
+        outputs = dict(given)
+        for name, (node, axis) in self.plan.program.outputs.items():
+            if name not in outputs:
+                rows = block.steps if axis is None else block.bounds[axis][-1]
+                row = [dim for dim in node.shape[axis is not None :] if isinstance(dim, int)]
+                outputs[name] = np.empty((rows, *row), node.dtype)
+        return outputs
+
+    def raise_fault(self, steps: Steps, step: int, outputs: Mapping[str, Array]) -> None:
+        """Raise if it was an index check that halted the block at its step number `step`."""
+        if FAULT in outputs:
+            rows = slice(*steps.bounds[step : step + 2])
+            faults, examples = outputs[FAULT][rows], steps.indices[rows]
+            for i in np.flatnonzero(faults)[:1]:
+                number = int(examples[i]) + steps.schedule.first_example
+                raise InputError(out_of_range(self.plan.checks[faults[i] - 1], number))
+
+
+class Pace:
+    """Cuts a schedule into blocks that are short in time and small in memory."""
+
+    def __init__(self, compiled: Compiled, schedule: Schedule) -> None:
+        self._compiled, self._schedule = compiled, schedule
+        data, in_order = schedule.data, not schedule.shuffle and schedule.repeats == 1
+        read = copied = 0
+        for name, node in compiled.columns.items():
+            size = data.rows(_axis(node)) * _row_bytes(node, _axis(node))
+            column = data.columns.get(name)
+            is_ready = column is not None and column.dtype == node.dtype and column.flags.contiguous
+            read, copied = read + size, copied + (0 if is_ready and in_order else size)
+        # Running on into the next epoch takes a copy, which pays only if epochs are small.
+        self._spans_epochs = not in_order or read < _SMALL_EPOCH_BYTES
+        if self._spans_epochs and schedule.length > schedule.minibatches:
+            copied = read
+        if copied:
+            copied += 8 * sum(map(data.rows, (EXAMPLES, *compiled.ragged_axes)))  # the indices
+        for node, axis in compiled.plan.program.outputs.values():
+            rows = schedule.minibatches if axis is None else data.rows(axis)
+            copied += rows * _row_bytes(node, axis)
+        self._most = min(BLOCK_STEPS, BLOCK_BYTES * schedule.minibatches // max(1, copied))
+        self._step_bytes = (read + data.count) / schedule.minibatches
+        self._began = 0.0
+
+    def begin(self, start: int, pause: int) -> Steps:
+        """The block that starts at `start`, and ends by the next multiple of `pause`."""
+        self._began = time.perf_counter()
+        schedule, cost = self._schedule, self._compiled.seconds_per_byte
+        count = 1 if cost is None else min(self._most, BLOCK_SECONDS / (cost * self._step_bytes))
+        if not self._spans_epochs:
+            pause = min(pause, schedule.epoch_steps)
+        stop = min(start + max(1, int(count)), start - start % pause + pause, schedule.length)
+        return schedule.steps(start, stop)
+
+    def end(self, steps: Steps) -> None:
+        seconds = max(1e-6, time.perf_counter() - self._began)
+        self._compiled.seconds_per_byte = seconds / ((steps.stop - steps.start) * self._step_bytes)
+
+
+class Runner:
+    """A session, and which version of each variable it was last given."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        self.session = compiled.executable.start()
+        self._needed = compiled.variables
+        self._updated = compiled.updated
+        self._versions: dict[str, int] = {}
+
+    def load(self, variables: Mapping[str, Variable]) -> None:
+        """Write those that have changed."""
+        known = self._versions
+        changed = {
+            name: version
+            for name in self._needed
+            if (version := variables[name].version) != known.get(name)
+        }
+        if changed:
+            self.session.write({name: variables[name].array for name in changed})
+            known.update(changed)
+
+    def store(self, variables: Mapping[str, Variable]) -> None:
+        """Read back what the steps changed. What the user has changed since is left as it is."""
+        known = self._versions
+        names = [name for name in self._updated if variables[name].version == known.get(name)]
+        for name, array in self.session.read(names).items():
+            variables[name].assign(array)
+            known[name] = variables[name].version

@@ -1,0 +1,203 @@
+"""Checks the user's data against what a program reads. Float data is neither copied nor scanned."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from graphc.coercion import UnevenError, as_array, is_tensor
+from graphc.errors import InputError
+from graphc.ir.leaves import EXAMPLES, lengths_column
+from graphc.ir.node import Array
+from graphc.learning.options import unknown
+from graphc.ragged import Ragged, offsets_of, rows_of, segment_of
+
+Examples: TypeAlias = Array | Ragged
+_SCANNED_AT_ONCE = 1 << 18
+
+
+class Field(NamedTuple):
+    """An input, a target or a result, as the host sees it."""
+
+    kind: str
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    """Of one row."""
+    axis: str
+    """What the rows run along: `EXAMPLES` or a ragged axis."""
+
+    @property
+    def column(self) -> str:
+        return f"{self.kind}:{self.name}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind} {self.name!r}"
+
+    def describe(self) -> str:
+        """The shape of one example."""
+        if self.axis == EXAMPLES:
+            return str(self.shape)
+        return str((self.axis, *self.shape))
+
+
+def by_name(data: Any, kind: str, known: Collection[str], bare: Collection[str]) -> dict[str, Any]:
+    """`data` as a dict of `known` names. Without names it belongs to the only one of `bare`."""
+    if isinstance(data, Mapping):
+        for name in data:
+            if name not in known:
+                raise unknown(kind, name, known)
+        return dict(data)
+    if len(bare) != 1:
+        names = ", ".join(map(repr, bare)) or "none"
+        raise InputError(f"pass the {kind}s as a dict by name. The names are: {names}.")
+    return dict.fromkeys(bare, data)
+
+
+def as_examples(data: Any, label: str) -> Examples:
+    """An array with examples on axis 0, or a `Ragged` if they differ in length."""
+    if isinstance(data, Ragged):
+        return data
+    if not (is_tensor(data) and data.is_nested):
+        try:
+            array = as_array(data, label)
+        except UnevenError:
+            data = np.asarray(data) if hasattr(data, "to_numpy") else data
+        else:
+            if not array.ndim:
+                raise InputError(f"{label} is one number. It needs examples on axis 0.")
+            return array
+    try:
+        return Ragged.from_list(data)
+    except InputError as error:
+        raise InputError(f"{label}: {error}") from None
+
+
+class Dataset:
+    """Columns that agree on the number of examples and on the lengths of each ragged axis."""
+
+    def __init__(self, given: Iterable[tuple[Field, Examples]], count: int | None = None) -> None:
+        self.count = count or 0
+        self.fields: list[Field] = []
+        self.columns: dict[str, Array] = {}
+        self.offsets: dict[str, Array] = {}
+        for field, examples in given:
+            self.add(field, examples)
+
+    def add(self, field: Field, examples: Examples) -> None:
+        if self.fields and len(examples) != self.count:
+            raise InputError(
+                f"{field.label} has {len(examples)} examples, but {self.fields[0].label} has "
+                f"{self.count}."
+            )
+        self.count = len(examples)
+        if field.axis == EXAMPLES:
+            rows = _dense_rows(field, examples)
+        else:
+            rows, offsets = _ragged_rows(field, examples)
+            self._agree(field, offsets)
+        self.fields.append(field)
+        self.columns[field.column] = _shaped(field, rows, examples)
+        if field.dtype.kind != "f" and not np.can_cast(rows.dtype, field.dtype):
+            self._check_exact(field)
+
+    def add_axis(self, axis: str, lengths: Array) -> None:
+        self.offsets[axis] = offsets_of(lengths)
+        self.columns[lengths_column(axis)] = lengths
+
+    def lengths(self, axis: str) -> Array:
+        return self.columns[lengths_column(axis)]
+
+    def rows(self, axis: str) -> int:
+        return self.count if axis == EXAMPLES else int(self.offsets[axis][-1])
+
+    def rows_in(self, axis: str, examples: slice) -> slice:
+        if axis == EXAMPLES:
+            return examples
+        return slice(self.offsets[axis][examples.start], self.offsets[axis][examples.stop])
+
+    def example_of(self, field: Field, row: int) -> int:
+        return row if field.axis == EXAMPLES else segment_of(self.offsets[field.axis], row)
+
+    def pick(self, field: Field, examples: slice | Array) -> Examples:
+        """A copy of some examples, as a program would see them."""
+        column = self.columns[field.column]
+        with np.errstate(over="ignore"):
+            if field.axis == EXAMPLES:
+                return np.array(column[examples], field.dtype)
+            offsets, rows = rows_of(self.offsets[field.axis], examples)
+            return Ragged(np.array(column[rows], field.dtype), offsets)
+
+    def _agree(self, field: Field, offsets: Array) -> None:
+        lengths = np.diff(offsets)
+        if field.axis not in self.offsets:
+            self.add_axis(field.axis, lengths)
+        known = self.lengths(field.axis)
+        for i in np.flatnonzero(lengths != known)[:1]:
+            other = next((x.label for x in self.fields if x.axis == field.axis), "its node")
+            raise InputError(
+                f"example {i} has {lengths[i]} rows in {field.label} but {known[i]} in {other}. "
+                f"They share the ragged axis {field.axis!r}, so their lengths must match."
+            )
+
+    def _check_exact(self, field: Field) -> None:
+        """Refuse values that would change in becoming integers or booleans."""
+        column = self.columns[field.column]
+        stride = max(1, _SCANNED_AT_ONCE * len(column) // max(1, column.size))
+        for start in range(0, len(column), stride):
+            part = column[start : start + stride]
+            with np.errstate(invalid="ignore"):
+                changed = part.astype(field.dtype) != part
+            if changed.any():
+                where = tuple(np.argwhere(changed)[0])
+                wanted = "0 or 1" if field.dtype.kind == "b" else "whole numbers"
+                raise InputError(
+                    f"{field.label} must hold {wanted}, but example "
+                    f"{self.example_of(field, start + int(where[0]))} has {part[where]}."
+                )
+
+
+def _dense_rows(field: Field, examples: Examples) -> Array:
+    if not isinstance(examples, Ragged):
+        return examples
+    for i, example in enumerate(examples):
+        if example.shape != field.shape:
+            raise InputError(
+                f"example {i} of {field.label} has shape {example.shape}, not {field.shape}. "
+                "For lengths that vary, declare a ragged axis, as in net.input(name, ('time', 8))."
+            )
+    return examples.values.reshape(len(examples), *field.shape)
+
+
+def _ragged_rows(field: Field, examples: Examples) -> tuple[Array, Array]:
+    if isinstance(examples, Ragged):
+        return examples.values, examples.offsets
+    if examples.ndim == 1 and len(examples):
+        raise _misfit(field, examples)
+    count, length, *rest = (0, 0) if examples.ndim == 1 else examples.shape
+    return examples.reshape(count * length, *rest), np.arange(count + 1, dtype=np.int64) * length
+
+
+def _shaped(field: Field, rows: Array, examples: Examples) -> Array:
+    if rows.shape[1:] == field.shape:
+        return rows
+    if rows.ndim == 1 and (field.shape == (1,) or not len(rows)):
+        return rows.reshape(len(rows), *field.shape)
+    raise _misfit(field, examples)
+
+
+def _misfit(field: Field, examples: Examples) -> InputError:
+    wanted = f"examples of shape {field.describe()}"
+    if isinstance(examples, Ragged):
+        got = f"rows of shape {examples.values.shape[1:]}"
+    else:
+        got = f"shape {examples.shape}, so examples of shape {examples.shape[1:]}"
+        if field.axis == EXAMPLES:
+            wanted += f", so {(len(examples), *field.shape)} in all"
+    return InputError(
+        f"{field.label} has {got}, but needs {wanted}. Examples lie on axis 0, and data is never "
+        "broadcast."
+    )

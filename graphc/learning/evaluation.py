@@ -1,0 +1,150 @@
+"""The calls that learn nothing: `run`, `gradients` and validation."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from graphc.errors import InputError
+from graphc.ir.leaves import EXAMPLES
+from graphc.ir.node import Array
+from graphc.learning.cache import Cache
+from graphc.learning.compiled import Compiled, Pace
+from graphc.learning.data import Dataset, Field
+from graphc.learning.history import Results, split
+from graphc.learning.options import Backend
+from graphc.learning.programs import LOSS, TRIAL_LOSSES, Forward
+from graphc.learning.progress import Progress
+from graphc.learning.query import Query
+from graphc.learning.schedule import Schedule
+from graphc.model import Model, Variable
+from graphc.ragged import Ragged
+
+
+def compile_run(cache: Cache, query: Query, size: int, backend: Backend) -> Compiled:
+    return cache.get(
+        ("run", query, size, backend),
+        lambda: Compiled(Forward(query, size, differentiable=False).running(), backend),
+    )
+
+
+def run_size(query: Query, minibatch_size: int | None) -> int:
+    return minibatch_size or (1 if query.states else query.minibatch_size)
+
+
+def run(
+    cache: Cache,
+    query: Query,
+    data: Dataset,
+    backend: Backend,
+    size: int,
+    *,
+    batched_results: bool = False,
+    progress: bool | None = False,
+) -> Results:
+    model, compiled = cache.model, compile_run(cache, query, size, backend)
+    rows = {
+        field: np.empty((data.rows(field.axis), *field.shape), field.dtype)
+        for field in query.results
+    }
+    with (
+        cache.stateful if query.states else contextlib.nullcontext(),
+        _counted(model) as counter,
+        Progress(progress, data.count, "example") as bar,
+    ):
+        schedule = Schedule(data, size, model.seed, counter)
+        into = {field.column: (field.axis, array) for field, array in rows.items()}
+        _evaluate(compiled, schedule, model.variables, into, bar)
+    results: Results = {field.name: _examples(field, x, data) for field, x in rows.items()}
+    if batched_results:
+        bounds = np.append(np.arange(0, data.count, size), data.count)
+        return {name: split(examples, bounds) for name, examples in results.items()}
+    return results
+
+
+def _examples(field: Field, rows: Array, data: Dataset) -> Array | Ragged:
+    return rows if field.axis == EXAMPLES else Ragged(rows, data.offsets[field.axis])
+
+
+@contextlib.contextmanager
+def _counted(model: Model) -> Iterator[int]:
+    """Takes the counter first, so that threads draw different noise. A failure gives it back."""
+    counter = model.runs
+    model.runs = counter + 1
+    try:
+        yield counter
+    except BaseException:
+        if model.runs == counter + 1:
+            model.runs = counter
+        raise
+
+
+def _evaluate(
+    compiled: Compiled,
+    schedule: Schedule,
+    variables: Mapping[str, Variable],
+    into: Mapping[str, tuple[str, Array]],
+    bar: Progress,
+) -> None:
+    """Fill arrays, each with rows along an axis. States change only if every step succeeds."""
+    if not schedule.length:
+        return
+    runner, pace, done = compiled.acquire(), Pace(compiled, schedule), 0
+    runner.load(variables)
+    while done < schedule.length:
+        steps = pace.begin(done, schedule.length)
+        assert isinstance(steps.examples, slice)
+        block, rows_in = compiled.block(steps, {}), schedule.data.rows_in
+        parts = {name: x[rows_in(axis, steps.examples)] for name, (axis, x) in into.items()}
+        outputs = compiled.allocate(block, parts)
+        runner.session.run(block, outputs)
+        if runner.session.completed < block.steps:
+            compiled.raise_fault(steps, runner.session.completed, outputs)
+        pace.end(steps)
+        bar.show(steps.examples.stop)
+        done = steps.stop
+    if compiled.updated:
+        runner.store(variables)
+    compiled.release(runner)
+
+
+def example_losses(
+    compiled: Compiled, query: Query, data: Dataset, variables: Mapping[str, Variable]
+) -> Array:
+    """Each example's loss, with the noise that the next `run` would draw."""
+    model = query.model
+    losses = np.empty(data.count, model.dtype)
+    schedule = Schedule(data, query.minibatch_size, model.seed, model.runs)
+    _evaluate(compiled, schedule, variables, {TRIAL_LOSSES: (EXAMPLES, losses)}, Progress(False))
+    return losses
+
+
+def gradients(
+    cache: Cache, query: Query, data: Dataset, backend: Backend, reduction: str
+) -> tuple[float, dict[str, Array]]:
+    """Of all the examples as one minibatch, with the noise that the next epoch would draw."""
+    if not data.count:
+        raise InputError("there are no examples to take gradients on.")
+
+    def compile_gradients() -> Compiled:
+        forward = Forward(query, query.minibatch_size, differentiable=True)
+        return Compiled(forward.differentiating(reduction), backend)
+
+    model, compiled = cache.model, cache.get((query, reduction, backend), compile_gradients)
+    steps = Schedule(data, data.count, model.seed, model.epochs).steps(0, 1)
+    runner, block = compiled.acquire(), compiled.block(steps, {})
+    outputs = compiled.allocate(block, {})
+    runner.load(model.variables)
+    runner.session.run(block, outputs)
+    compiled.raise_fault(steps, 0, outputs)
+    compiled.release(runner)
+    found = {
+        name: outputs[key][0, ...]
+        if (key := f"gradient:{name}") in outputs
+        else np.zeros_like(x.array)
+        for name, x in model.variables.items()
+        if x.trainable
+    }
+    return float(outputs[LOSS][0]), found

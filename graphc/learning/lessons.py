@@ -1,0 +1,157 @@
+"""What one call of `learn` learns from: checked data, and the queries that read it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from graphc.coercion import is_tensor
+from graphc.errors import InputError
+from graphc.learning.cache import Cache
+from graphc.learning.data import Dataset, Examples
+from graphc.learning.objective import Loss, trace_objective
+from graphc.learning.options import LearnOptions
+from graphc.learning.query import (
+    Query,
+    has_rows,
+    query_for,
+    read_inputs,
+    read_targets,
+    required_inputs,
+)
+from graphc.model import Model
+from graphc.ragged import Ragged
+
+
+class Lesson:
+    """Either `data`, or, where `targets` is None, the minibatches that `inputs` yields."""
+
+    def __init__(
+        self,
+        cache: Cache,
+        outputs: Sequence[str],
+        inputs: Any,
+        targets: Any,
+        loss: Loss,
+        validation: Any,
+        options: LearnOptions,
+    ) -> None:
+        self._model, self._output_names = cache.model, outputs
+        self._stream: Iterable[Any] = inputs
+        self._begun: Iterator[Any] | None = None
+        if targets is None:
+            _check_stream(inputs, options)
+            stream = iter(inputs)
+            first = list(itertools.islice(stream, 1))
+            if not first:
+                raise InputError("the iterable of minibatches is empty.")
+            self._begun = itertools.chain(first, stream)
+            given, wanted = self._read(first[0], "each minibatch")
+        else:
+            given, wanted = self._read((inputs, targets), "the data")
+
+        retained: Sequence[str] = ()
+        synced: Sequence[str] = ()
+        if options.retain["outputs"]:
+            retained = _available(cache, (*wanted, *outputs), given)
+        if options.sync.get("values"):
+            synced = _available(cache, (*given, *cache.model.nodes), given)
+        self.query = query_for(
+            cache,
+            dict.fromkeys([*retained, *synced]),
+            trace_objective(cache, loss, wanted),
+            training=True,
+            update_state=options.update_state,
+            repeated=options.repeats > 1,
+        )
+        self.outputs = [field for field in self.query.results if field.name in retained]
+        self.values = [field for field in self.query.results if field.name in synced]
+
+        data = _filled(self.query.dataset(given, wanted), "to learn from")
+        self.data = None if targets is None else data
+        self.size = options.minibatch_size if self.data else max(2, data.count)
+        """What the program is compiled for. A stream's minibatches may be of any size."""
+        self._checked: list[tuple[int, Dataset]] | None = None
+        if self.data is None and isinstance(inputs, list | tuple):
+            self._checked = list(self.minibatches())
+
+        self.validation: tuple[Query, Dataset] | None = None
+        if validation is not None:
+            try:
+                given, wanted = self._read(validation, "it")
+                if isinstance(loss, Mapping):
+                    loss = {name: fn for name, fn in loss.items() if name in wanted}
+                query = query_for(cache, (), trace_objective(cache, loss, wanted))
+                self.validation = query, _filled(query.dataset(given, wanted), "in it")
+            except InputError as error:
+                raise InputError(f"in `validation`: {error}") from None
+
+    def minibatches(self) -> Iterator[tuple[int, Dataset]]:
+        """One epoch of the stream: each minibatch, after the number of examples before it."""
+        if self._checked is not None:
+            yield from self._checked
+            return
+        stream, self._begun = self._begun or self._stream, None
+        first, names = 0, {field.name for field in self.query.targets}
+        for number, minibatch in enumerate(stream):
+            try:
+                given, wanted = self._read(minibatch, "it")
+                if wanted.keys() != names:
+                    raise InputError(f"its targets are {sorted(wanted)}, not {sorted(names)}.")
+                data = _filled(self.query.dataset(given, wanted), "in it")
+            except InputError as error:
+                raise InputError(f"in minibatch {number}: {error}") from None
+            yield first, data
+            first += data.count
+        if not first:
+            raise InputError("the iterable gave no minibatches when it was read again.")
+
+    def _read(self, pair: Any, what: str) -> tuple[dict[str, Examples], dict[str, Examples]]:
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise InputError(
+                f"{what} must be a pair (inputs, targets), not {type(pair).__name__}. Without "
+                "`targets`, `learn` takes an iterable of such pairs."
+            )
+        model = self._model
+        return read_inputs(model, pair[0]), read_targets(model, pair[1], self._output_names)
+
+
+def _check_stream(stream: Any, options: LearnOptions) -> None:
+    is_data = isinstance(stream, Mapping | Ragged) or hasattr(stream, "__array__")
+    if is_data or is_tensor(stream) or not _is_iterable(stream):
+        raise InputError("`learn` needs `targets`, or an iterable of (inputs, targets) pairs.")
+    if options.shuffle or options.minibatch_size != 1:
+        raise InputError(
+            "an iterable brings its own minibatches in its own order: leave out `minibatch_size` "
+            "and `shuffle`."
+        )
+    if options.epochs > 1 and isinstance(stream, Iterator):
+        raise InputError(
+            f"an iterator or a generator can be read only once, not for {options.epochs} epochs. "
+            "Pass a list, a DataLoader or another object that can be iterated again."
+        )
+
+
+def _is_iterable(stream: object) -> bool:
+    return isinstance(stream, Iterable) or hasattr(stream, "__getitem__")
+
+
+def _filled(data: Dataset, where: str) -> Dataset:
+    if not data.count:
+        raise InputError(f"there are no examples {where}.")
+    return data
+
+
+def _available(cache: Cache, names: tuple[str, ...], given: Collection[str]) -> list[str]:
+    """Those of `names` that can be computed from the given inputs and brought to the host."""
+
+    def is_available(model: Model, name: str) -> bool:
+        node = model.nodes.get(name) or model.inputs[name]
+        required = required_inputs(model, [node])
+        return has_rows(node) and all(any(x in given for x in choices) for choices in required)
+
+    def find() -> list[str]:
+        return [name for name in dict.fromkeys(names) if is_available(cache.model, name)]
+
+    return cache.get(("available", names, *given), find)

@@ -1,0 +1,161 @@
+"""The part of a model that one call needs, for one example, and the data that it reads."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import InputError, ShapeError
+from graphc.ir.arrays import fixed_size
+from graphc.ir.graph import substitute, walk
+from graphc.ir.interpreter import Interpreter
+from graphc.ir.leaves import EXAMPLES, Placeholder, axis_size
+from graphc.ir.node import Node
+from graphc.ir.program import placeholders
+from graphc.learning.cache import Cache
+from graphc.learning.data import Dataset, Examples, Field, as_examples, by_name
+from graphc.learning.objective import Objective
+from graphc.learning.screening import find_screens
+from graphc.learning.updates import next_states
+from graphc.model import Model
+from graphc.nn.losses import LABEL_CHECK
+from graphc.passes import specialize
+
+
+class Query:
+    """Specialized nodes: some `results`, perhaps a `loss`, and the `states` after a step."""
+
+    def __init__(
+        self,
+        model: Model,
+        names: Sequence[str],
+        objective: Objective | None,
+        training: bool,
+        update_state: bool,
+        repeated: bool,
+    ) -> None:
+        self.model = model
+        targets = dict(objective.targets if objective else ())
+        results = {name: model.nodes.get(name) or model.inputs[name] for name in names}
+        asked = [objective.loss] if objective else list(results.values())
+        states = (
+            next_states(model, asked, training=training, repeated=repeated) if update_state else {}
+        )
+        for name, node in (results | targets).items():
+            if not has_rows(node):
+                raise ShapeError(
+                    f"{name!r} has a ragged axis that is not its first, so it cannot be a result "
+                    "or a target. Transpose it, or reduce that axis away."
+                )
+        roots = [*asked, *results.values(), *targets.values(), *states, *states.values()]
+
+        # A length such as that of `x[1:]` becomes an axis of its own, measured on the host.
+        derived = {
+            node.shape[0]: f"<{name}>"
+            for name, node in (results | targets).items()
+            if node.shape and isinstance(node.shape[0], Node)
+            if not isinstance(node.shape[0].op, Placeholder)
+        }
+        lengths = specialize(list(derived), model.dtype, training)
+        self._derived = dict(zip(derived.values(), lengths, strict=True))
+        renamed = substitute(roots, {dim: axis_size(axis) for dim, axis in derived.items()})
+        nodes = specialize(renamed, model.dtype, training)
+
+        # A label only ever meets a comparison, so its check on the host is all that it needs.
+        self._screens = find_screens(nodes)
+        labels = [screen.checked for screen in self._screens if screen.checked.op == LABEL_CHECK]
+        nodes = substitute(nodes, {label: label.operands[0] for label in labels})
+
+        new = dict(zip(roots, nodes, strict=True))
+        self.loss = new[objective.loss] if objective else None
+        self.results = {_field("node", n, new[x], model): new[x] for n, x in results.items()}
+        self.targets = [_field("target", n, new[x], model) for n, x in targets.items()]
+        self.states = {new[state]: new[value] for state, value in states.items()}
+        self.inputs = {name: _field("input", name, x, model) for name, x in model.inputs.items()}
+        self._required = required_inputs(model, [*nodes, *lengths])
+        self.minibatch_size = _default_minibatch_size(nodes)
+        """A good size where the caller chooses none."""
+
+    def dataset(
+        self, inputs: Mapping[str, Examples], targets: Mapping[str, Examples], count: int = 0
+    ) -> Dataset:
+        """Check all that can be checked before a step. `count` serves if there is no column."""
+        for choices in self._required:
+            if inputs.keys().isdisjoint(choices):
+                given = ", ".join(map(repr, inputs)) or "none"
+                raise InputError(f"the input {choices[0]!r} is missing. Those given are: {given}.")
+        if not (inputs or targets or count):
+            raise InputError("pass at least one input, to say how many examples there are.")
+        data = Dataset(((self.inputs[name], x) for name, x in inputs.items()), count)
+        for axis, length in self._derived.items():
+            given_lengths = {x: data.lengths(a) for a, x in placeholders([length], "size").items()}
+            data.add_axis(axis, Interpreter([length])(given_lengths)[0])
+        for field in self.targets:
+            data.add(field, targets[field.name])
+        for screen in self._screens:
+            screen.apply(data)
+        return data
+
+
+def query_for(
+    cache: Cache,
+    names: Iterable[str],
+    objective: Objective | None = None,
+    *,
+    training: bool = False,
+    update_state: bool = False,
+    repeated: bool = False,
+) -> Query:
+    """With an objective, `names` are only watched: they do not decide which states are updated."""
+    update_state = bool(update_state and cache.model.updates)
+    arguments = tuple(names), objective, training, update_state, repeated and update_state
+    return cache.get((Query, arguments), lambda: Query(cache.model, *arguments))
+
+
+def read_inputs(model: Model, inputs: Any) -> dict[str, Examples]:
+    named = by_name(inputs, "input", model.inputs, model.inputs)
+    return {name: as_examples(data, f"input {name!r}") for name, data in named.items()}
+
+
+def read_targets(model: Model, targets: Any, outputs: Collection[str]) -> dict[str, Examples]:
+    named = by_name(targets, "target", model.nodes, outputs)
+    return {name: as_examples(data, f"target {name!r}") for name, data in named.items()}
+
+
+def has_rows(node: Node) -> bool:
+    """Whether the host can hold it: as an array, or as a `Ragged`."""
+    return all(isinstance(dim, int) for dim in node.shape[1:])
+
+
+def required_inputs(model: Model, roots: Sequence[Node]) -> list[list[str]]:
+    """Lists of names, of each of which one is needed: any input on an axis gives its lengths."""
+    columns = placeholders(roots, "data")
+    required = [[name] for name in model.inputs if f"input:{name}" in columns]
+    for size in placeholders(roots, "size").values():
+        if on_axis := [name for name, node in model.inputs.items() if size in node.shape]:
+            required.append(on_axis)
+    return required
+
+
+def _field(kind: str, name: str, node: Node, model: Model) -> Field:
+    dtype = np.dtype(model.dtype if node.dtype == "float" else node.dtype)
+    axis = EXAMPLES
+    if node.shape and isinstance(node.shape[0], Node):
+        assert isinstance(node.shape[0].op, Placeholder)
+        axis = node.shape[0].op.name
+    return Field(kind, name, dtype, tuple(d for d in node.shape if isinstance(d, int)), axis)
+
+
+def _default_minibatch_size(roots: Sequence[Node]) -> int:
+    """The power of two that gives the widest value about half a million elements."""
+    typical_length, widest = 32, 1
+    varying: set[Node] = set()
+    for node in walk(roots):
+        is_data = isinstance(node.op, Placeholder) and node.op.role == "data"
+        if is_data or not varying.isdisjoint(node.operands):
+            varying.add(node)
+            ragged_axes = sum(isinstance(dim, Node) for dim in node.shape)
+            widest = max(widest, fixed_size(node.shape) * typical_length**ragged_axes)
+    return 1 << min(12, max(4, (2**19 // widest).bit_length() - 1))

@@ -1,0 +1,151 @@
+"""Fills a `History` from the outputs of blocks, whichever way the steps fall into them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from graphc.ir.leaves import EXAMPLES
+from graphc.ir.node import Array
+from graphc.learning.data import Examples, Field
+from graphc.learning.history import Collected, History
+from graphc.learning.options import LearningScale as Scale
+from graphc.learning.options import LearnOptions
+from graphc.learning.programs import LOSS, TRIAL_LOSSES
+from graphc.learning.schedule import Steps
+from graphc.ragged import Ragged, offsets_of, rows_of
+
+_NONE = np.empty(0)
+
+
+class SpanMeans:
+    """The means of consecutive spans of losses, added strictly in order.
+
+    A span ends after `size` losses, if there is a size, or else when it is closed.
+    """
+
+    def __init__(self, size: int | None) -> None:
+        self._size = size
+        self._total = 0.0
+        self.count = 0
+        """How many losses the open span holds."""
+        self.latest: float | None = None
+        """The mean of the span that ended last."""
+
+    def add(self, losses: Array) -> Array:
+        """The means of the spans that these losses complete."""
+        size = self._size
+        if size == 1:
+            self.latest = float(losses[-1])
+            return losses
+        if size is None or self.count + len(losses) < size:
+            self._extend(losses)
+            return _NONE
+        head = size - self.count
+        self._extend(losses[:head])
+        means = self.close()
+        tail = len(losses) - (len(losses) - head) % size
+        if tail > head:
+            totals = losses[head:tail].reshape(-1, size).cumsum(axis=1, dtype=np.float64)[:, -1]
+            means = np.concatenate([means, totals / size])
+            self.latest = float(means[-1])
+        self._extend(losses[tail:])
+        return means
+
+    def close(self) -> Array:
+        """End the open span, and give its mean if it holds anything."""
+        if not self.count:
+            return _NONE
+        self.latest = self._total / self.count
+        self._total, self.count = 0.0, 0
+        return np.array([self.latest])
+
+    def _extend(self, losses: Array) -> None:
+        if len(losses):
+            sums = losses.astype(np.float64)
+            sums[0] += self._total
+            self._total = float(np.add.accumulate(sums, out=sums)[-1])
+            self.count += len(losses)
+
+
+def block_examples(field: Field, steps: Steps, outputs: Mapping[str, Array]) -> Examples:
+    """A node's value for each of the examples that a block visited."""
+    if field.axis == EXAMPLES:
+        return outputs[field.column]
+    lengths = steps.schedule.data.lengths(field.axis)[steps.examples]
+    return Ragged(outputs[field.column], offsets_of(lengths))
+
+
+class Recorder:
+    """`epoch_steps` is None where epochs end by `close`, as those of an iterable do."""
+
+    def __init__(
+        self,
+        options: LearnOptions,
+        epoch_steps: int | None,
+        outputs: Sequence[Field],
+        targets: Sequence[Field],
+    ) -> None:
+        self.history = History(options.batched_results)
+        self._retain = options.retain
+        self._outputs = outputs
+        self._targets = targets
+        sizes = {
+            Scale.OPTIMIZATION_STEP: 1,
+            Scale.MINIBATCH: options.repeats,
+            Scale.EPOCH: epoch_steps,
+            Scale.RUN: None,
+        }
+        wanted = {Scale.MINIBATCH, Scale.EPOCH, options.retain["losses"], *options.callbacks}
+        self.spans = {scale: SpanMeans(size) for scale, size in sizes.items() if scale in wanted}
+        self._epoch_of: dict[Collected, int] = {}
+
+    def add(self, steps: Steps, outputs: Mapping[str, Array]) -> None:
+        history, retain, data = self.history, self._retain, steps.schedule.data
+        for scale, spans in self.spans.items():
+            self._keep(scale, spans.add(outputs[LOSS]))
+        if retain["losses"] == Scale.TRIAL:
+            history._losses.extend(outputs[TRIAL_LOSSES][_last_steps(steps)[1]])
+        if retain["outputs"]:
+            values = {x.name: block_examples(x, steps, outputs) for x in self._outputs}
+            self._collect(history._outputs, retain["outputs"], steps, values)
+        if retain["targets"]:
+            values = {x.name: data.pick(x, steps.examples) for x in self._targets}
+            self._collect(history._targets, retain["targets"], steps, values)
+
+    def close(self, scale: Scale) -> None:
+        if scale in self.spans:
+            self._keep(scale, self.spans[scale].close())
+
+    def _keep(self, scale: Scale, means: Array) -> None:
+        if scale == Scale.EPOCH:
+            self.history._epoch_losses.extend(means)
+        if scale == self._retain["losses"]:
+            self.history._losses.extend(means)
+
+    def _collect(
+        self, collected: Collected, scale: str, steps: Steps, values: Mapping[str, Examples]
+    ) -> None:
+        if scale == Scale.OPTIMIZATION_STEP:
+            return collected.add(values, steps.bounds, None)
+        schedule, first = steps.schedule, steps.start
+        if scale == Scale.RUN:
+            last_epoch = (steps.stop - 1) // schedule.epoch_steps
+            first = max(first, last_epoch * schedule.epoch_steps)
+            if self._epoch_of.get(collected) != schedule.counter + last_epoch:
+                self._epoch_of[collected] = schedule.counter + last_epoch
+                collected.clear()
+        bounds, kept = _last_steps(steps, first - steps.start)
+        places = None
+        if schedule.shuffle and scale in (Scale.EPOCH, Scale.RUN):
+            epochs = steps.for_examples(steps.numbers // schedule.epoch_steps)
+            places = (epochs * schedule.data.count + steps.indices)[kept]
+        collected.add({name: x[kept] for name, x in values.items()}, bounds, places)
+
+
+def _last_steps(steps: Steps, first: int = 0) -> tuple[Array, slice | Array]:
+    """The bounds and the visits of those steps, from `first` on, that end a minibatch."""
+    repeats = steps.schedule.repeats
+    first += -(steps.start + first + 1) % repeats
+    return rows_of(steps.bounds, slice(first, None, repeats))

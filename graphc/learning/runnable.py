@@ -1,0 +1,294 @@
+"""The methods of a composition that run it and teach it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graphc.coercion import as_array
+from graphc.errors import BackendError, InputError
+from graphc.ir.node import Array
+from graphc.learning import evaluation, explanation
+from graphc.learning.cache import Cache
+from graphc.learning.data import by_name
+from graphc.learning.history import History, Results
+from graphc.learning.lessons import Lesson
+from graphc.learning.objective import Loss, trace_objective
+from graphc.learning.optimizers import SGD, Optimizer, checked_optimizer
+from graphc.learning.options import (
+    RETAINED,
+    SYNCED,
+    Callback,
+    ExecutionMode,
+    LearnOptions,
+    Scales,
+    amount,
+    backend,
+    checked_callbacks,
+    checked_reduction,
+    scales,
+    unknown,
+    whole,
+)
+from graphc.learning.programs import Forward
+from graphc.learning.query import query_for, read_inputs, read_targets
+from graphc.learning.single import PreparedCall, can_prepare
+from graphc.learning.stepper import group_parameters
+from graphc.learning.training import Training
+from graphc.model import Model
+from graphc.ragged import Ragged
+
+Names: TypeAlias = str | Iterable[str] | None
+Mode: TypeAlias = ExecutionMode | str
+
+_RETAINED_BY_DEFAULT = {"losses": "minibatch", "outputs": None, "targets": None}
+_PREPARED_CALLS = 16
+
+
+class Runnable:
+    """The base of `Composition`.
+
+    Data is a dict by name, or bare where there is one name, with examples on axis 0.
+    `execution_mode` is "llvm", "torch", "torch-eager" or "numpy"; `device` is for the torch modes.
+    """
+
+    def __init__(self, model: Model, *, sync: Scales | None, retain: Scales | None) -> None:
+        self._model = model
+        self._sync = scales("sync", sync, SYNCED)
+        self._retain = scales("retain", retain, RETAINED)
+        self._optimizer: Optimizer = SGD(0.001)
+        self._values: Results = {}
+        self._cache = Cache(model)
+        self._prepared: dict[tuple[Any, ...], list[PreparedCall]] = {}
+
+    @property
+    def outputs(self) -> list[str]:
+        raise NotImplementedError
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """What `learn` goes on with by default: the optimizer that it used last."""
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        self._optimizer = checked_optimizer(optimizer)
+
+    @property
+    def values(self) -> Results:
+        """The inputs and nodes of the latest minibatch that `sync["values"]` copied, by name."""
+        return dict(self._values)
+
+    def run(
+        self,
+        inputs: Any,
+        *,
+        outputs: Names = None,
+        minibatch_size: int | None = None,
+        batched_results: bool = False,
+        update_state: bool = True,
+        progress: bool | None = None,
+        execution_mode: Mode = "llvm",
+        device: Any = None,
+    ) -> Results:
+        """Compute `outputs` for every example: a dict of arrays, or of `Ragged`, by node.
+
+        Without a `minibatch_size` it chooses one, which is 1 where state is updated.
+        `batched_results` gives a list by minibatch for each node.
+        """
+        where = backend(execution_mode, device)
+        size = None if minibatch_size is None else whole("minibatch_size", minibatch_size, 1)
+        query = query_for(self._cache, self._names(outputs), update_state=update_state)
+        return evaluation.run(
+            self._cache,
+            query,
+            query.dataset(read_inputs(self._model, inputs), {}),
+            where,
+            evaluation.run_size(query, size),
+            batched_results=batched_results,
+            progress=progress,
+        )
+
+    def run_one(
+        self,
+        example: Any,
+        *,
+        outputs: Names = None,
+        update_state: bool = True,
+        execution_mode: Mode = "llvm",
+        device: Any = None,
+    ) -> dict[str, Array]:
+        """`run` for one example, with no axis of examples in or out."""
+        if outputs is not None:
+            outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+        key = outputs, update_state, execution_mode, device
+        try:
+            pool = self._prepared[key]
+            call = pool.pop()
+        except (KeyError, IndexError, TypeError):
+            return self._run_one_in_full(example, *key)
+        results = call.run(example)
+        if results is not None or call.is_reusable(example):
+            pool.append(call)
+        return self._run_one_in_full(example, *key) if results is None else results
+
+    def _run_one_in_full(
+        self, example: Any, outputs: Names, update_state: bool, execution_mode: Mode, device: Any
+    ) -> dict[str, Array]:
+        model, cache, where = self._model, self._cache, backend(execution_mode, device)
+        query = query_for(cache, self._names(outputs), update_state=update_state)
+        given = by_name(example, "input", model.inputs, model.inputs)
+        inputs = {name: as_array(x, f"input {name!r}")[np.newaxis] for name, x in given.items()}
+        try:
+            data = query.dataset(inputs, {}, 1)
+        except InputError as error:
+            raise InputError(f"{error} (`run_one` adds the axis of examples itself.)") from None
+        results = evaluation.run(cache, query, data, where, 1)
+        key = outputs, update_state, execution_mode, device
+        compiled = evaluation.compile_run(cache, query, 1, where)
+        if not self._prepared.get(key) and can_prepare(query, compiled, data):
+            if len(self._prepared) >= _PREPARED_CALLS:
+                self._prepared = {}
+            self._prepared.setdefault(key, []).append(PreparedCall(query, compiled, data))
+        return {n: x.values if isinstance(x, Ragged) else x[0, ...] for n, x in results.items()}
+
+    def gradients(
+        self,
+        inputs: Any,
+        targets: Any,
+        *,
+        loss: Loss = "mse",
+        reduction: str = "mean",
+        execution_mode: Mode = "llvm",
+        device: Any = None,
+    ) -> tuple[float, dict[str, Array]]:
+        """The loss of all the examples as one minibatch, and its gradient by trainable parameter.
+
+        Nothing changes. A parameter that the loss does not depend on has a gradient of zeros.
+        """
+        where, reduction = backend(execution_mode, device), checked_reduction(reduction)
+        given = read_inputs(self._model, inputs)
+        wanted = read_targets(self._model, targets, self._default_names())
+        objective = trace_objective(self._cache, loss, wanted)
+        query = query_for(self._cache, (), objective, training=True)
+        data = query.dataset(given, wanted)
+        return evaluation.gradients(self._cache, query, data, where, reduction)
+
+    def learn(
+        self,
+        inputs: Any,
+        targets: Any = None,
+        *,
+        loss: Loss = "mse",
+        reduction: str = "mean",
+        optimizer: Optimizer | None = None,
+        epochs: int = 1,
+        minibatch_size: int = 1,
+        optimizations_per_minibatch: int = 1,
+        shuffle: bool = False,
+        max_grad_norm: float | None = None,
+        validation: tuple[Any, Any] | None = None,
+        patience: int | None = None,
+        min_delta: float = 0.0,
+        sync: Scales | None = None,
+        retain: Scales | None = None,
+        batched_results: bool = False,
+        callbacks: Mapping[str, Callback] | None = None,
+        update_state: bool = True,
+        progress: bool | None = None,
+        distributed: bool = False,
+        execution_mode: Mode = "llvm",
+        device: Any = None,
+    ) -> History:
+        """Learn `targets`, or learn from an iterable of `(inputs, targets)` minibatches.
+
+        `loss` is a name, a function of one example's output and target, or a dict of these by
+        target. `retain` says what the history keeps, `sync` when the backend's work is copied to
+        the composition, and `callbacks` when Python is called: each is a dict of scales. However
+        learning ends, the composition holds the weights of the last finished step.
+        """
+        if distributed:
+            raise BackendError("distributed learning is not available.")
+        if max_grad_norm is not None and max_grad_norm != math.inf:
+            max_grad_norm = amount("max_grad_norm", max_grad_norm)
+        options = LearnOptions(
+            backend=backend(execution_mode, device),
+            reduction=checked_reduction(reduction),
+            epochs=whole("epochs", epochs, 0),
+            minibatch_size=whole("minibatch_size", minibatch_size, 1),
+            repeats=whole("optimizations_per_minibatch", optimizations_per_minibatch, 1),
+            shuffle=bool(shuffle),
+            max_grad_norm=max_grad_norm,
+            patience=None if patience is None else whole("patience", patience, 0),
+            min_delta=amount("min_delta", min_delta),
+            sync=self._sync | scales("sync", sync, SYNCED),
+            retain=_RETAINED_BY_DEFAULT | self._retain | scales("retain", retain, RETAINED),
+            batched_results=bool(batched_results),
+            callbacks=checked_callbacks(callbacks),
+            update_state=bool(update_state),
+            progress=progress,
+        )
+        chosen = self._optimizer if optimizer is None else checked_optimizer(optimizer)
+        names = self._default_names()
+        lesson = Lesson(self._cache, names, inputs, targets, loss, validation, options)
+
+        def begin() -> None:
+            self._optimizer = chosen
+
+        return Training(self._cache, lesson, chosen, options, self._values).run(begin)
+
+    def explain(
+        self,
+        stage: str = "ir",
+        *,
+        outputs: Names = None,
+        minibatch_size: int | None = None,
+        loss: Loss | None = None,
+        optimizer: Optimizer | None = None,
+    ) -> str:
+        """The text of what computes `outputs`; with a `loss` or an `optimizer`, what learns them.
+
+        The stages are "graph" (one example), "batched", "ir" (differentiated and simplified), and
+        the LLVM mode's "schedule", "llvm" and "assembly".
+        """
+        size = None if minibatch_size is None else whole("minibatch_size", minibatch_size, 1)
+        names = self._names(outputs)
+        if loss is None and optimizer is None:
+            query = query_for(self._cache, names, update_state=True)
+            plan = Forward(query, evaluation.run_size(query, size), differentiable=False).running()
+        else:
+            targets = dict.fromkeys(loss if isinstance(loss, Mapping) else names)
+            targets = by_name(targets, "target", self._model.nodes, ())
+            objective = trace_objective(self._cache, loss or "mse", targets)
+            query = query_for(self._cache, (), objective, training=True, update_state=True)
+            forward = Forward(query, size or 1, differentiable=True)
+            chosen = self._optimizer if optimizer is None else checked_optimizer(optimizer)
+            parameters = {name: self._model.variables[name] for name in forward.parameters}
+            groups, _ = group_parameters(chosen, parameters)
+            plan = forward.learning("mean", chosen, groups, clipped=False, trial_losses=False)
+        return explanation.explain(query, plan.program, stage)
+
+    def to_torch(self) -> Any:
+        """The batched `torch.nn.Module`, with a copy of the weights."""
+        from graphc.torch.module import to_torch
+
+        return to_torch(self._model, list(self._names(None)))
+
+    def _default_names(self) -> tuple[str, ...]:
+        return self._cache.get("outputs", lambda: tuple(self.outputs))
+
+    def _names(self, outputs: Names) -> tuple[str, ...]:
+        model = self._model
+        if outputs is None:
+            names = self._default_names()
+        else:
+            names = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+            for name in names:
+                if not isinstance(name, str) or not (name in model.nodes or name in model.inputs):
+                    raise unknown("node", name, model.nodes)
+        if not names:
+            raise InputError("there are no outputs. Name a value with `net.node(name, value)`.")
+        return names

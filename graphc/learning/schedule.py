@@ -1,0 +1,141 @@
+"""Which examples each step takes, and the keys of their noise.
+
+All of it is arithmetic on step numbers, so results do not depend on how steps fall into blocks.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from graphc.ir.node import Array
+from graphc.learning.data import Dataset
+from graphc.ragged import rows_of
+
+Bits = TypeVar("Bits", int, Array)
+_ALL_BITS = 2**64 - 1
+_NOISE, _SHUFFLING = 1, 2
+
+
+def _hash(key: Bits, word: int | Array) -> Bits:
+    """SplitMix64's output number `word` from the state `key`. Arrays are uint64."""
+    x: Bits = (key + ((word + 1) * 0x9E3779B97F4A7C15 & _ALL_BITS)) & _ALL_BITS
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9 & _ALL_BITS
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB & _ALL_BITS
+    return x ^ (x >> 31)
+
+
+def _stream(seed: int, purpose: int) -> Array:
+    return np.array([_hash(_hash(0, seed), purpose)], np.uint64)
+
+
+class Steps(NamedTuple):
+    """Consecutive steps of a schedule."""
+
+    schedule: Schedule
+    start: int
+    stop: int
+    bounds: Array
+    """Cuts `examples` into steps."""
+    examples: slice | Array
+
+    @property
+    def numbers(self) -> Array:
+        return np.arange(self.start, self.stop, dtype=np.int64)
+
+    @property
+    def indices(self) -> Array:
+        """`examples` as an array."""
+        if isinstance(self.examples, slice):
+            return np.arange(self.examples.start, self.examples.stop, dtype=np.int64)
+        return self.examples
+
+    @property
+    def ends_minibatch(self) -> Array:
+        """For each step, whether it is the last on its minibatch."""
+        repeats = self.schedule.repeats
+        ends: Array = self.numbers % repeats == repeats - 1
+        return ends
+
+    def for_examples(self, by_step: Array) -> Array:
+        return np.repeat(by_step, np.diff(self.bounds))
+
+    def noise_keys(self) -> Array:
+        schedule, numbers = self.schedule, self.numbers.view(np.uint64)
+        counters = numbers // schedule.epoch_steps + schedule.counter
+        keys = _hash(_hash(_stream(schedule.seed, _NOISE), counters), numbers % schedule.repeats)
+        examples = (self.indices + schedule.first_example).view(np.uint64)
+        return _hash(self.for_examples(keys), examples).view(np.int64)
+
+
+class Schedule:
+    """`epochs` passes over some data in minibatches, with `repeats` steps on each.
+
+    `counter` keys the first pass's order and noise. `first_example` is the number of examples that
+    came before, where the data is one minibatch of a longer stream.
+    """
+
+    def __init__(
+        self,
+        data: Dataset,
+        minibatch_size: int,
+        seed: int,
+        counter: int,
+        *,
+        epochs: int = 1,
+        repeats: int = 1,
+        shuffle: bool = False,
+        first_example: int = 0,
+    ) -> None:
+        self.data = data
+        self.size = max(1, min(minibatch_size, data.count))
+        self.seed = seed
+        self.counter = counter
+        self.repeats = repeats
+        self.shuffle = shuffle
+        self.first_example = first_example
+        self.minibatches = -(-data.count // self.size)
+        self.epoch_steps = self.minibatches * repeats
+        self.length = epochs * self.epoch_steps
+        self._permuted: tuple[range, Array] | None = None
+
+    def steps(self, start: int, stop: int) -> Steps:
+        first, last = start // self.repeats, -(-stop // self.repeats)
+        begin = self._visited(first)
+        if self.data.count % self.size:
+            bounds = self._visited(np.arange(first, last + 1, dtype=np.int64)) - begin
+        else:
+            bounds = np.arange(0, (last - first) * self.size + 1, self.size, dtype=np.int64)
+        examples = self._order(begin, self._visited(last))
+        steps = Steps(self, start, stop, bounds, examples)
+        if self.repeats == 1:
+            return steps
+        bounds, visits = rows_of(bounds, steps.numbers // self.repeats - first)
+        return Steps(self, start, stop, bounds, steps.indices[visits])
+
+    def _visited(self, minibatches: Bits) -> Bits:
+        """How many examples that many minibatches hold."""
+        epochs = minibatches // self.minibatches
+        missing = self.minibatches * self.size - self.data.count  # from each epoch's last minibatch
+        visits: Bits = minibatches * self.size - epochs * missing
+        return visits
+
+    def _order(self, begin: int, end: int) -> slice | Array:
+        """The examples of the visits from `begin` to `end`, which may span epochs."""
+        count = self.data.count
+        epochs = range(begin // count, -(-end // count))
+        visits = slice(begin - epochs.start * count, end - epochs.start * count)
+        if self.shuffle:
+            return self._permutations(epochs)[visits]
+        if len(epochs) == 1:
+            return visits
+        return np.tile(np.arange(count, dtype=np.int64), len(epochs))[visits]
+
+    def _permutations(self, epochs: range) -> Array:
+        if self._permuted is None or self._permuted[0] != epochs:
+            counters = np.arange(epochs.start, epochs.stop, dtype=np.uint64) + self.counter
+            keys = _hash(_stream(self.seed, _SHUFFLING), counters)
+            ranks = _hash(keys[:, None], np.arange(self.data.count, dtype=np.uint64))
+            self._permuted = epochs, ranks.argsort(axis=1).ravel()
+        return self._permuted[1]

@@ -1,0 +1,144 @@
+"""Takes learning steps in a backend, and keeps the model and the optimizer in step with it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable
+
+import numpy as np
+
+from graphc.errors import DivergenceError, GraphcError
+from graphc.ir.node import Array
+from graphc.learning.cache import Cache
+from graphc.learning.compiled import Compiled
+from graphc.learning.optimizers import Optimizer
+from graphc.learning.options import LearnOptions
+from graphc.learning.programs import MAX_GRAD_NORM, Forward, coefficient_name
+from graphc.learning.query import Query
+from graphc.learning.schedule import Steps
+from graphc.learning.updates import LAST_STEP
+from graphc.model import Variable
+
+_learners: dict[Variable, object] = {}
+"""Who is changing each variable now."""
+if hasattr(os, "register_at_fork"):  # the threads that were learning do not exist in a child
+    os.register_at_fork(after_in_child=_learners.clear)
+
+
+def group_parameters(
+    optimizer: Optimizer, parameters: dict[str, Variable]
+) -> tuple[dict[str, int], list[tuple[str | None, int]]]:
+    """Each parameter's group, and each group's key in `rates` and number of steps so far."""
+    groups: dict[tuple[str | None, int], int] = {}
+    members = {
+        name: groups.setdefault((optimizer._rate_key(name), optimizer._slot(x).steps), len(groups))
+        for name, x in parameters.items()
+    }
+    return members, list(groups)
+
+
+class Stepper:
+    """One session of one learning program. `close` must follow `open`, however learning ends."""
+
+    def __init__(
+        self, cache: Cache, query: Query, optimizer: Optimizer, options: LearnOptions, size: int
+    ) -> None:
+        model = cache.model
+        optimizer._check_rates(model)
+        forward = cache.get((query, size), lambda: Forward(query, size, differentiable=True))
+        self._parameters = {name: model.variables[name] for name in forward.parameters}
+        members, self._groups = group_parameters(optimizer, self._parameters)
+        self._optimizer, self._options = optimizer, options
+        self._structure = self._optimizer_structure()
+        flags = {
+            "clipped": options.max_grad_norm is not None,
+            "trial_losses": options.needs_trial_losses,
+        }
+        key = options.reduction, optimizer._formula(), *members.values(), *flags.values()
+        self.compiled = cache.get(
+            (forward, options.backend, key),
+            lambda: Compiled(
+                forward.learning(options.reduction, optimizer, members, **flags), options.backend
+            ),
+        )
+        self._variables = dict(model.variables)
+        for name, (parameter, kind) in self.compiled.plan.moments.items():
+            variable = model.variables[parameter]
+            self._variables[name] = optimizer._slot(variable).moment(kind, variable)
+        self._slots = [
+            (optimizer._slot(x), self._groups[members[name]][1])
+            for name, x in self._parameters.items()
+        ]
+        self._runner = self.compiled.acquire()
+        self.taken = 0
+        """How many steps have been applied."""
+        self._published = 0
+
+    @property
+    def is_current(self) -> bool:
+        """False once someone has changed the optimizer in a way that needs another program."""
+        return self._structure == self._optimizer_structure()
+
+    def _optimizer_structure(self) -> Hashable:
+        return self._optimizer._formula(), *self._optimizer.rates
+
+    def open(self) -> None:
+        for name in self.compiled.updated:
+            if _learners.setdefault(self._variables[name], self) is not self:
+                raise GraphcError(
+                    f"another call of `learn` is already changing {name!r}. Wait for it to end, "
+                    "or learn on a copy.deepcopy of the composition."
+                )
+
+    def close(self) -> None:
+        try:
+            self.publish()
+            self.compiled.release(self._runner)
+        finally:
+            for variable in self._variables.values():
+                if _learners.get(variable) is self:
+                    del _learners[variable]
+
+    def take(self, steps: Steps) -> dict[str, Array]:
+        """The block's outputs. `taken` says how far it got, even if this raises."""
+        block = self.compiled.block(steps, self._scalars(steps))
+        outputs = self.compiled.allocate(block, {})
+        self._runner.load(self._variables)
+        session, before = self._runner.session, self.taken
+        try:
+            session.run(block, outputs)
+        finally:
+            self.taken = before + session.completed
+        return outputs
+
+    def _scalars(self, steps: Steps) -> dict[str, float | Array]:
+        optimizer, count = self._optimizer, steps.stop - steps.start
+        scalars: dict[str, float | Array] = {MAX_GRAD_NORM: self._options.max_grad_norm or 0}
+        for group, (key, earlier) in enumerate(self._groups):
+            found = optimizer._coefficients(optimizer._rate(key), earlier + self.taken, count)
+            scalars.update({coefficient_name(group, kind): x for kind, x in found.items()})
+        if LAST_STEP in self.compiled.scalars:
+            scalars[LAST_STEP] = steps.ends_minibatch
+        return scalars
+
+    def publish(self) -> None:
+        """Copy the backend's weights, states and moments to the model and the optimizer."""
+        if self._published != self.taken:
+            self._runner.store(self._variables)
+            for slot, earlier in self._slots:
+                slot.steps = earlier + self.taken
+            self._published = self.taken
+
+    def snapshot(self, names: list[str]) -> dict[str, Variable]:
+        """These variables as the next step would find them, without publishing them."""
+        self._runner.load(self._variables)
+        arrays = self._runner.session.read(set(names).intersection(self.compiled.updated))
+        return self._variables | {name: Variable(array) for name, array in arrays.items()}
+
+    def check_weights(self, step: int) -> None:
+        for name, variable in self._parameters.items():
+            if not np.isfinite(variable.array).all():
+                raise DivergenceError(
+                    f"the weight {name!r} is not finite after step {step}. Lower the learning "
+                    "rate, set `max_grad_norm`, or look for an infinite slope, as of sqrt at 0."
+                )

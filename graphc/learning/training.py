@@ -1,0 +1,243 @@
+"""The loop of `learn`. Python sees only the ends of blocks, never a single step of its own."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from graphc.errors import DivergenceError
+from graphc.ir.node import Array
+from graphc.learning.cache import Cache
+from graphc.learning.compiled import Pace
+from graphc.learning.data import Dataset
+from graphc.learning.evaluation import compile_run, example_losses
+from graphc.learning.history import Event, History, Results
+from graphc.learning.lessons import Lesson
+from graphc.learning.optimizers import Optimizer
+from graphc.learning.options import BEFORE_MINIBATCH, LearnOptions
+from graphc.learning.options import LearningScale as Scale
+from graphc.learning.programs import LOSS, TRIAL_LOSSES
+from graphc.learning.progress import Progress
+from graphc.learning.query import Query
+from graphc.learning.recording import Recorder, block_examples
+from graphc.learning.schedule import Schedule, Steps
+from graphc.learning.stepper import Stepper
+from graphc.ragged import Ragged, segment_of
+
+
+class Training:
+    """One call of `learn`. Making it checks and compiles; only `run` changes anything."""
+
+    def __init__(
+        self,
+        cache: Cache,
+        lesson: Lesson,
+        optimizer: Optimizer,
+        options: LearnOptions,
+        values: Results,
+    ) -> None:
+        self._values = values
+        self._cache, self._lesson = cache, lesson
+        self._optimizer, self._options = optimizer, options
+        self._stepper = self._new_stepper()
+        self._first_epoch = cache.model.epochs
+        self._schedule = None
+        if lesson.data is not None:
+            self._schedule = self._scheduled(lesson.data, options.epochs, self._first_epoch)
+        self._recorder = Recorder(
+            options,
+            self._schedule.epoch_steps if self._schedule else None,
+            lesson.outputs,
+            lesson.query.targets,
+        )
+        self._bar = Progress(options.progress, self._schedule.length if self._schedule else None)
+        self._steps = 0
+        self._epoch = self._minibatch = 0
+        self._latest: tuple[Steps, Mapping[str, Array]] | None = None
+        self._stopped = False
+        self._best, self._stale_epochs = math.inf, 0
+
+    def _new_stepper(self) -> Stepper:
+        lesson = self._lesson
+        return Stepper(self._cache, lesson.query, self._optimizer, self._options, lesson.size)
+
+    def _scheduled(self, data: Dataset, epochs: int, counter: int, first: int = 0) -> Schedule:
+        return Schedule(
+            data,
+            data.count if self._lesson.data is None else self._options.minibatch_size,
+            self._cache.model.seed,
+            counter,
+            epochs=epochs,
+            repeats=self._options.repeats,
+            shuffle=self._options.shuffle,
+            first_example=first,
+        )
+
+    def run(self, begin: Callable[[], None]) -> History:
+        """`begin` is called once it is certain that no other call is changing the weights."""
+        try:
+            self._stepper.open()
+            begin()
+            with self._bar:
+                if self._schedule is None:
+                    self._follow_minibatches()
+                else:
+                    self._follow(self._schedule)
+        finally:
+            self._stepper.close()
+        self._recorder.close(Scale.EPOCH)
+        self._recorder.close(Scale.RUN)
+        if self._steps:
+            self._stepper.check_weights(self._steps - 1)
+            self._arrive(Scale.RUN)
+        return self._recorder.history
+
+    def _follow_minibatches(self) -> None:
+        for epoch in range(self._options.epochs):
+            for number, (first, data) in enumerate(self._lesson.minibatches()):
+                self._epoch, self._minibatch = epoch, number
+                self._follow(self._scheduled(data, 1, self._first_epoch + epoch, first))
+                if self._stopped:
+                    return
+            self._recorder.close(Scale.EPOCH)
+            self._end_epoch()
+            if self._stopped:
+                return
+
+    def _follow(self, schedule: Schedule) -> None:
+        pace, pause = Pace(self._stepper.compiled, schedule), self._pause(schedule)
+        done, repeats = 0, schedule.repeats
+        while done < schedule.length and not (self._stopped and done % repeats == 0):
+            if done % repeats == 0 and BEFORE_MINIBATCH in self._options.callbacks:
+                self._locate(schedule, done)
+                self._call(BEFORE_MINIBATCH, self._recorder.spans[Scale.MINIBATCH].latest)
+            if not self._stepper.is_current:
+                self._stepper.publish()
+                replaced, self._stepper = self._stepper, self._new_stepper()
+                replaced.close()
+                self._stepper.open()
+            steps = pace.begin(done, pause)
+            self._take(steps)
+            pace.end(steps)
+            done = steps.stop
+            self._locate(schedule, done - 1)
+            self._arrive(Scale.OPTIMIZATION_STEP)
+            if done % repeats == 0:
+                self._arrive(Scale.TRIAL)
+                self._arrive(Scale.MINIBATCH)
+            if done % schedule.epoch_steps == 0 and schedule is self._schedule:
+                self._end_epoch()
+
+    def _pause(self, schedule: Schedule) -> int:
+        """The number of steps after which something always needs Python."""
+        options, callbacks = self._options, self._options.callbacks
+        if Scale.OPTIMIZATION_STEP in callbacks:
+            return 1
+        if not callbacks.keys().isdisjoint((Scale.TRIAL, Scale.MINIBATCH, BEFORE_MINIBATCH)):
+            return schedule.repeats
+        if Scale.EPOCH in callbacks or self._lesson.validation or options.patience is not None:
+            return schedule.epoch_steps
+        return schedule.length
+
+    def _locate(self, schedule: Schedule, step: int) -> None:
+        if schedule is self._schedule:
+            self._epoch, self._minibatch = divmod(step // schedule.repeats, schedule.minibatches)
+
+    def _take(self, steps: Steps) -> None:
+        stepper, schedule, before = self._stepper, steps.schedule, self._stepper.taken
+        try:
+            outputs = stepper.take(steps)
+        finally:
+            completed = stepper.taken - before
+            if completed:  # an epoch that has begun has used its order and its noise
+                epochs = -(-(steps.start + completed) // schedule.epoch_steps)
+                self._cache.model.epochs = schedule.counter + epochs
+        self._steps += completed
+        if steps.start + completed < steps.stop:
+            stepper.compiled.raise_fault(steps, completed, outputs)
+            raise self._divergence(steps, completed, outputs)
+        self._recorder.add(steps, outputs)
+        self._latest = steps, outputs
+        if self._bar.visible:
+            self._bar.show(self._steps, f"loss={outputs[LOSS].mean():.4g}")
+
+    def _divergence(self, steps: Steps, step: int, outputs: Mapping[str, Array]) -> DivergenceError:
+        schedule = steps.schedule
+        self._locate(schedule, steps.start + step)
+        examples = steps.indices[slice(*steps.bounds[step : step + 2])]
+        cause = _bad_data(schedule.data, examples, schedule.first_example)
+        return DivergenceError(
+            f"the loss is {outputs[LOSS][step]} at step {self._steps} (epoch {self._epoch}, "
+            f"minibatch {self._minibatch}), which was not applied. "
+            + (cause or "Lower the learning rate, or set `max_grad_norm`.")
+        )
+
+    def _end_epoch(self) -> None:
+        options, watched = self._options, self._recorder.spans[Scale.EPOCH].latest
+        if self._lesson.validation:
+            watched = self._validate(*self._lesson.validation)
+            self._recorder.history._validation_losses.extend(np.array([watched]))
+        self._arrive(Scale.EPOCH)
+        if options.patience is not None and watched is not None:
+            if watched < self._best - options.min_delta:
+                self._best, self._stale_epochs = watched, 0
+            else:
+                self._stale_epochs += 1
+                self._stopped |= self._stale_epochs >= options.patience
+
+    def _validate(self, query: Query, data: Dataset) -> float:
+        compiled = compile_run(self._cache, query, query.minibatch_size, self._options.backend)
+        losses = example_losses(compiled, query, data, self._stepper.snapshot(compiled.variables))
+        bad = np.flatnonzero(~np.isfinite(losses))
+        if len(bad):
+            raise DivergenceError(
+                f"the validation loss of example {bad[0]} is {losses[bad[0]]} after step "
+                f"{self._steps - 1} (epoch {self._epoch}). {_bad_data(data, bad[:1], 0)}".strip()
+            )
+        return float(losses.mean(dtype=np.float64))
+
+    def _arrive(self, scale: Scale) -> None:
+        """A span of this scale has ended: sync what is due, then call back."""
+        assert self._latest is not None
+        steps, outputs = self._latest
+        sync = self._options.sync
+        if sync.get("parameters") == scale:
+            self._stepper.publish()
+        if sync.get("values") == scale:
+            self._values.clear()
+            for field in self._lesson.values:
+                latest = block_examples(field, steps, outputs)[int(steps.bounds[-2]) :]
+                self._values[field.name] = copy.deepcopy(latest)
+        if scale not in self._options.callbacks:
+            return
+        if scale is Scale.TRIAL:
+            for loss in outputs[TRIAL_LOSSES][steps.bounds[-2] :].tolist():
+                self._call(scale, loss)
+        else:
+            self._call(scale, self._recorder.spans[scale].latest)
+
+    def _call(self, moment: str, loss: float | None) -> None:
+        if "parameters" not in self._options.sync:
+            self._stepper.publish()
+        event = Event(self._epoch, self._minibatch, loss, self._recorder.history, self._stop)
+        self._options.callbacks[moment](event)
+
+    def _stop(self) -> None:
+        self._stopped = True
+
+
+def _bad_data(data: Dataset, examples: Array, first_example: int) -> str:
+    """A sentence that names the first of `examples` whose data is not finite, if there is one."""
+    for field in data.fields:
+        picked = data.pick(field, examples)
+        rows = picked.values if isinstance(picked, Ragged) else picked
+        for place in np.argwhere(~np.isfinite(rows))[:1]:
+            i = segment_of(picked.offsets, place[0]) if isinstance(picked, Ragged) else place[0]
+            return (
+                f"The {field.label} of example {examples[i] + first_example} holds "
+                f"{rows[tuple(place)]}."
+            )
+    return ""

@@ -1,0 +1,172 @@
+"""Compose a model for one example; graphc batches it and compiles it for CPU or GPU."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from graphc import nn, ops, random
+from graphc.composition import Composition, load
+from graphc.control import cond, fold, scan, while_loop
+from graphc.errors import (
+    BackendError,
+    DivergenceError,
+    GraphcError,
+    InputError,
+    ShapeError,
+    TraceError,
+)
+from graphc.learning.history import History
+from graphc.learning.optimizers import SGD, Adam, AdamW, Optimizer
+from graphc.learning.options import ExecutionMode, LearningScale
+from graphc.llvm.threads import set_num_threads
+from graphc.ops import (
+    abs,
+    all,
+    any,
+    arange,
+    argmax,
+    argmin,
+    astype,
+    broadcast_to,
+    clip,
+    concat,
+    cos,
+    erf,
+    exp,
+    expand_dims,
+    gelu,
+    leaky_relu,
+    length,
+    log,
+    log1p,
+    log_softmax,
+    logsumexp,
+    matmul,
+    max,
+    maximum,
+    mean,
+    min,
+    minimum,
+    one_hot,
+    ones,
+    ones_like,
+    outer,
+    power,
+    relu,
+    reshape,
+    sigmoid,
+    sign,
+    sin,
+    softmax,
+    softplus,
+    sqrt,
+    square,
+    squeeze,
+    stack,
+    stop_gradient,
+    sum,
+    tanh,
+    training,
+    transpose,
+    var,
+    where,
+    zeros,
+    zeros_like,
+)
+from graphc.ragged import Ragged
+from graphc.value import Value, asarray
+
+if TYPE_CHECKING:
+    from graphc import testing as testing
+    from graphc.torch.importer import from_torch as from_torch
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "BackendError",
+    "Composition",
+    "DivergenceError",
+    "ExecutionMode",
+    "GraphcError",
+    "History",
+    "InputError",
+    "LearningScale",
+    "Optimizer",
+    "Ragged",
+    "ShapeError",
+    "TraceError",
+    "Value",
+    "abs",
+    "all",
+    "any",
+    "arange",
+    "argmax",
+    "argmin",
+    "asarray",
+    "astype",
+    "broadcast_to",
+    "clip",
+    "concat",
+    "cond",
+    "cos",
+    "erf",
+    "exp",
+    "expand_dims",
+    "fold",
+    "gelu",
+    "leaky_relu",
+    "length",
+    "load",
+    "log",
+    "log1p",
+    "log_softmax",
+    "logsumexp",
+    "matmul",
+    "max",
+    "maximum",
+    "mean",
+    "min",
+    "minimum",
+    "nn",
+    "one_hot",
+    "ones",
+    "ones_like",
+    "ops",
+    "outer",
+    "power",
+    "random",
+    "relu",
+    "reshape",
+    "scan",
+    "set_num_threads",
+    "sigmoid",
+    "sign",
+    "sin",
+    "softmax",
+    "softplus",
+    "sqrt",
+    "square",
+    "squeeze",
+    "stack",
+    "stop_gradient",
+    "sum",
+    "tanh",
+    "training",
+    "transpose",
+    "var",
+    "where",
+    "while_loop",
+    "zeros",
+    "zeros_like",
+]
+
+# These need optional libraries, so their modules are imported on first use.
+_LAZY = {"from_torch": "graphc.torch.importer"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return import_module("graphc.testing")
+    if name not in _LAZY:
+        raise AttributeError(f"module 'graphc' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

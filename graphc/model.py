@@ -58,6 +58,8 @@ class Model:
     updates: list[Update] = field(default_factory=list)
     revision: int = 0
     """Grows with every change to the graph or to the list of outputs."""
+    draws: int = 0
+    """Random ops composed so far. Each one's number keys its noise."""
     epochs: int = 0
     """Epochs learned so far: the counter that keys shuffling and noise in `learn`."""
     runs: int = 0

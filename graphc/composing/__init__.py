@@ -1,0 +1,1 @@
+"""How a composition's model is built, nested in another, cut down and described."""

@@ -1,0 +1,138 @@
+"""Calling one composition inside another, by writing out its graph on the outer one's values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from graphc.composing.builder import Builder, update_roots, variable_node
+from graphc.errors import InputError
+from graphc.ir import arrays
+from graphc.ir.elementwise import Elementwise
+from graphc.ir.example import NOISE_KEY, Checked, Named, Pool, Scope, new_scope
+from graphc.ir.graph import rewrite, walk
+from graphc.ir.leaves import Constant, as_node, constant
+from graphc.ir.node import Dim, Node, is_float
+from graphc.model import Update
+from graphc.tracing.blame import shape_error
+from graphc.tracing.noise import fresh_key, numbered
+from graphc.tracing.scopes import captured, require_top_level
+from graphc.tracing.sizes import check_size, mismatch_remedy
+from graphc.value import Value, ValueLike, asarray, describe, node_in, retyped
+
+
+class Nested:
+    """A composition as a part of another. Call it with its inputs for a dict of its outputs."""
+
+    def __init__(self, inner: Builder, outer: Builder, name: str) -> None:
+        if inner is outer:
+            raise InputError("A composition cannot be added to itself. Add a `select` of it.")
+        if inner.model.dtype != outer.model.dtype:
+            raise InputError(
+                f"{name!r} is a {inner.model.dtype} composition, so it cannot share its weights "
+                f"with a {outer.model.dtype} one. Give both the same `dtype`."
+            )
+        self._inner, self._outer, self._name = inner, outer, name
+        self._share_variables()
+
+    def __call__(self, /, *values: ValueLike, **named: ValueLike) -> dict[str, Value]:
+        inner, model = self._inner.model, self._outer.model
+        outputs = {name: inner.nodes[name] for name in self._inner.outputs}
+        roots = [*outputs.values(), *update_roots(inner.updates)]
+        used = set(walk(roots))
+        if inner.updates or any(isinstance(node.op, Pool) for node in used):
+            require_top_level(f"`{self._name}`, which updates state or has batch norm,")
+
+        bound = self._bind(self._arguments(values, named), used)
+        bound |= {old: captured(new) for old, new in self._share_variables().items()}
+        if NOISE_KEY in used:
+            bound[NOISE_KEY] = numbered(fresh_key(), model)
+        scopes = [update.scope for update in inner.updates if update.scope]
+        new = dict(zip(roots + scopes, _instantiate(roots + scopes, bound), strict=True))
+        self._outer.record(
+            [
+                Update(
+                    tuple(new[state] for state in update.states),
+                    tuple(new[result] for result in update.results),
+                    update.scope and new[update.scope],
+                )
+                for update in inner.updates
+            ]
+        )
+        return {name: Value(new[node], model) for name, node in outputs.items()}
+
+    def _share_variables(self) -> dict[Node, Node]:
+        """Each weight gets one outer name, however often and by whatever path it is added."""
+        names = {variable: name for name, variable in self._outer.model.variables.items()}
+        shared = {}
+        for name, variable in self._inner.model.variables.items():
+            if variable not in names:
+                names[variable] = f"{self._name}.{name}"
+                self._outer.register(names[variable], variable)
+            shared[variable_node(name, variable)] = variable_node(names[variable], variable)
+        return shared
+
+    def _arguments(self, values: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Value]:
+        inputs = list(self._inner.model.inputs)
+        wrong = [name for name in named if name not in inputs[len(values) :]]
+        if wrong or len(values) > len(inputs):
+            got = wrong or f"{len(values)} values"
+            raise InputError(f"{self._name!r} takes the inputs {inputs}, once each, not {got}.")
+        given = {**dict(zip(inputs, values, strict=False)), **named}
+        return {name: asarray(value) for name, value in given.items()}
+
+    def _bind(self, given: Mapping[str, Value], used: set[Node]) -> dict[Node, Node]:
+        """What stands for each of the inner inputs and ragged axes."""
+        inputs, model = self._inner.model.inputs, self._outer.model
+        bound: dict[Node, Node] = {}
+        axes: dict[Node, Dim] = {}
+        for name, value in given.items():
+            slot = inputs[name]
+            problem = (
+                f"the input `{name}` of `{self._name}` is "
+                f"{describe(Value(slot, self._inner.model))}, not {describe(value)}"
+            )
+            if value.ndim != slot.rank:
+                raise shape_error(problem, "Shapes describe one example; `gx.scan` maps over rows")
+            for dim, size in zip(slot.shape, value._node.shape, strict=True):
+                wanted = dim if isinstance(dim, int) else axes.setdefault(dim, size)
+                if wanted != size:
+                    raise shape_error(problem, mismatch_remedy(wanted, size))
+            if not is_float(slot.dtype) and value._node.dtype not in ("bool", slot.dtype):
+                raise shape_error(problem, "Convert it with `gx.astype`")
+            bound[slot] = captured(node_in(retyped(value, slot.dtype), model))
+        bound |= {axis: as_node(size) for axis, size in axes.items()}
+        lacking = used - bound.keys()
+        missing = [name for name, slot in inputs.items() if lacking & {slot, *slot.shape}]
+        if missing:
+            raise InputError(f"{self._name!r} also needs the inputs {missing}.")
+        return bound
+
+
+def _instantiate(roots: Sequence[Node], bound: Mapping[Node, Node]) -> list[Node]:
+    """A copy with scopes of its own and no names. A ragged axis may have become a fixed one."""
+
+    def rule(node: Node, operands: list[Node]) -> Node:
+        if node in bound:
+            return bound[node]
+        match node.op:
+            case Named():
+                return operands[0]
+            case Scope():
+                return new_scope()
+            case Checked() if not node.free:  # it must not fail in a branch that is not taken
+                return node.op(captured(operands[0], even_constant=True), captured(operands[1]))
+        new = node.with_operands(operands)
+        check_size(new.shape)
+        match new.op:
+            case arrays.Broadcast():
+                return arrays.broadcast(operands[0], new.shape)
+            case arrays.Reshape():
+                return arrays.reshape(operands[0], new.shape)
+            case Elementwise() if new.type == ("int64", ()):
+                known = [x.op.array for x in operands if isinstance(x.op, Constant)]
+                if len(known) == len(operands):
+                    return constant(new.op.evaluate(*known), "int64")
+        return new
+
+    return rewrite(roots, rule)

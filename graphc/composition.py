@@ -1,0 +1,209 @@
+"""Compositions: models written for one example, as graphs of named values."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar, overload
+
+import numpy as np
+
+from graphc.composing.builder import Builder
+from graphc.composing.nesting import Nested
+from graphc.composing.outputs import Outputs
+from graphc.composing.selection import select
+from graphc.composing.summary import summarize
+from graphc.composing.weights import load_weights
+from graphc.errors import InputError
+from graphc.ir.node import Array
+from graphc.learning.optimizers import optimizer_state, restore_optimizer
+from graphc.learning.runnable import Runnable
+from graphc.model import Model
+from graphc.nn.layer import Layer
+from graphc.ops.arguments import is_integer
+from graphc.saving import files
+from graphc.saving.checkpoint import Checkpoint, decode, encode
+from graphc.value import Value, ValueLike
+
+SomeLayer = TypeVar("SomeLayer", bound=Layer)
+Names = str | Iterable[str] | None
+
+
+class Composition(Runnable):
+    """A model. Shapes describe one example; graphc adds the batch.
+
+    `dtype` is the precision of every float. `seed` fixes the initial weights, shuffling and noise.
+    `sync` and `retain` are defaults for `learn`.
+    """
+
+    def __init__(
+        self,
+        *,
+        dtype: Any = "float32",
+        seed: int = 0,
+        sync: Mapping[str, Any] | None = None,
+        retain: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not is_integer(seed) or not 0 <= seed < 2**64:
+            raise InputError(f"`seed` is an int from 0 to 2**64 - 1, not {seed!r}.")
+        self._start(Builder(Model(_precision(dtype), int(seed))), sync, retain)
+
+    def _start(self, builder: Builder, sync: Any, retain: Any) -> None:
+        super().__init__(builder.model, sync=sync, retain=retain)
+        self._builder = builder
+        self._outputs = Outputs(builder)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self._model.dtype)
+
+    @property
+    def seed(self) -> int:
+        return self._model.seed
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of the inputs, in the order of composing."""
+        return list(self._model.inputs)
+
+    @property
+    def nodes(self) -> list[str]:
+        """The names of the nodes, in the order of composing."""
+        return list(self._model.nodes)
+
+    @property
+    def outputs(self) -> list[str]:
+        """The nodes that no other node reads, until you assign or edit it. None restores that."""
+        if self._outputs._revision != self._model.revision:
+            self._outputs = Outputs(self._builder)
+        return self._outputs
+
+    @outputs.setter
+    def outputs(self, names: Names) -> None:
+        self._builder.choose_outputs(names)
+
+    def input(self, name: str, shape: Any, dtype: Any = None) -> Value:
+        """Data that each example supplies: floats, or with `dtype` "int64" or "bool".
+
+        A string in first place, as in `("time", 32)`, names a ragged axis. Inputs that share the
+        name share their lengths.
+        """
+        return self._builder.input(name, shape, dtype)
+
+    def parameter(self, name: str, array: Any, *, trainable: bool = True) -> Value:
+        """A weight that starts as a copy of `array`."""
+        return self._builder.parameter(name, array, trainable=bool(trainable))
+
+    def state(self, name: str, array: Any) -> Value:
+        """Memory that lasts between minibatches and takes no gradient. `update` changes it."""
+        return self._builder.state(name, array, resets=True)
+
+    @overload
+    def add(self, name: str, layer: SomeLayer) -> SomeLayer: ...
+    @overload
+    def add(self, name: str, layer: Composition) -> Nested: ...
+    def add(self, name: str, layer: Layer | Composition) -> Any:
+        """Register a layer's weights as `name.weight` and so on, and return it for calling.
+
+        A composition nests in the same way and shares its weights: call the result with its inputs
+        as keywords for a dict of its outputs.
+        """
+        return self._builder.add(name, layer)
+
+    def _attach(self, outer: Builder, name: str) -> Nested:
+        return Nested(self._builder, outer, name)
+
+    def node(self, name: str, value: ValueLike) -> Value:
+        """Name a value, so that it can be a result or a target. Go on with what this returns."""
+        return self._builder.node(name, value)
+
+    def update(self, state: Any, fn: Callable[..., Any], *values: Any) -> None:
+        """After each minibatch, do `state = fn(state, *values)` for each example in order.
+
+        `state` may be a tuple. Every example reads the state as it was before its minibatch.
+        """
+        self._builder.update(state, fn, values)
+
+    def reset_state(self) -> None:
+        """Restore each state's first value. Batch norm's statistics stay."""
+        for variable in self._model.variables.values():
+            if variable.initial is not None:
+                variable.assign(variable.initial)
+
+    def select(self, inputs: Names = None, outputs: Names = None) -> Composition:
+        """The part that computes `outputs` from `inputs`, sharing this one's weights and state.
+
+        `inputs` may name nodes, which become inputs. `outputs` defaults to the last nodes that
+        they reach.
+        """
+        part = Composition.__new__(Composition)
+        part._start(select(self._builder, inputs, outputs), self._sync, self._retain)
+        return part
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of the weights and states, by name."""
+        return {name: variable.array.copy() for name, variable in self._model.variables.items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Copy in arrays or tensors. Without `strict`, names may be missing or unknown."""
+        load_weights(self._model, state_dict, strict=strict)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph, weights, state, optimizer and random position to one file.
+
+        An existing file is replaced atomically. `gx.load` reads it back.
+        """
+        files.write_atomically(path, encode(self._checkpoint()))
+
+    def _checkpoint(self) -> Checkpoint:
+        optimizer = optimizer_state(self.optimizer, self._model)
+        return Checkpoint(self._builder, self._sync, self._retain, *optimizer)
+
+    def _resume(self, saved: Checkpoint) -> None:
+        self._start(saved.builder, saved.sync, saved.retain)
+        self.optimizer = restore_optimizer(saved.optimizer, saved.moments, self._model)
+
+    def __getstate__(self) -> bytes:
+        return encode(self._checkpoint())
+
+    def __setstate__(self, state: bytes) -> None:
+        with files.refusing("The pickled composition"):
+            self._resume(decode(state))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Composition:
+        """Nodes are immutable, so only the tables that hold them are copied."""
+        old = self._model
+        model = replace(
+            old,
+            inputs=dict(old.inputs),
+            nodes=dict(old.nodes),
+            variables=copy.deepcopy(old.variables, memo),
+            updates=list(old.updates),
+        )
+        builder = Builder(model, self._builder.layers, self._builder.chosen_outputs)
+        twin = type(self).__new__(type(self))
+        twin._resume(self._checkpoint()._replace(builder=builder))
+        return twin
+
+    def __str__(self) -> str:
+        return summarize(self._model, self.outputs)
+
+    def __repr__(self) -> str:
+        return f"<Composition of {self.inputs} to {self.outputs}, {self._model.dtype}>"
+
+
+def load(path: str | os.PathLike[str]) -> Composition:
+    """The composition that `save` wrote. The file is verified, and no code in it is run."""
+    net = Composition.__new__(Composition)
+    with files.refusing(repr(os.fspath(path))):
+        net._resume(decode(files.read(path)))
+    return net
+
+
+def _precision(dtype: Any) -> Any:
+    for name in ("float32", "float64"):
+        if dtype is not None and dtype in (name, np.dtype(name), np.dtype(name).type):
+            return name
+    raise InputError(f'`dtype` is "float32" or "float64", not {dtype!r}.')

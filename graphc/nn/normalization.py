@@ -1,0 +1,125 @@
+"""LayerNorm and BatchNorm, with PyTorch's arguments and weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphc import ops
+from graphc.ir.example import Pool
+from graphc.model import Update
+from graphc.nn.layer import Layer, number_argument, size_argument
+from graphc.ops.arguments import as_tuple
+from graphc.ops.reductions import count
+from graphc.tracing.scopes import require_top_level
+from graphc.tracing.sizes import check_size
+from graphc.value import Value, ValueLike, apply, asarray, node_in, promoted, retyped
+
+
+class LayerNorm(Layer):
+    """Scales the last axes, of `normalized_shape`, to mean 0 and variance 1."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+    ) -> None:
+        sizes = as_tuple(normalized_shape)
+        self.normalized_shape = tuple(size_argument("normalized_shape", size) for size in sizes)
+        check_size(self.normalized_shape)
+        self.eps = number_argument("eps", eps, 0, math.inf)
+        self.elementwise_affine = elementwise_affine
+        self._has_bias = bias and elementwise_affine
+
+    def build(self) -> None:
+        shape = self.normalized_shape
+        self.weight = self.parameter("weight", np.ones(shape)) if self.elementwise_affine else None
+        self.bias = self.parameter("bias", np.zeros(shape)) if self._has_bias else None
+
+    def forward(self, x: ValueLike) -> Value:
+        x = self._features(x, *self.normalized_shape)
+        axes = range(-len(self.normalized_shape), 0)
+        centred = x - ops.mean(x, axes, keepdims=True)
+        y = centred * (1 / ops.sqrt(ops.var(x, axes, keepdims=True) + self.eps))
+        y = y if self.weight is None else y * self.weight
+        return y if self.bias is None else y + self.bias
+
+
+class BatchNorm(Layer):
+    """`BatchNorm1d` over the last axis. Its statistics cover the real rows of the minibatch.
+
+    Under `run`, and with fewer than two rows, it uses its running statistics. With `momentum=None`
+    those are plain averages.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:
+        self.num_features = size_argument("num_features", num_features)
+        check_size((self.num_features,))
+        self.eps = number_argument("eps", eps, 0, math.inf)
+        self.momentum = None if momentum is None else number_argument("momentum", momentum, 0, 1)
+        self.affine = affine
+        self.track_running_stats = track_running_stats
+
+    def build(self) -> None:
+        zeros, ones = np.zeros(self.num_features), np.ones(self.num_features)
+        self.weight = self.parameter("weight", ones) if self.affine else None
+        self.bias = self.parameter("bias", zeros) if self.affine else None
+        if self.track_running_stats:
+            firsts = {"running_mean": zeros, "running_var": ones, "num_batches_tracked": 0}
+            self.running_mean, self.running_var, self.num_batches_tracked = (
+                self._home().state(self._qualified(name), first, resets=False)
+                for name, first in firsts.items()
+            )
+
+    def forward(self, x: ValueLike) -> Value:
+        require_top_level("BatchNorm")
+        (x,) = promoted(self._features(x, self.num_features), at_least="float")
+        axes = range(x.ndim - 1)
+        rows = apply(Pool(), asarray(count(x, axes)))
+
+        def pooled_mean(values: Value) -> Value:
+            return apply(Pool(), ops.sum(values, axes)) / ops.maximum(rows, 1)
+
+        def if_learning(fresh: Value, stored: Value) -> Value:
+            # Two choices, so that the outer one folds away and takes the pooling with it.
+            return ops.where(ops.training(), ops.where(rows > 1, fresh, stored), stored)
+
+        mean = pooled_mean(x)
+        tracked = self.track_running_stats
+        centred = x - (if_learning(mean, self.running_mean) if tracked else mean)
+        variance = pooled_mean(centred * centred)
+        spread = if_learning(variance, self.running_var) if tracked else variance
+        scale = (1 if self.weight is None else self.weight) / ops.sqrt(spread + self.eps)
+        y = centred * scale if self.bias is None else centred * scale + self.bias
+
+        if tracked:
+            steps = self.num_batches_tracked + 1
+            rate = 1 / steps if self.momentum is None else self.momentum
+            unbiased = variance * (rows / ops.maximum(rows - 1, 1))
+            fresh = {
+                self.running_mean: (1 - rate) * self.running_mean + rate * mean,
+                self.running_var: (1 - rate) * self.running_var + rate * unbiased,
+                self.num_batches_tracked: steps,
+            }
+            self._store({state: if_learning(new, state) for state, new in fresh.items()})
+        return y
+
+    def _store(self, changes: dict[Value, Value]) -> None:
+        builder = self._home()
+        states = tuple(state._node.operands[0] for state in changes)
+        results = tuple(
+            node_in(retyped(new, state._node.dtype), builder.model)
+            for state, new in changes.items()
+        )
+        builder.record([Update(states, results, None)])

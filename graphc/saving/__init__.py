@@ -1,0 +1,1 @@
+"""Compositions as safetensors files. docs/file-format.md describes the layout."""

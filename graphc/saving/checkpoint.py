@@ -1,0 +1,121 @@
+"""Everything that a composition needs to go on where it stopped, to and from bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from graphc.composing.builder import Builder, update_roots
+from graphc.ir.node import Array, Node, require
+from graphc.model import Model, Update, Variable
+from graphc.saving import files
+from graphc.saving.checks import verified
+from graphc.saving.graphs import decode_graph, encode_graph, is_count, is_flag, is_text, normalized
+from graphc.tracing.sizes import check_size
+
+_COUNTERS = ("draws", "epochs", "runs")
+
+
+class Checkpoint(NamedTuple):
+    builder: Builder
+    sync: Mapping[str, Any]
+    retain: Mapping[str, Any]
+    optimizer: Mapping[str, Any]
+    moments: Mapping[str, Array]
+
+
+def encode(saved: Checkpoint) -> bytes:
+    model = saved.builder.model
+    tensors = {f"moment:{key}": array for key, array in saved.moments.items()}
+    for name, variable in model.variables.items():
+        tensors[f"variable:{name}"] = variable.array
+        if variable.initial is not None:
+            tensors[f"initial:{name}"] = variable.initial
+    scopes = [update.scope for update in model.updates if update.scope]
+    roots = [*model.inputs.values(), *model.nodes.values(), *update_roots(model.updates), *scopes]
+    graph, places = encode_graph(roots, tensors)
+    description = {
+        "dtype": model.dtype,
+        "seed": model.seed,
+        "counters": {name: getattr(model, name) for name in _COUNTERS},
+        "inputs": {name: places[node] for name, node in model.inputs.items()},
+        "nodes": {name: places[node] for name, node in model.nodes.items()},
+        "outputs": saved.builder.chosen_outputs,
+        "layers": list(saved.builder.layers),
+        "variables": {name: {"trainable": v.trainable} for name, v in model.variables.items()},
+        "updates": [
+            {
+                "states": [places[state] for state in update.states],
+                "results": [places[result] for result in update.results],
+                "scope": places[update.scope] if update.scope else None,
+            }
+            for update in model.updates
+        ],
+        "optimizer": saved.optimizer,
+        "sync": saved.sync,
+        "retain": saved.retain,
+        "graph": graph,
+    }
+    return files.pack(description, tensors)
+
+
+def decode(data: bytes) -> Checkpoint:
+    """Call it under `files.refusing`: a description of the wrong form fails where it is read."""
+    description, tensors = files.unpack(data)
+    builder = Builder(verified(_model(description, tensors)), description["layers"])
+    require(all(map(is_text, builder.layers)), "a layer has no name")
+    builder.choose_outputs(description["outputs"])
+    moments = {
+        name.removeprefix("moment:"): array
+        for name, array in tensors.items()
+        if name.startswith("moment:")
+    }
+    sync, retain, optimizer = (description[key] for key in ("sync", "retain", "optimizer"))
+    return Checkpoint(builder, sync, retain, optimizer, moments)
+
+
+def _model(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> Model:
+    dtype, seed = description["dtype"], description["seed"]
+    counters = {name: description["counters"][name] for name in _COUNTERS}
+    require(dtype in ("float32", "float64"), "the precision is unknown")
+    require(type(seed) is int and 0 <= seed < 2**64, "the seed is out of range")
+    require(all(map(is_count, counters.values())), "a counter is out of range")
+    nodes = decode_graph(description["graph"], tensors)
+
+    def at(place: int) -> Node:
+        require(is_count(place) and place < len(nodes), f"there is no op {place!r}")
+        return nodes[place]
+
+    return Model(
+        dtype,
+        seed,
+        inputs={name: at(place) for name, place in description["inputs"].items()},
+        nodes={name: at(place) for name, place in description["nodes"].items()},
+        variables={
+            name: _variable(name, entry["trainable"], dtype, tensors)
+            for name, entry in description["variables"].items()
+        },
+        updates=[
+            Update(
+                tuple(map(at, entry["states"])),
+                tuple(map(at, entry["results"])),
+                None if entry["scope"] is None else at(entry["scope"]),
+            )
+            for entry in description["updates"]
+        ],
+        **counters,
+    )
+
+
+def _variable(name: str, trainable: Any, dtype: str, tensors: Mapping[str, Array]) -> Variable:
+    array, initial = tensors[f"variable:{name}"], tensors.get(f"initial:{name}")
+    check_size(array.shape)
+    allowed = (dtype,) if trainable else (dtype, "int64", "bool")
+    require(is_flag(trainable) and array.dtype.name in allowed, f"{name!r} has a wrong dtype")
+    if initial is None:
+        return Variable(normalized(array), trainable=trainable)
+    fits = (initial.dtype, initial.shape) == (array.dtype, array.shape)
+    require(fits and not trainable, f"the first value of {name!r} does not fit it")
+    state = Variable(normalized(initial), resets=True)
+    state.assign(normalized(array))
+    return state

@@ -1,0 +1,1 @@
+"""What the public ops share as they record the per-example IR."""

@@ -1,0 +1,27 @@
+"""Errors that point at the user's own line."""
+
+from __future__ import annotations
+
+import inspect
+import os
+
+from graphc.errors import ShapeError, TraceError
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def _located(message: str) -> str:
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    if frame is None:
+        return message
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}: {message}"
+
+
+def shape_error(problem: str, remedy: str) -> ShapeError:
+    return ShapeError(_located(f"{problem}.\n{remedy}."))
+
+
+def trace_error(problem: str, remedy: str) -> TraceError:
+    return TraceError(_located(f"{problem}.\n{remedy}."))

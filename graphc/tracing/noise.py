@@ -1,0 +1,61 @@
+"""Keys for random draws, made of integer ops so that every mode computes the same bits.
+
+A draw is made before its composition is known, so it starts with a marker in place of its number.
+The composition numbers the marker when they first meet. Numbers therefore depend on nothing but
+the order in which that one composition was built.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from graphc.ir.elementwise import bit_xor, shift_right
+from graphc.ir.example import NOISE_KEY
+from graphc.ir.graph import fresh_tag, substitute, walk
+from graphc.ir.leaves import constant
+from graphc.ir.node import Node, Op, Type
+from graphc.model import Model
+from graphc.tracing.scopes import captured, loop_steps
+
+# SplitMix64's constants, as signed integers.
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_FIRST = 0xBF58476D1CE4E5B9 - 2**64
+_SECOND = 0x94D049BB133111EB - 2**64
+
+
+@dataclass(frozen=True)
+class Unnumbered(Op):
+    tag: int
+    numbers: WeakKeyDictionary[Model, Node] = field(compare=False, repr=False)
+
+    def infer(self, *operands: Node) -> Type:
+        return Type("int64", ())
+
+
+def numbered(node: Node, model: Model) -> Node:
+    """`node`, with the numbers that its draws have in `model`."""
+    numbers: dict[Node, Node] = {}
+    for marker in walk([node]):
+        if isinstance(marker.op, Unnumbered):
+            if model not in marker.op.numbers:
+                model.draws += 1
+                marker.op.numbers[model] = constant(model.draws, "int64")
+            numbers[marker] = marker.op.numbers[model]
+    return substitute([node], numbers)[0] if numbers else node
+
+
+def split(key: Node, counter: Node) -> Node:
+    """Output number `counter` of the SplitMix64 generator that `key` seeds."""
+    x = key + counter * _GOLDEN
+    x = bit_xor(x, shift_right(x, 30)) * _FIRST
+    x = bit_xor(x, shift_right(x, 27)) * _SECOND
+    return bit_xor(x, shift_right(x, 31))
+
+
+def fresh_key() -> Node:
+    """64 random bits that differ for every call, every example and every step of open loops."""
+    key = split(NOISE_KEY, Unnumbered(fresh_tag(), WeakKeyDictionary())())
+    for step in loop_steps():
+        key = split(captured(key), captured(step))
+    return captured(key)

@@ -1,0 +1,140 @@
+"""Ragged axes: how they are shown, which lengths are legal, and how shapes may change."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NoReturn
+
+from graphc.ir.arrays import fixed_size
+from graphc.ir.elementwise import Elementwise
+from graphc.ir.graph import walk
+from graphc.ir.leaves import Constant, Placeholder
+from graphc.ir.node import Dim, Node, Shape
+from graphc.limits import MAX_ELEMENTS, MAX_RANK
+from graphc.tracing.blame import shape_error, trace_error
+
+# The ops that compute one length from others: how each is shown, and what it does.
+_LENGTH_OPS: dict[str, tuple[str, Callable[[int, int], int]]] = {
+    "add": ("({} + {})", lambda a, b: a + b),
+    "sub": ("({} - {})", lambda a, b: a - b),
+    "mul": ("({} * {})", lambda a, b: a * b),
+    "floordiv": ("({} // {})", lambda a, b: a // b),
+    "maximum": ("max({}, {})", max),
+    "minimum": ("min({}, {})", min),
+}
+_MOST_LENGTH_OPS = 1000
+_LONGEST_DERIVED = 8 * MAX_ELEMENTS  # so that arithmetic on lengths never overflows
+
+
+class Axis(str):
+    """A ragged axis in a value's shape. It equals its name, and ops accept it as a size."""
+
+    _size: Node
+
+    def __new__(cls, size: Node) -> Axis:
+        axis = super().__new__(cls, _label(size))
+        axis._size = size
+        return axis
+
+    def __index__(self) -> NoReturn:
+        raise trace_error(
+            f"the length of `{self}` differs between examples, so Python cannot count to it",
+            "Use `gx.length(x)` for the length, or `gx.scan` to loop over the axis",
+        )
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+
+def _label(size: Node) -> str:
+    labels: dict[Node, str] = {}
+    for node in walk([size]):
+        match node.op:
+            case Placeholder(name=name):
+                labels[node] = name
+            case Constant():
+                labels[node] = str(node.op.array)
+            case Elementwise(name=name) if name in _LENGTH_OPS:
+                parts = (labels[operand][:200] for operand in node.operands)
+                labels[node] = _LENGTH_OPS[name][0].format(*parts)
+            case _:
+                labels[node] = "?"
+    return labels[size]
+
+
+def public_shape(shape: Shape) -> tuple[int | Axis, ...]:
+    return tuple(dim if isinstance(dim, int) else Axis(dim) for dim in shape)
+
+
+def format_shape(shape: Shape) -> str:
+    return f"[{', '.join(map(str, public_shape(shape)))}]"
+
+
+def ragged_axes(shape: Iterable[Dim]) -> list[Node]:
+    return [dim for dim in shape if isinstance(dim, Node)]
+
+
+def lowest_length(size: Node) -> int | None:
+    """A lower bound on `size`, or None unless it is modest arithmetic on axes' lengths alone."""
+    bounds: dict[Node, tuple[int, int]] = {}
+    for node in walk([size]):
+        if node.type != ("int64", ()) or len(bounds) > _MOST_LENGTH_OPS:
+            return None
+        match node.op:
+            case Placeholder(role="size"):
+                ends = [0, MAX_ELEMENTS]
+            case Constant():
+                ends = [int(node.op.array)]
+            case Elementwise(name=name) if name in _LENGTH_OPS:
+                left, right = (bounds[operand] for operand in node.operands)
+                if name == "floordiv" and right[0] < 1:
+                    return None
+                ends = [_LENGTH_OPS[name][1](a, b) for a in left for b in right]
+            case _:
+                return None
+        if max(map(abs, ends)) > _LONGEST_DERIVED:
+            return None
+        bounds[node] = min(ends), max(ends)
+    return bounds[size][0]
+
+
+def can_reshape(old: Shape, new: Shape) -> bool:
+    """Whether the ragged axes stay in order, with as many elements between them as before."""
+
+    def outline(shape: Shape) -> list[Dim]:
+        parts: list[Dim] = []
+        elements = 1
+        for dim in shape:
+            if isinstance(dim, int):
+                elements *= dim
+            else:
+                parts += [elements, dim]
+                elements = 1
+        return [*parts, elements]
+
+    return outline(old) == outline(new)
+
+
+def check_size(shape: Shape) -> None:
+    if len(shape) > MAX_RANK:
+        raise shape_error(
+            f"a value has {len(shape)} axes, above the limit of {MAX_RANK}", "Merge some of them"
+        )
+    if math.prod(dim for dim in shape if isinstance(dim, int) and dim) > MAX_ELEMENTS:
+        raise shape_error(
+            f"a value of shape {format_shape(shape)} has {fixed_size(shape):,} elements, "
+            f"above the limit of {MAX_ELEMENTS:,}",
+            "Shapes describe one example; split a value this large into several",
+        )
+
+
+def mismatch_remedy(a: Dim, b: Dim) -> str:
+    """What to do about two sizes that had to be equal."""
+    first, second = public_shape((a, b))
+    if isinstance(a, Node) and isinstance(b, Node):
+        return f"`{first}` and `{second}` vary independently; declare one axis if they always match"
+    if isinstance(a, int) and isinstance(b, int):
+        return f"The sizes {a} and {b} must agree; reshape, transpose or slice one of the values"
+    axis, size = (first, second) if isinstance(a, Node) else (second, first)
+    return f"`{axis}` varies by example, so it cannot match {size}; reduce over it or transpose"

@@ -1,0 +1,24 @@
+import os
+
+import pytest
+
+MODES = ("numpy", "llvm", "torch-eager")
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
+    """Each mode that compiles quickly. Tests of compiled torch ask for it by name."""
+    return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Compiled code never comes from, or lands in, the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRAPHC_CACHE_DIR", os.fspath(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA device")

@@ -110,7 +110,7 @@ def _backward_loop(
     inner_active = active | {finals[stored] for stored in floats}
     found = _backward(zip(replayed, adjoints, strict=True), round_, inner_active)
     increments = {
-        adjoint: found.pop(finals[stored], None) or _zeros_like(stored)
+        adjoint: found.pop(finals[stored], _zeros_like(stored))
         for stored, adjoint in zip(floats, adjoints, strict=True)
     }
     sums = {captured: table(round_, _zeros_like(captured)) for captured in found}

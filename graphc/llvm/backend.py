@@ -1,0 +1,29 @@
+"""The stages of the LLVM backend, from top to bottom."""
+
+from __future__ import annotations
+
+from graphc.ir.program import Executable, Program
+from graphc.llvm import jit
+from graphc.llvm.codegen import Codegen
+from graphc.llvm.describe import describe
+from graphc.llvm.memory import MemoryPlan
+from graphc.llvm.scheduler import make_schedule
+from graphc.llvm.session import NativeProgram
+from graphc.llvm.target import Target
+from graphc.passes import prepare
+
+
+def generate(program: Program, target: Target) -> Codegen:
+    schedule = make_schedule(prepare(program, differentiate=True), target)
+    return Codegen(schedule, MemoryPlan(schedule), target)
+
+
+def compile_program(program: Program) -> Executable:
+    return NativeProgram(generate(program, jit.target()))
+
+
+def explain(program: Program, stage: str) -> str:
+    codegen = generate(program, jit.target())
+    if stage == "schedule":
+        return describe(codegen)
+    return jit.assembly(codegen.module) if stage == "assembly" else str(codegen.module)

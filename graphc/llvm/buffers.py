@@ -1,0 +1,68 @@
+"""Python's view of native memory."""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+
+from graphc.errors import BackendError
+from graphc.ir.arrays import fixed_size
+from graphc.ir.node import Array
+from graphc.llvm.formulas import Buffer
+from graphc.llvm.memory import ALIGNMENT
+
+
+def memory_limit() -> int:
+    """The most memory that a step may plan: all that the machine has, where it can be asked."""
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):
+        return 1 << 40
+
+
+def aligned_bytes(size: int) -> Array:
+    """Zeros that start on a cache line. The system commits their pages only when they are used."""
+    try:
+        if size > memory_limit():
+            raise MemoryError
+        raw = np.zeros(size + ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise BackendError(
+            f"one step needs at least {size / 2**30:.1f} GiB of work space, which this machine "
+            "cannot give. Use a smaller minibatch_size, or shorter examples."
+        ) from None
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size]
+
+
+class View:
+    """A buffer of the fixed block, read and written in the user's layout."""
+
+    def __init__(self, buffer: Buffer, memory: Array) -> None:
+        self._shape = tuple(fixed_size([dim]) for dim in buffer.shape)
+        self._panels = buffer.panels
+        self._flat = memory[: buffer.row_bytes].view(buffer.dtype)
+
+    def _pairs(self, array: Array) -> list[tuple[Array, Array]]:
+        """Matching parts of the buffer and of `array`."""
+        if self._panels is None:
+            return [(self._flat[: array.size].reshape(self._shape), array)]
+        axis, width = self._panels
+        matrix = array.T if axis else array
+        whole, depth = len(matrix) // width, matrix.shape[1]
+        panels = self._flat.reshape(-1, depth, width).transpose(0, 2, 1)
+        pairs = [(panels[:whole], matrix[: whole * width].reshape(whole, width, depth))]
+        if rest := len(matrix) % width:
+            pairs.append((panels[whole, :rest], matrix[whole * width :]))
+        return pairs
+
+    def write(self, array: Array) -> None:
+        for native, part in self._pairs(np.asarray(array)):
+            native[...] = part
+
+    def read(self) -> Array:
+        array = np.empty(self._shape, self._flat.dtype)
+        for native, part in self._pairs(array):
+            part[...] = native
+        return array

@@ -1,0 +1,212 @@
+"""Emits a schedule as a module with one entry point, `run`, which loops over a block's steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graphc.llvm.builder import Count, Function, Module, Value
+from graphc.llvm.evaluate import Evaluator
+from graphc.llvm.formulas import Buffer, buffer_of
+from graphc.llvm.kernels import KernelEmitter, expected_units
+from graphc.llvm.memory import ALIGNMENT, MemoryPlan, Status, Word
+from graphc.llvm.routines import ROUTINES
+from graphc.llvm.runtime import flushing_subnormals
+from graphc.llvm.statements import Halt, Kernel, Repeat, Routine, Schedule, Statement, flatten
+from graphc.llvm.target import Target
+from graphc.llvm.tiling import plan_kernel
+
+_TASK_CYCLES = 4000
+"""The least work that is worth handing to another core."""
+_STRAIGHT_LINE_CYCLES = 1500
+"""A step that is quicker than this has its kernels inlined."""
+_LONGEST_FUNCTION = 48
+"""Statements. LLVM's time grows faster than a function's length."""
+
+
+class Codegen:
+    def __init__(self, schedule: Schedule, memory: MemoryPlan, target: Target) -> None:
+        self.schedule, self.memory = schedule, memory
+        self.module = Module(target)
+        kernels = [part for part in flatten(schedule.statements) if isinstance(part, Kernel)]
+        self.plans = {kernel: plan_kernel(kernel, schedule.machine) for kernel in kernels}
+        total = sum(plan.cycles + 10 for plan in self.plans.values())
+        self.inline = total < _STRAIGHT_LINE_CYCLES and len(kernels) <= _LONGEST_FUNCTION
+        self.uses_threads = False
+
+        steps = _Frame(self)
+        steps.take_steps()
+        name = self.module.define(steps.fn, "steps")
+        fn = Function(self.module, ["ptr"], "i64")
+        with flushing_subnormals(fn):
+            status = fn.call(name, fn.parameters, "i64")
+        fn.leave(status)
+        self.module.define(fn, "run", export=True)
+
+    def is_shared_out(self, kernel: Kernel) -> bool:
+        """Whether threads may share the kernel. Its sizes at run time decide whether they do."""
+        plan = self.plans[kernel]
+        if any(store.collides for store in kernel.stores):
+            return False
+        is_open = any(not isinstance(span.stop, int) for span in kernel.domain)
+        return plan.cycles >= 2 * _TASK_CYCLES and (is_open or expected_units(kernel, plan) > 1)
+
+    def kernel(self, kernel: Kernel) -> tuple[str, list[Buffer]]:
+        """The function and the buffers that it takes. Threads also pass it a span of units."""
+        buffers = list(dict.fromkeys(kernel.writes + kernel.reads))
+        span = ["i64", "i64"] if self.is_shared_out(kernel) else []
+        fn = Function(self.module, ["ptr noalias"] * len(buffers) + span)
+        pointers, lanes = (
+            dict(zip(buffers, fn.parameters, strict=False)),
+            self.schedule.machine.lanes,
+        )
+        emitter = KernelEmitter(fn, kernel, self.plans[kernel], pointers.__getitem__, lanes)
+        emitter.emit(*(fn.parameters[-2:] if span else [0, emitter.units()]))
+        name = buffer_of(kernel.stores[0].place).name.rstrip("0123456789")
+        return self.module.define(fn, name, inline=self.inline), buffers
+
+
+class _Frame:
+    """A function whose only state is the fixed block, so statements can be split off freely."""
+
+    def __init__(self, codegen: Codegen, extra: Sequence[str] = (), returns: str = "i64") -> None:
+        self.codegen, self.memory = codegen, codegen.memory
+        self.fn = Function(codegen.module, ["ptr noalias", *extra], returns)
+        self.block = self.fn.parameters[0]
+
+    def get(self, word: int, kind: str = "i64") -> Value:
+        return self.block.at(8 * word).load(kind)
+
+    def set(self, word: int, value: Count) -> None:
+        self.block.at(8 * word).store(self.fn.constant(value, "i64"))
+
+    def pointer(self, buffer: Buffer) -> Value:
+        if buffer in self.memory.pointers:
+            return self.get(self.memory.pointers[buffer], "ptr")
+        return self.block.at(self.memory.header + self.memory.offsets[buffer])
+
+    def evaluator(self) -> Evaluator:
+        return Evaluator(self.fn, self.pointer, self.codegen.schedule.machine.lanes)
+
+    def leave_if(self, condition: Value, status: Count) -> None:
+        with self.fn.when(condition):
+            self.fn.leave(status)
+
+    def take_steps(self) -> None:
+        for step in self.fn.range(self.get(Word.STEP), self.get(Word.STOP)):
+            self.point_at(step)
+            self.set(Word.TOP, 0)
+            self.statements(self.codegen.schedule.statements)
+            self.set(Word.STEP, step + 1)
+        self.fn.leave(Status.DONE)
+
+    def point_at(self, step: Count) -> None:
+        """Slice the minibatch out of each of the caller's arrays, without copying it."""
+        schedule, memory = self.codegen.schedule, self.memory
+        starts, counts = {}, {}
+        for axis, word in memory.bounds.items():
+            edge = self.get(word, "ptr").at(step, "i64")
+            starts[axis] = edge.load("i64")
+            counts[axis] = edge.at(1, "i64").load("i64") - starts[axis]
+        for axis, buffer in schedule.sizes.items():
+            self.pointer(buffer).store(counts[axis])
+        for port in schedule.ports:
+            first = step if port.axis is None else starts[port.axis]
+            start = self.get(memory.arrays[port], "ptr").at(first * port.stride)
+            if port.axis and port.role == "data":
+                blank = self.block.at(memory.header + memory.blank_row)
+                start = counts[port.axis].eq(0).select(blank, start)
+            self.set(memory.pointers[port.buffer], start)
+
+    def statements(self, statements: Sequence[Statement]) -> None:
+        if len(statements) <= _LONGEST_FUNCTION:
+            for statement in statements:
+                for buffer in self.memory.allocations.get(statement, ()):
+                    self.allocate(buffer)
+                self.statement(statement)
+            return
+        size = max(_LONGEST_FUNCTION, -(-len(statements) // _LONGEST_FUNCTION))
+        for start in range(0, len(statements), size):
+            part = _Frame(self.codegen)
+            part.statements(statements[start : start + size])
+            part.fn.leave(Status.DONE)
+            status = self.fn.call(self.codegen.module.define(part.fn, "part"), [self.block], "i64")
+            self.leave_if(status.ne(Status.DONE), status)
+
+    def allocate(self, buffer: Buffer) -> None:
+        """If the arena is too small the step is taken again: it has changed no variable yet."""
+        assert buffer.rows is not None
+        module = self.codegen.module
+        callee = _Frame(self.codegen, ["i64"] * 3, "i1")
+        _, word, rows, row_bytes = callee.fn.parameters
+        start = callee.get(Word.TOP)
+        top = (start + rows.at_least(1) * row_bytes + (ALIGNMENT - 1)) & -ALIGNMENT
+        callee.set(Word.TOP, top)
+        callee.leave_if(top > callee.get(Word.CAPACITY), True)
+        address = callee.get(Word.ARENA, "ptr").at(start)
+        callee.block.at(word, "i64").store(address)
+        with callee.fn.when(rows.eq(0)):  # see `Gather`: this row may be read, even as an index
+            zero, volatile = callee.fn.constant(0, "i8"), callee.fn.constant(0, "i1")
+            callee.fn.call("llvm.memset.p0.i64", [address, zero, row_bytes, volatile])
+        callee.fn.leave(False)
+        sizes = [
+            self.memory.pointers[buffer],
+            self.evaluator().count(buffer.rows),
+            buffer.row_bytes,
+        ]
+        is_full = self.fn.call(module.define(callee.fn, "allocate"), [self.block, *sizes], "i1")
+        self.leave_if(is_full, Status.ARENA_FULL)
+
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case Kernel():
+                self.launch(statement)
+            case Routine():
+                pointers = [self.pointer(buffer) for buffer in statement.inputs + statement.writes]
+                sizes = [self.evaluator().count(size) for size in statement.sizes]
+                fn = Function(self.codegen.module, ["ptr"] * len(pointers) + ["i64"] * len(sizes))
+                ROUTINES[statement.name](fn, *fn.parameters)
+                self.fn.call(self.codegen.module.define(fn, statement.name), [*pointers, *sizes])
+            case Halt():
+                self.leave_if(self.pointer(statement.reads[0]).load("i1"), Status.HALTED)
+            case Repeat(count=None):
+                with self.fn.repeat() as go_on_if:
+                    go_on_if(self.pointer(statement.counter).load("i64") > 0)
+                    self.round(statement.body)
+            case Repeat(count=rounds) if rounds is not None:
+                count = self.evaluator().count(rounds)
+                for number in self.fn.range(0, count):
+                    number = count - 1 - number if statement.reverse else number
+                    self.pointer(statement.counter).store(self.fn.constant(number, "i64"))
+                    self.round(statement.body)
+
+    def round(self, body: Sequence[Statement]) -> None:
+        top = self.get(Word.TOP)
+        self.statements(body)
+        self.set(Word.TOP, top)
+        self.set(Word.COUNTDOWN, self.get(Word.COUNTDOWN) - 1)
+        with self.fn.when(self.get(Word.COUNTDOWN) <= 0):
+            self.set(Word.COUNTDOWN, self.fn.call(self.get(Word.POLL, "ptr"), [], "i64"))
+            self.leave_if(self.get(Word.COUNTDOWN) <= 0, Status.INTERRUPTED)
+
+    def launch(self, kernel: Kernel) -> None:
+        codegen = self.codegen
+        name, buffers = codegen.kernel(kernel)
+        if not codegen.is_shared_out(kernel):
+            self.fn.call(name, [self.pointer(buffer) for buffer in buffers])
+            return
+        codegen.uses_threads = True
+        task = _Frame(codegen, ["i64", "i64"], "void")
+        task.fn.call(name, [*map(task.pointer, buffers), *task.fn.parameters[1:]])
+        task_name = codegen.module.define(task.fn, "task")
+
+        plan, lanes = codegen.plans[kernel], codegen.schedule.machine.lanes
+        units = self.fn.constant(
+            KernelEmitter(self.fn, kernel, plan, self.pointer, lanes).units(), "i64"
+        )
+        unit_cycles = max(round(plan.cycles / expected_units(kernel, plan)), 1)
+        tasks = (units * unit_cycles // _TASK_CYCLES).at_most(units)
+        with self.fn.either((tasks > 1) & self.get(Word.POOL).ne(0)) as otherwise:
+            job = [self.get(Word.POOL, "ptr"), self.fn.address_of(task_name), self.block]
+            self.fn.call(self.get(Word.DISPATCH, "ptr"), [*job, units, tasks])
+            otherwise()
+            self.fn.call(task_name, [self.block, 0, units])

@@ -1,0 +1,47 @@
+"""A schedule as text: one line a statement."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from graphc.llvm.codegen import Codegen
+from graphc.llvm.formulas import Buffer
+from graphc.llvm.statements import Halt, Kernel, Range, Repeat, Routine, Statement
+
+
+def describe(codegen: Codegen) -> str:
+    schedule = codegen.schedule
+    names = {buffer: name for name, buffer in schedule.variables.items()}
+    names |= {port.buffer: port.name for port in schedule.ports}
+
+    def listed(buffers: Sequence[Buffer]) -> str:
+        return ", ".join(names.get(buffer, buffer.name) for buffer in buffers)
+
+    def lines(statements: Sequence[Statement], indent: str) -> Iterator[str]:
+        for statement in statements:
+            flow = f"{listed(statement.writes)} <- {listed(statement.reads)}"
+            match statement:
+                case Kernel():
+                    yield f"{indent}{_nest(statement, codegen)}: {flow}"
+                case Routine():
+                    yield f"{indent}{statement.name}: {flow}"
+                case Halt():
+                    yield f"{indent}halt if {listed(statement.reads)}"
+                case Repeat():
+                    yield f"{indent}repeat{' backward' * statement.reverse}:"
+                    yield from lines(statement.body, indent + "  ")
+
+    return "\n".join(lines(schedule.statements, "")) + "\n"
+
+
+def _sizes(spans: Sequence[Range]) -> str:
+    return ", ".join(f"{'' if isinstance(s.stop, int) else '~'}{s.expected}" for s in spans)
+
+
+def _nest(kernel: Kernel, codegen: Codegen) -> str:
+    plan = codegen.plans[kernel]
+    words = [f"for [{_sizes(kernel.domain)}]"]
+    words += [f"over [{_sizes(kernel.reduced)}]"] if kernel.reduced else []
+    words += ["vectors along the reduction" if plan.across else f"vectors along axis {plan.column}"]
+    words += [f"tile {plan.tile.rows}x{plan.tile.vectors}"]
+    return " ".join(words + ["threads"] * codegen.is_shared_out(kernel))

@@ -1,0 +1,144 @@
+"""Emits the instructions that evaluate formulas, for one element or for a vector of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
+
+from graphc.ir.elementwise import Cast, Elementwise
+from graphc.ir.graph import walk
+from graphc.ir.leaves import Constant
+from graphc.ir.node import Dim, Node
+from graphc.llvm.builder import KINDS, Count, Function, Value
+from graphc.llvm.elementwise import EMITTERS, cast, combine
+from graphc.llvm.formulas import Axis, Buffer, Fma, InPanel, Load, Panel, buffer_of, known, stride
+from graphc.llvm.statements import Store
+
+
+class Position(NamedTuple):
+    """`base + offset` along an axis, where `base` is known to be a multiple of `multiple`."""
+
+    base: Count
+    offset: int = 0
+    multiple: int = 1
+
+    def moved(self, amount: int) -> Position:
+        return self._replace(offset=self.offset + amount)
+
+
+class Point(NamedTuple):
+    """Where a formula is evaluated: at `length` consecutive positions along `axis`."""
+
+    positions: Mapping[Node, Position]
+    axis: Node | None = None
+    length: int = 1
+    width: int = 1
+    """The size of the vectors that hold them. The other lanes hold no meaning."""
+
+    def lane(self, number: int) -> Point:
+        if self.axis is None:
+            return self
+        return Point({**self.positions, self.axis: self.positions[self.axis].moved(number)})
+
+
+class Evaluator:
+    """Serves one straight run of code, and evaluates nothing twice in it.
+
+    That is all there is to register tiling: the elements of a tile share what they have in common.
+    """
+
+    def __init__(self, fn: Function, pointer: Callable[[Buffer], Value], lanes: int) -> None:
+        self.fn, self.pointer, self.lanes = fn, pointer, lanes
+        self._known: dict[Hashable, Value] = {}
+
+    def _key(self, formula: Node, point: Point) -> Hashable:
+        spread = point[1:] if point.axis in formula.free and point.width > 1 else None
+        return formula, spread, *(point.positions.get(axis) for axis in formula.free)
+
+    def assume(self, formula: Node, point: Point, value: Value) -> None:
+        self._known[self._key(formula, point)] = value
+
+    def count(self, size: Dim, positions: Mapping[Node, Position] | None = None) -> Count:
+        fixed = known(size)
+        if fixed is not None:
+            return fixed
+        assert isinstance(size, Node)
+        return self(size, Point(positions or {}))
+
+    def __call__(self, formula: Node, point: Point) -> Value:
+        keys: dict[Node, Hashable] = {}
+
+        def missing(node: Node) -> tuple[Node, ...]:
+            keys[node] = self._key(node, point)
+            return () if keys[node] in self._known or isinstance(node.op, Load) else node.operands
+
+        for node in walk([formula], missing):
+            if keys[node] not in self._known:
+                operands = [self._known[keys[x]] for x in missing(node)]
+                self._known[keys[node]] = self._emit(node, operands, point)
+        return self._known[keys[formula]]
+
+    def _emit(self, node: Node, operands: list[Value], point: Point) -> Value:
+        op, fn = node.op, self.fn
+        match op:
+            case Constant():
+                return fn.constant(op.array.item(), KINDS[op.dtype])
+            case Axis():
+                base, offset, _ = point.positions[node]
+                first = fn.constant(base + offset if offset else base, "i64")
+                is_spread = node is point.axis and point.width > 1
+                return first + fn.vector(range(point.width), "i64") if is_spread else first
+            case Panel() | InPanel():
+                return self._divided(op, operands[0], point.positions.get(node.operands[0]))
+            case Load():
+                return self._load(node, point)
+            case Elementwise():
+                return EMITTERS[op.name](*operands)
+            case Cast():
+                return cast(operands[0], KINDS[op.dtype])
+            case Fma():
+                return operands[0].fma(*operands[1:])
+        raise NotImplementedError(f"no instructions for {op.label}")
+
+    def _divided(self, op: Panel | InPanel, index: Value, position: Position | None) -> Value:
+        """Where a tile starts a panel, its elements' addresses differ by constants."""
+        if position is None or position.multiple % op.width:
+            return index // op.width if isinstance(op, Panel) else index % op.width
+        if isinstance(op, InPanel):
+            return self.fn.constant(position.offset % op.width, "i64")
+        return self.fn.constant(position.base // op.width + position.offset // op.width, "i64")
+
+    def _addresses(self, place: Node, point: Point) -> tuple[list[Value], int | None]:
+        """The stride, after one address if it is 0 or 1, else one for each lane."""
+        (offset,), kind = place.operands, KINDS[place.dtype]
+        start = self.pointer(buffer_of(place))
+        step = stride(offset, point.axis, self.lanes) if point.axis and point.width > 1 else 0
+        if step is None:
+            lanes = map(point.lane, range(point.length))
+            return [start.at(self(offset, lane), kind) for lane in lanes], step
+        first = start.at(self(offset, point.lane(0)), kind)
+        if step in (0, 1):
+            return [first], step
+        return [first.at(lane * step, kind) for lane in range(point.length)], step
+
+    def _load(self, place: Node, point: Point) -> Value:
+        addresses, step = self._addresses(place, point)
+        kind = KINDS[place.dtype]
+        if step == 1:
+            return addresses[0].load(kind, point.length, point.width)
+        scalars = [address.load(kind) for address in addresses]
+        return scalars[0] if step == 0 else self.fn.pack(scalars, point.width)
+
+    def store(self, store: Store, value: Value, point: Point) -> None:
+        addresses, step = self._addresses(store.place, point)
+        if step == 1:
+            if store.combine:
+                old = addresses[0].load(value.kind, point.length, point.width)
+                value = combine(store.combine, old, value)
+            addresses[0].store(value.splat(point.width), point.length)
+            return
+        for lane in range(point.length):
+            address, scalar = addresses[lane if step != 0 else 0], value.lane(lane)
+            if store.combine:
+                scalar = combine(store.combine, address.load(value.kind), scalar)
+            address.store(scalar)

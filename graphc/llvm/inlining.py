@@ -1,0 +1,123 @@
+"""Decides which nodes are stored. The rest are computed inside each kernel that uses them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from graphc.ir.arrays import Broadcast, Contract, Reduce, Reshape, Slice, Transpose, fixed_size
+from graphc.ir.elementwise import Cast, Elementwise
+from graphc.ir.graph import walk
+from graphc.ir.leaves import Constant, Iota
+from graphc.ir.node import Dim, Node
+from graphc.ir.rows import Gather, Indices, Scatter, Window
+from graphc.llvm.formulas import op_cost
+from graphc.llvm.sizes import Sizes
+
+_INLINABLE = Elementwise | Cast | Broadcast | Reshape | Transpose | Slice | Gather | Iota | Window
+
+_BEYOND_CACHE = 1 << 20
+"""Elements. A result this large costs more to write and read back than to compute again."""
+_CHEAP, _CHEAP_BEYOND_CACHE = 3, 48
+"""The most instructions that are repeated for a second use."""
+_SHORTEST_PRODUCT = 16
+_DEEPEST = 40
+CHUNK = 256
+"""The rows of a long sum that are added up together. It fixes the order, whatever the threads."""
+
+
+def keeps_long_axes(reshape: Node) -> bool:
+    """Whether a reshape only adds and drops axes of size 1."""
+    before, after = reshape.operands[0].shape, reshape.shape
+    return [dim for dim in before if dim != 1] == [dim for dim in after if dim != 1]
+
+
+def summed_dims(node: Node) -> list[Dim]:
+    if isinstance(node.op, Contract):
+        dims = node.op.sizes(*node.operands)
+        return [dims[label] for label in node.op.summed]
+    assert isinstance(node.op, Reduce)
+    return [node.operands[0].shape[axis] for axis in node.op.axes]
+
+
+def is_recomputed(product: Node, sizes: Sizes) -> bool:
+    """Whether a product is so short and its result so large that it counts as elementwise."""
+    dims = summed_dims(product)
+    is_short = len(dims) == 1 and isinstance(dims[0], int) and 0 < dims[0] <= _SHORTEST_PRODUCT
+    return is_short and sizes.elements(product.shape) >= _BEYOND_CACHE
+
+
+def summed_in_chunks(node: Node, sizes: Sizes) -> bool:
+    """Whether a long reduction to a small result is shared out by rows."""
+    dims = [dim for dim in summed_dims(node) if dim != 1]
+    if not dims or not all(isinstance(dim, int) for dim in node.shape):
+        return False
+    may_be_long = sizes(dims[0]) > 4 * CHUNK or not (sizes.is_bounded(dims[0]) or node.free)
+    return may_be_long and fixed_size(node.shape) <= CHUNK * CHUNK
+
+
+def stored_nodes(roots: Sequence[Node], sizes: Sizes) -> set[Node]:
+    nodes = walk(roots)
+    users: dict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for operand in dict.fromkeys(node.operands):
+            users[operand].append(node)
+    results = set(roots)
+
+    stored: set[Node] = set()
+    cost: dict[Node, int] = defaultdict(int)
+    depth: dict[Node, int] = defaultdict(int)
+    for node in nodes:
+        own = _own_cost(node, sizes)
+        if own is None or any(_needs_memory(user, node) for user in users[node]):
+            stored.add(node)
+            continue
+        total = own + sum(cost[operand] for operand in set(node.operands))
+        height = 1 + max((depth[operand] for operand in node.operands), default=0)
+        cheap = _CHEAP_BEYOND_CACHE if sizes.elements(node.shape) >= _BEYOND_CACHE else _CHEAP
+        is_shared = len(users[node]) + (node in results) > 1
+        is_reread = any(_rereads(user, node, sizes) for user in users[node])
+        # A cheap scalar is computed once a kernel wherever it is used.
+        limit = 0 if is_reread and node.shape else cheap if is_shared or is_reread else total
+        if total > limit or height > _DEEPEST:
+            stored.add(node)
+        else:
+            cost[node], depth[node] = total, height
+    return stored
+
+
+def _own_cost(node: Node, sizes: Sizes) -> int | None:
+    """None if the node cannot be computed one element at a time."""
+    if isinstance(node.op, Contract) and is_recomputed(node, sizes):
+        return fixed_size(summed_dims(node))
+    if isinstance(node.op, Constant):
+        return 0 if fixed_size(node.shape) == 1 else None
+    if isinstance(node.op, Gather):
+        index = node.operands[1]
+        is_by_element = node.shape == index.shape != () and not isinstance(index.op, Window | Iota)
+        return 4 if is_by_element else 0
+    return op_cost(node.op) if isinstance(node.op, _INLINABLE) else None
+
+
+def _needs_memory(user: Node, node: Node) -> bool:
+    if isinstance(user.op, Reshape):
+        return node is user.operands[0] and not keeps_long_axes(user)
+    return isinstance(user.op, Indices) and not isinstance(user.op, Window) and node.rank > 0
+
+
+def _rereads(user: Node, node: Node, sizes: Sizes) -> bool:
+    """Whether `user` would evaluate each element of `node` many times."""
+    if user.free - node.free:
+        return True
+    if isinstance(user.op, Contract):
+        uses = sizes.elements([*user.shape, *summed_dims(user)]) // max(
+            sizes.elements(node.shape), 1
+        )
+        fits_a_tile = uses <= _SHORTEST_PRODUCT and sizes.elements(node.shape) >= _BEYOND_CACHE
+        return uses > 1 and (not fits_a_tile or is_recomputed(user, sizes))
+    if isinstance(user.op, Gather):
+        return node is user.operands[0] or user.shape != node.shape
+    if isinstance(user.op, Scatter):
+        return node is not user.operands[0] and node.shape != user.operands[0].shape
+    is_wider = sizes.elements(user.shape) > sizes.elements(node.shape)
+    return is_wider and isinstance(user.op, Elementwise | Broadcast)

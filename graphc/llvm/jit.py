@@ -1,0 +1,105 @@
+"""From LLVM IR to loaded machine code. The only module that calls llvmlite."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from graphc.errors import BackendError
+from graphc.llvm import cache as disk_cache
+from graphc.llvm.builder import Module
+from graphc.llvm.target import INSTRUCTION_SETS, Target
+
+_library_numbers = itertools.count()
+
+
+@cache
+def _host() -> Target:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # not every system says
+        features = ""
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def target() -> Target:
+    """The host's CPU, or the family that `GRAPHC_ISA` names."""
+    host, name = _host(), os.environ.get("GRAPHC_ISA", "")
+    if not name:
+        return host
+    usable = {
+        family: replace(chosen, triple=host.triple)
+        for family, chosen in INSTRUCTION_SETS.items()
+        if (chosen.is_x86, chosen.is_arm) == (host.is_x86, host.is_arm)
+        and (host.is_arm or all(host.has(feature[1:]) for feature in chosen.features.split(",")))
+    }
+    if name not in usable:
+        raise BackendError(f"GRAPHC_ISA is {name!r}, but this CPU runs only {sorted(usable)}.")
+    return usable[name]
+
+
+@cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+@cache
+def _engine() -> Any:
+    _initialize()
+    return llvm.create_lljit_compiler()
+
+
+@contextmanager
+def _optimized(module: Module) -> Iterator[tuple[Any, Any]]:
+    """The module after LLVM's passes, and the machine to emit it with."""
+    _initialize()
+    triple, cpu, features = module.target.triple, module.target.cpu, module.target.features
+    machine = llvm.Target.from_triple(triple).create_target_machine(
+        cpu, features, opt=2, reloc="pic", codemodel="small"
+    )
+    with machine, llvm.create_context() as context, llvm.parse_assembly(str(module), context) as ir:
+        ir.data_layout = str(machine.target_data)
+        ir.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        options.loop_vectorization = options.loop_interleaving = False  # vectors are explicit
+        options.loop_unrolling = False
+        builder = llvm.create_pass_builder(machine, options)
+        passes = builder.getModulePassManager()
+        passes.run(ir, builder)
+        llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)  # llvmlite itself would leak it
+        passes.detach()
+        yield ir, machine
+
+
+def object_code(module: Module) -> bytes:
+    with _optimized(module) as (ir, machine):
+        return bytes(machine.emit_object(ir))
+
+
+def assembly(module: Module) -> str:
+    with _optimized(module) as (ir, machine):
+        return str(machine.emit_assembly(ir))
+
+
+def load(module: Module, names: Iterable[str]) -> Any:
+    """The addresses of the named functions, by name. The code is freed with the result."""
+    identity = f"{llvmlite.__version__} {llvm.llvm_version_info} {module.target}\n{module}"
+    key = hashlib.sha256(identity.encode()).hexdigest()
+    code = disk_cache.fetch(key)
+    if code is None:
+        code = object_code(module)
+        disk_cache.keep(key, code)
+    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name in names:
+        library.export_symbol(name)
+    return library.link(_engine(), f"graphc{next(_library_numbers)}")

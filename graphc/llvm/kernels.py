@@ -1,0 +1,306 @@
+"""Emits a kernel's loop nest. Maps, reductions, segments and matrix products all take this path."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from graphc.ir.arrays import Reduction, identity
+from graphc.ir.node import Node
+from graphc.llvm.builder import KINDS, Count, Function, Local, Value
+from graphc.llvm.elementwise import combine
+from graphc.llvm.evaluate import Evaluator, Point, Position
+from graphc.llvm.formulas import AXES, REDUCED_AXES, Buffer, Total
+from graphc.llvm.statements import Kernel, Range
+from graphc.llvm.tiling import Plan, domain_of
+
+Positions = Mapping[Node, Position]
+Totals = dict[Node, Value]
+
+
+class Vector(NamedTuple):
+    """One of a panel's vectors: `length` columns from `start`."""
+
+    start: Position
+    length: int
+
+    @property
+    def width(self) -> int:
+        return _power_of_two(self.length)
+
+
+def _power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def _least(a: Count, b: Count) -> Count:
+    if isinstance(a, Value):
+        return a.at_most(b)
+    return b.at_most(a) if isinstance(b, Value) else min(a, b)
+
+
+def _parts(length: Count, size: int) -> Count:
+    return length if size == 1 else (length + (size - 1)) // size
+
+
+def _kind(total: Node) -> Reduction:
+    assert isinstance(total.op, Total)
+    return "sum" if total.op.kind == "dot" else total.op.kind
+
+
+class KernelEmitter:
+    def __init__(
+        self,
+        fn: Function,
+        kernel: Kernel,
+        plan: Plan,
+        pointer: Callable[[Buffer], Value],
+        lanes: int,
+    ) -> None:
+        self.fn, self.kernel, self.plan, self.lanes = fn, kernel, plan, lanes
+        self.new_evaluator = partial(Evaluator, fn, pointer, lanes)
+        self.totals = kernel.totals
+        self.column_axis = AXES[plan.column]
+        self.panel_width = plan.tile.vectors * plan.lanes
+        evaluator = self.new_evaluator()
+        self.extents = [evaluator.count(span.stop) for span in domain_of(kernel)]
+        self.rows = 1 if plan.row is None else self.extents[plan.row]
+
+        self.grid: dict[int | str, Count] = {axis: self.extents[axis] for axis in plan.outer}
+        if plan.by_panel:
+            panels = _parts(self.extents[plan.column], self.panel_width)
+            inner = [("block", _parts(self.rows, plan.block)), ("panel", panels)]
+            self.grid.update(reversed(inner) if plan.panels_first else inner)
+
+    def units(self) -> Count:
+        """How many independent pieces of work there are."""
+        total: Count = 1
+        for size in self.grid.values():
+            total = total * size
+        return total
+
+    def emit(self, begin: Count, end: Count) -> None:
+        plan = self.plan
+        for unit in self.fn.range(begin, end, unroll=2 if plan.cycles < 200 else 1):
+            at = self._coordinates(unit)
+            outer = {AXES[axis]: Position(at[axis]) for axis in plan.outer}
+            for panel in self._panel(at["panel"]) if plan.by_panel else self._all_panels():
+                if plan.row is None:
+                    self._finish(outer, panel, self._reduce([outer], panel)[0])
+                else:
+                    first = at["block"] * plan.block
+                    self._rows(outer, panel, first, _least(first + plan.block, self.rows))
+
+    def _coordinates(self, unit: Count) -> dict[int | str, Count]:
+        at: dict[int | str, Count] = dict.fromkeys(self.grid, 0)
+        long = [(key, n) for key, n in self.grid.items() if isinstance(n, Value) or n > 1]
+        for key, size in reversed(long[1:]):
+            at[key], unit = unit % size, unit // size
+        return at | {key: unit for key, _ in long[:1]}
+
+    def _vectors(self, start: Count, columns: int) -> list[Vector]:
+        lanes, first = self.plan.lanes, Position(start, 0, self.panel_width)
+        return [Vector(first.moved(i), min(lanes, columns - i)) for i in range(0, columns, lanes)]
+
+    def _last_panel(self) -> Iterator[list[Vector]]:
+        """What whole panels leave: shorter vectors if their size is known, else single columns."""
+        columns = self.extents[self.plan.column]
+        if isinstance(columns, int):
+            if rest := columns % self.panel_width:
+                yield self._vectors(columns - rest, rest)
+        elif self.panel_width > 1:
+            for column in self.fn.range(columns - columns % self.panel_width, columns):
+                yield [Vector(Position(column), 1)]
+
+    def _all_panels(self) -> Iterator[list[Vector]]:
+        for number in self.fn.range(0, self.extents[self.plan.column] // self.panel_width):
+            yield self._vectors(number * self.panel_width, self.panel_width)
+        yield from self._last_panel()
+
+    def _panel(self, number: Count) -> Iterator[list[Vector]]:
+        columns, width = self.extents[self.plan.column], self.panel_width
+        all_whole = width == 1 or (isinstance(columns, int) and columns % width == 0)
+        is_whole = all_whole or number < columns // width
+        if isinstance(is_whole, bool):
+            yield from [self._vectors(number * width, width)] if is_whole else self._last_panel()
+            return
+        with self.fn.either(is_whole) as otherwise:
+            yield self._vectors(number * width, width)
+            otherwise()
+            yield from self._last_panel()
+
+    def _rows(self, outer: Positions, panel: list[Vector], first: Count, stop: Count) -> None:
+        """Tiles down a panel. Totals pass through the stack, so the stores are emitted once."""
+        assert self.plan.row is not None
+        fn, axis, height = self.fn, AXES[self.plan.row], self.plan.tile.rows
+        if height == 1:
+            for row in fn.range(first, stop, unroll=2):
+                positions = {**outer, axis: Position(row)}
+                self._finish(positions, panel, self._reduce([positions], panel)[0])
+            return
+
+        (total,) = self.totals
+        kind, lanes = KINDS[total.dtype], self.plan.lanes
+        spilled = fn.stack(kind, height * self.panel_width)
+
+        def place(row: Count, vector: int) -> Value:
+            return spilled.at(row * self.panel_width + vector * lanes, kind)
+
+        for top in fn.range(first, stop, height):
+            count = _least(stop - top, height)
+            for rows in self._row_tiles(top, count):
+                found = self._reduce([{**outer, axis: row} for row in rows], panel)
+                for i, vectors in enumerate(found):
+                    for j, totals in enumerate(vectors):
+                        place(i, j).store(totals[total])
+            for row in fn.range(0, count):
+                found = [
+                    [
+                        {total: place(row, j).load(kind, v.width, v.width)}
+                        for j, v in enumerate(panel)
+                    ]
+                ]
+                self._finish({**outer, axis: Position(top + row)}, panel, found[0])
+
+    def _row_tiles(self, top: Count, count: Count) -> Iterator[list[Position]]:
+        """A full tile or a short one. Where `count` is neither, the last row is computed again."""
+        assert self.plan.row is not None
+        height = self.plan.tile.rows
+
+        def tile(size: int) -> list[Position]:
+            if isinstance(self.rows, int):
+                return [Position(top, row, height) for row in range(size)]
+            return [Position(top + _least(count - 1, row) if row else top) for row in range(size)]
+
+        short = self.kernel.domain[self.plan.row].expected % height
+        if isinstance(self.rows, Value):
+            short = max(short, 2 if height > 3 else 0)
+        if isinstance(count, int) or not short:
+            yield tile(count if isinstance(count, int) else height)
+            return
+        with self.fn.either(count > short) as otherwise:
+            yield tile(height)
+            otherwise()
+            yield tile(short)
+
+    def _point(self, positions: Positions, vector: Vector) -> Point:
+        at = {**positions, self.column_axis: vector.start}
+        return Point(at, self.column_axis, vector.length, vector.width)
+
+    def _finish(self, positions: Positions, panel: list[Vector], totals: list[Totals]) -> None:
+        evaluator, points = self.new_evaluator(), [self._point(positions, v) for v in panel]
+        for point, found in zip(points, totals, strict=True):
+            for total, value in found.items():
+                evaluator.assume(
+                    total, point, value if self.column_axis in total.free else value.lane(0)
+                )
+            values = [evaluator(store.value, point) for store in self.kernel.stores]
+            for store, value in zip(self.kernel.stores, values, strict=True):
+                evaluator.store(store, value, point)
+
+    def _reduce(self, rows: Sequence[Positions], panel: list[Vector]) -> list[list[Totals]]:
+        """The totals of each vector of each row."""
+        points = [self._point(row, vector) for row in rows for vector in panel]
+        if not self.totals:
+            found: list[Totals] = [{} for _ in points]
+        else:
+            found = [self._across(points[0])] if self.plan.across else self._along(points)
+        return [found[i : i + len(panel)] for i in range(0, len(found), len(panel))]
+
+    def _accumulators(self, width: int) -> dict[Node, Local]:
+        def start(total: Node) -> Value:
+            value = identity(_kind(total), total.dtype)
+            return self.fn.constant(value, KINDS[total.dtype], width)
+
+        return {total: Local(start(total)) for total in self.totals}
+
+    def _steps(self, spans: Sequence[Range], positions: Positions) -> Iterator[Positions]:
+        """Nested loops over the first reduced axes."""
+        if not spans:
+            yield {}
+            return
+        evaluator = self.new_evaluator()
+        start, stop = (evaluator.count(end, positions) for end in spans[-1][:2])
+        for outer in self._steps(spans[:-1], positions):
+            for k in self.fn.range(start, stop, unroll=2):
+                yield {**outer, REDUCED_AXES[len(spans) - 1]: Position(k)}
+
+    def _advance(self, evaluator: Evaluator, point: Point, total: Node, so_far: Value) -> Value:
+        terms = [evaluator(term, point) for term in total.operands]
+        if len(terms) == 2:
+            return terms[0].fma(terms[1], so_far)
+        return combine(_kind(total), so_far, terms[0])
+
+    def _along(self, points: list[Point]) -> list[Totals]:
+        """Each lane has a total of its own."""
+        sums = [self._accumulators(point.width) for point in points]
+        for step in self._steps(self.kernel.reduced, points[0].positions):
+            evaluator = self.new_evaluator()
+            for point, totals in zip(points, sums, strict=True):
+                here = point._replace(positions={**point.positions, **step})
+                for total, local in totals.items():
+                    local.set(self._advance(evaluator, here, total, local.get()))
+        return [{total: local.get() for total, local in totals.items()} for totals in sums]
+
+    def _across(self, point: Point) -> Totals:
+        """Each column has a vector along the last reduced axis, whose lanes are combined last."""
+        fn, (*outer, last) = self.fn, self.kernel.reduced
+        axis, columns = REDUCED_AXES[len(outer)], [point.lane(i) for i in range(point.length)]
+        start, stop = (self.new_evaluator().count(end, point.positions) for end in last[:2])
+        length = stop - start
+        width = self.lanes
+        if isinstance(length, int):
+            width = min(width, max(_power_of_two(length), point.width))
+        sums = [self._accumulators(width) for _ in columns]
+
+        def advance(step: Positions, k: Count, count: int) -> None:
+            evaluator = self.new_evaluator()
+            for column, totals in zip(columns, sums, strict=True):
+                here = Point({**column.positions, **step, axis: Position(k)}, axis, count, width)
+                for total, local in totals.items():
+                    new = self._advance(evaluator, here, total, local.get())
+                    if count < width:
+                        is_real = fn.vector([lane < count for lane in range(width)], "i1")
+                        new = is_real.select(new, local.get())
+                    local.set(new)
+
+        whole = stop - length % width
+        for step in self._steps(outer, point.positions):
+            for k in fn.range(start, whole, width):
+                advance(step, k, width)
+            if isinstance(length, Value):
+                for k in fn.range(whole, stop):
+                    advance(step, k, 1)
+            elif length % width:
+                advance(step, whole, length % width)
+        return {
+            total: _transposed_totals([totals[total].get() for totals in sums], _kind(total))
+            for total in self.totals
+        }
+
+
+def _transposed_totals(vectors: list[Value], kind: str) -> Value:
+    """A vector whose lane `i` combines the lanes of `vectors[i]`. Pairs share each shuffle."""
+    vectors = vectors + vectors[-1:] * (_power_of_two(len(vectors)) - len(vectors))
+    span = vectors[0].width
+    while span > 1:
+        span //= 2
+        merged = []
+        for i in range(0, len(vectors), 2):
+            a, *b = vectors[i : i + 2]
+            low = [lane for lane in range(a.width * (1 + len(b))) if lane // span % 2 == 0]
+            halves = a.shuffle(low, *b), a.shuffle([lane + span for lane in low], *b)
+            merged.append(combine(kind, *halves))
+        vectors = merged
+    return vectors[0]
+
+
+def expected_units(kernel: Kernel, plan: Plan) -> int:
+    sizes = [span.expected for span in domain_of(kernel)]
+    units = math.prod(sizes[axis] for axis in plan.outer)
+    if plan.by_panel:
+        units *= -(-sizes[plan.column] // (plan.tile.vectors * plan.lanes))
+        units *= 1 if plan.row is None else -(-sizes[plan.row] // plan.block)
+    return max(units, 1)

@@ -1,0 +1,129 @@
+"""Chooses how matrices lie in memory, so that a product streams through both of its operands.
+
+A weight is kept in panels for as long as a session lasts, and so are its gradient and its moments.
+Any other operand that is used often enough is copied into panels by a `Repack`.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphc.ir.arrays import Contract, Reshape
+from graphc.ir.elementwise import Elementwise
+from graphc.ir.graph import walk
+from graphc.ir.leaves import Placeholder
+from graphc.ir.node import Node, Op, Type
+from graphc.llvm.formulas import Panels
+from graphc.llvm.inlining import is_recomputed, keeps_long_axes, summed_in_chunks
+from graphc.llvm.sizes import Sizes
+from graphc.llvm.target import Machine
+from graphc.llvm.tiling import register_tile
+
+_USES_TO_TRANSPOSE = 6
+"""Below this many rows, dot products along the contiguous axis beat transposing the operand."""
+_USES_TO_COMPACT = 64
+"""From this many uses of each element, a copy repays itself in cache misses alone."""
+
+
+@dataclass(frozen=True)
+class Repack(Op):
+    """`(x)`: a copy in panels, or with none, in rows."""
+
+    panels: Panels | None
+
+    def infer(self, *operands: Node) -> Type:
+        return operands[0].type
+
+
+def choose_layouts(
+    roots: Sequence[Node], sizes: Sizes, machine: Machine
+) -> tuple[list[Node], dict[Node, Panels]]:
+    """The graph with `Repack`s put in, and the layout of each node that is not row-major."""
+    nodes = walk(roots)
+    old_layouts = _weight_layouts(nodes, sizes, machine)
+    new: dict[Node, Node] = {}
+    layouts: dict[Node, Panels] = {}
+    for node in nodes:
+        operands = [new[operand] for operand in node.operands]
+        wanted: dict[int, Panels | None] = {}
+        if isinstance(node.op, Contract):
+            wanted |= _operand_layouts(node, node.op, old_layouts, sizes, machine)
+        elif isinstance(node.op, Reshape) and operands[0] in layouts and not keeps_long_axes(node):
+            wanted[0] = None
+        for position, panels in wanted.items():
+            operands[position] = Repack(panels)(operands[position])
+            if panels:
+                layouts[operands[position]] = panels
+        new[node] = node.with_operands(operands)
+        if node in old_layouts:
+            layouts[new[node]] = old_layouts[node]
+    return [new[root] for root in roots], layouts
+
+
+def _is_matrix(node: Node) -> bool:
+    return node.rank == 2 and all(isinstance(dim, int) and dim > 1 for dim in node.shape)
+
+
+def _weight_layouts(nodes: list[Node], sizes: Sizes, machine: Machine) -> dict[Node, Panels]:
+    """A weight's first product decides for all that is joined to it by elementwise ops."""
+    neighbours: dict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        if isinstance(node.op, Elementwise) and _is_matrix(node):
+            for operand in node.operands:
+                if operand.shape == node.shape:
+                    neighbours[node].append(operand)
+                    neighbours[operand].append(node)
+
+    layouts: dict[Node, Panels] = {}
+    for node in nodes:
+        if not isinstance(node.op, Contract) or not node.op.out:
+            continue
+        for x, labels in zip(node.operands, (node.op.left, node.op.right), strict=True):
+            column = node.op.out[-1]
+            if x in layouts or not _is_matrix(x) or set(labels) - set(node.op.summed) != {column}:
+                continue
+            family = walk([x], lambda member: neighbours[member])
+            roles = {member.op.role for member in family if isinstance(member.op, Placeholder)}
+            if roles == {"variable"}:
+                tile = register_tile(
+                    sizes.elements(node.shape[:-1]), sizes(node.shape[-1]), machine
+                )
+                panels = Panels(labels.index(column), tile.vectors * machine.lanes)
+                layouts |= dict.fromkeys(family, panels)
+    return layouts
+
+
+def _operand_layouts(
+    node: Node, op: Contract, layouts: dict[Node, Panels], sizes: Sizes, machine: Machine
+) -> dict[int, Panels]:
+    """The operands to repack, for a product whose vectors run along its result's innermost axis."""
+
+    def innermost(x: Node) -> int:
+        return layouts[x].axis if x in layouts else x.rank - 1
+
+    if node.rank < 2 or len(op.summed) != 1 or is_recomputed(node, sizes):
+        return {}
+    labels, dims = (op.left, op.right), op.sizes(*node.operands)
+    column = op.out[innermost(node)]
+    wide = int(column in op.right)
+    if column in labels[1 - wide] or node.operands[wide].rank != 2 or dims[column] == 1:
+        return {}
+    if not isinstance(dims[column], int) or summed_in_chunks(node, sizes):
+        return {}
+    columns, depth = sizes(dims[column]), sizes(dims[op.summed[0]])
+    rows = sizes.elements(dims[label] for label in op.out if label != column)
+    tile = register_tile(rows, columns, machine)
+    chosen = {}
+
+    b, axis, width = node.operands[wide], labels[wide].index(column), tile.vectors * machine.lanes
+    is_scattered = b not in layouts and columns > width and rows >= _USES_TO_COMPACT
+    if is_scattered if innermost(b) == axis else rows >= _USES_TO_TRANSPOSE:
+        chosen[wide] = Panels(axis, width)
+
+    a = node.operands[1 - wide]
+    is_transposed = a.rank == 2 and labels[1 - wide][0] in op.summed and a not in layouts
+    if is_transposed and min(rows, columns, depth) >= _USES_TO_COMPACT:
+        chosen[1 - wide] = Panels(1, tile.rows)
+    return chosen

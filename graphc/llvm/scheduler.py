@@ -1,0 +1,294 @@
+"""Turns a prepared program into a schedule: a kernel for each stored node, fused as they come."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+from graphc.ir.arrays import (
+    Concat,
+    Contract,
+    Reduce,
+    Reduction,
+    full,
+    identity,
+)
+from graphc.ir.elementwise import minimum
+from graphc.ir.graph import dependencies, schedule, walk
+from graphc.ir.leaves import Constant, Iota, Placeholder, as_node, constant
+from graphc.ir.loops import Final, Iterate, Live, Loop, Round, changes, terms
+from graphc.ir.node import Dim, DType, Node, Shape
+from graphc.ir.program import Program
+from graphc.ir.rows import Depths, Indices, Owners, Ranks, Scatter, Window
+from graphc.llvm.elements import Elements, Index, shifted
+from graphc.llvm.formulas import (
+    AXES,
+    REDUCED_AXES,
+    Buffer,
+    Panel,
+    Panels,
+    Total,
+    axes_for,
+    plus,
+)
+from graphc.llvm.fusion import Fuser
+from graphc.llvm.inlining import (
+    CHUNK,
+    stored_nodes,
+    summed_dims,
+    summed_in_chunks,
+)
+from graphc.llvm.layouts import choose_layouts
+from graphc.llvm.sizes import ROWS_PER_EXAMPLE, Sizes
+from graphc.llvm.statements import (
+    Halt,
+    Kernel,
+    Port,
+    Range,
+    Repeat,
+    Routine,
+    Schedule,
+    Statement,
+    Store,
+)
+from graphc.llvm.target import Machine, Target
+
+
+def make_schedule(program: Program, target: Target) -> Schedule:
+    dtypes = Counter(node.dtype for node in walk(program.roots))
+    element_bytes = 8 if dtypes["float64"] > dtypes["float32"] else 4
+    machine = Machine(element_bytes, target.vector_bytes // element_bytes, target.registers)
+    sizes = Sizes(program.examples)
+    roots, layouts = choose_layouts(program.roots, sizes, machine)
+    return _Scheduler(program.transformed(lambda _: roots), sizes, layouts, machine).schedule
+
+
+class _Scheduler:
+    def __init__(
+        self, program: Program, sizes: Sizes, layouts: Mapping[Node, Panels], machine: Machine
+    ) -> None:
+        self.sizes, self.layouts = sizes, layouts
+        self.stored = stored_nodes(program.roots, sizes)
+        self.elements = Elements()
+        self.buffers = self.elements.buffers
+        self.tables: dict[Node, dict[Node, Buffer]] = {}
+        self.fuser = Fuser()
+        self.count = 0
+        self.schedule = Schedule([], [], {}, {}, {}, machine)
+        self.step(program)
+
+    def step(self, program: Program) -> None:
+        kept = set()
+        self.define_all([*program.roots, *program.updates], None)
+        for name, (node, axis) in program.outputs.items():
+            buffer = self.new_buffer("output", node.dtype, node.shape)
+            self.schedule.ports.append(Port("output", name, axis, buffer))
+            self.copy(node, buffer)
+            kept.add(buffer)
+        flags = [] if program.halt is None else [self.copied(program.halt, "halt")]
+        commits = {}
+        for variable, value in program.updates.items():
+            old = self.buffers[variable]
+            commits[self.copied(value, "new", old.panels)] = old[axes_for(value.shape)]
+        statements, early = self.fuser.finish(kept | set(flags), commits)
+        statements[early:early] = [Halt(flags)] if flags else []
+        self.schedule.statements = statements
+
+    def define_all(self, roots: Sequence[Node], binder: Node | None) -> None:
+        """Reductions come by depth, so that siblings meet; elementwise work comes when needed."""
+        nodes = schedule(roots, binder)
+        depth = dict.fromkeys(nodes, 0)
+        sources = {node: [x for x in dependencies(node) if x in depth] for node in nodes}
+        for node in nodes:
+            depth[node] = _is_heavy(node) + max((depth[x] for x in sources[node]), default=0)
+        heavy = sorted(filter(_is_heavy, nodes), key=depth.__getitem__)
+        for node in walk([*heavy, *(root for root in roots if root in depth)], sources.__getitem__):
+            if node in self.stored and node not in self.buffers:
+                self.define(node)
+
+    def new_buffer(
+        self, name: str, dtype: DType, shape: Shape, panels: Panels | None = None
+    ) -> Buffer:
+        assert all(isinstance(dim, int) for dim in shape[1:]), "only rows vary in a batched value"
+        self.count += 1
+        return Buffer(f"{name}{self.count}", dtype, tuple(map(self.elements.size, shape)), panels)
+
+    def ranges(self, shape: Sequence[Dim]) -> tuple[Range, ...]:
+        return tuple(Range(0, self.elements.size(d), self.sizes(d)) for d in shape if d != 1)
+
+    def each(self, shape: Shape, store: Callable[[Index], Store]) -> None:
+        self.fuser.add(Kernel(self.ranges(shape), (), [store(axes_for(shape))]))
+
+    def copy(self, node: Node, buffer: Buffer, combine: Reduction | None = None) -> None:
+        self.each(node.shape, lambda i: Store(buffer[i], self.elements.at(node, i), combine))
+
+    def copied(self, node: Node, name: str, panels: Panels | None = None) -> Buffer:
+        buffer = self.new_buffer(name, node.dtype, node.shape, panels)
+        self.copy(node, buffer)
+        return buffer
+
+    def define(self, node: Node) -> None:
+        op = node.op
+        if isinstance(op, Loop | Iterate):
+            return self.repeat(node)
+        if isinstance(op, Final):
+            region = node.operands[0]
+            self.buffers[node] = self.tables[region][op.table_of(region)]
+            return None
+        buffer = self.new_buffer(op.label, node.dtype, node.shape, self.layouts.get(node))
+        match op:
+            case Placeholder(role="variable"):
+                self.schedule.variables[op.name] = buffer
+            case Placeholder(role="size"):
+                self.schedule.sizes[op.name] = buffer
+            case Placeholder():
+                self.schedule.ports.append(Port(op.role, op.name, op.axis, buffer))
+            case Constant():
+                self.schedule.constants[node] = buffer
+            case Reduce():
+                self.reduce(node, op.kind, buffer)
+            case Contract():
+                self.reduce(node, "dot", buffer)
+            case Scatter():
+                self.scatter(node, op.kind, buffer)
+            case Concat():
+                for part, start in zip(node.operands, op.edges(node.operands), strict=False):
+                    index = axes_for(part.shape)
+                    store = Store(
+                        buffer[shifted(index, op.axis, start)], self.elements.at(part, index)
+                    )
+                    self.fuser.add(Kernel(self.ranges(part.shape), (), [store]))
+            case Indices() if not isinstance(op, Window):
+                self.routine(node, buffer)
+            case _:
+                self.each(node.shape, lambda i: Store(buffer[i], self.elements.computed(node, i)))
+        self.buffers[node] = buffer
+        return None
+
+    def reduce(self, node: Node, kind: Reduction | Literal["dot"], buffer: Buffer) -> None:
+        dims = summed_dims(node)
+        domain, reduced = self.ranges(node.shape), self.ranges(dims) or (Range(0, 1, 1),)
+        summed, index = axes_for(tuple(dims), REDUCED_AXES), axes_for(node.shape)
+        if not summed_in_chunks(node, self.sizes):
+            total = Total(kind)(*self.elements.terms(node, index, summed))
+            return self.fuser.add(Kernel(domain, reduced, [Store(buffer[index], total)]))
+
+        _, rows, expected = reduced[0]
+        count = -(-rows // CHUNK) if isinstance(rows, int) else Panel(CHUNK)(rows + (CHUNK - 1))
+        chunks = Range(0, count, -(-expected // CHUNK))
+        partial = self.new_buffer("partial", node.dtype, node.shape)
+        partial.shape = (count, *partial.shape)
+        start, inner = AXES[0] * CHUNK, axes_for(node.shape, AXES[1:])
+        chunk = Range(start, minimum(start + CHUNK, rows), min(expected, CHUNK))
+        total = Total(kind)(*self.elements.terms(node, inner, summed))
+        stores = [Store(partial[[AXES[0], *inner]], total)]
+        self.fuser.add(Kernel((chunks, *domain), (chunk, *reduced[1:]), stores))
+        total = Total("sum" if kind == "dot" else kind)(partial[[REDUCED_AXES[0], *index]])
+        return self.fuser.add(Kernel(domain, (chunks,), [Store(buffer[index], total)]))
+
+    def scatter(self, node: Node, kind: Reduction, buffer: Buffer) -> None:
+        values, rows, _ = node.operands
+        if not isinstance(rows.op, Owners) or node.dtype == "bool" or values.shape[0] == 1:
+            start = constant(identity(kind, node.dtype), node.dtype)
+            self.each(node.shape, lambda i: Store(buffer[i], start))
+            return self.accumulate(node, kind, buffer)
+        segment, *rest = index = axes_for(node.shape)
+        starts, row = rows.operands[0], REDUCED_AXES[0]
+        span = [self.elements.at(starts, [plus(segment, end)]) for end in (0, 1)]
+        # Within a segment every row has the same owner, so what is spread from it stays put.
+        within = Elements()
+        within.buffers, within.known = self.buffers, {(rows, (row,)): segment}
+        store = Store(buffer[index], Total(kind)(within.at(values, [row, *rest])))
+        reduced = (Range(span[0], span[1], ROWS_PER_EXAMPLE),)
+        return self.fuser.add(Kernel(self.ranges(node.shape), reduced, [store]))
+
+    def accumulate(self, node: Node, kind: Reduction, buffer: Buffer) -> None:
+        values, rows, _ = node.operands
+        index = axes_for(values.shape)
+        place = buffer[[self.elements.at(rows, index[: rows.rank]), *index[rows.rank :]]]
+        collides = not isinstance(rows.op, Window | Iota)
+        self.each(values.shape, lambda i: Store(place, self.elements.at(values, i), kind, collides))
+
+    def add_term(self, term: Node, buffer: Buffer) -> None:
+        if term.op == Scatter("sum"):
+            self.accumulate(term, "sum", buffer)
+        else:
+            self.copy(term, buffer, "sum")
+
+    def new_table(self, initial: Node) -> Buffer:
+        """Scatters go straight into the table. Their own buffers are then dead, and are dropped."""
+        addends = terms(initial)
+        dense = [term for term in addends if term.op != Scatter("sum")]
+        buffer = self.copied(dense[0] if dense else full(initial.shape, 0, initial.dtype), "table")
+        for term in [term for term in addends if term not in dense] + dense[1:]:
+            self.add_term(term, buffer)
+        return buffer
+
+    def routine(self, node: Node, buffer: Buffer) -> None:
+        inputs = [self.buffers[operand] for operand in node.operands[:-1]]
+        first, writes = node.operands[0], [buffer]
+        sizes = list(first.shape if isinstance(node.op, Depths) else first.shape[:1])
+        if isinstance(node.op, Ranks):
+            bounds = node.operands[1]
+            writes.append(self.new_buffer("cursors", "int64", bounds.shape))
+            sizes.append(bounds.shape[0])
+        self.fuser.add(Routine(node.op.label, inputs, writes, list(map(self.elements.size, sizes))))
+
+    def repeat(self, region: Node) -> None:
+        binder, written = region.operands[0], changes(region)
+        tables = {table: self.new_table(table.operands[1]) for table in written}
+        self.tables[region] = tables
+        counter, state = self.new_buffer("round", "int64", ()), dict(tables)
+        if isinstance(region.op, Iterate):
+            first = binder.operands[0]
+            state[Live()(binder)] = self.copied(first, "live")
+            self.copy(as_node(first.shape[0]), counter)
+        state[binder] = counter
+
+        outside = self.fuser, dict(self.buffers), self.elements.known
+        self.fuser, self.elements.known = Fuser(), {}
+        self.buffers.update(state)
+        if isinstance(binder.op, Round):
+            body = self.add_increments(binder, written, tables)
+        else:
+            body = self.overwrite(region, written, tables)
+        self.buffers.clear()
+        self.buffers.update(outside[1])
+        self.fuser, self.elements.known = outside[0], outside[2]
+
+        count = self.elements.at(binder.operands[0]) if isinstance(binder.op, Round) else None
+        reverse = isinstance(binder.op, Round) and binder.op.reverse
+        self.fuser.add(Repeat(counter, count, reverse, body, list(state.values())))
+
+    def add_increments(
+        self, round_: Node, increments: dict[Node, Node], tables: dict[Node, Buffer]
+    ) -> list[Statement]:
+        added = [(tables[t], term) for t, total in increments.items() for term in terms(total)]
+        for buffer, term in added:
+            self.define_all(term.operands if term.op == Scatter("sum") else [term], round_)
+            self.add_term(term, buffer)
+        return self.fuser.finish(set(tables.values()), {})[0]
+
+    def overwrite(
+        self, region: Node, writes: dict[Node, Node], tables: dict[Node, Buffer]
+    ) -> list[Statement]:
+        remaining, keep = region.operands[:2]
+        self.define_all(
+            [keep, *(x for write in writes.values() for x in write.operands)], remaining
+        )
+        flags = self.copied(keep, "keep")
+        kept, commits = {flags}, {}
+        for table, write in writes.items():
+            values, rows, _ = write.operands
+            places = self.buffers.get(rows) or self.copied(rows, "rows")
+            first, *rest = axes_for(values.shape)
+            commits[self.copied(values, "new")] = tables[table][[places[[first]], *rest]]
+            kept.add(places)
+        body, _ = self.fuser.finish(kept, commits)
+        live = [self.buffers[Live()(remaining)], self.buffers[remaining]]
+        return [*body, Routine("compact", [flags], live, [])]
+
+
+def _is_heavy(node: Node) -> bool:
+    return isinstance(node.op, Reduce | Contract | Scatter) or node.op.region

@@ -1,0 +1,157 @@
+"""A compiled program, and the sessions that hold its memory and call it."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable, Generator, Iterable, Mapping
+
+import numpy as np
+
+from graphc.ir.leaves import Constant
+from graphc.ir.node import Array
+from graphc.ir.program import Block
+from graphc.llvm import jit
+from graphc.llvm.buffers import View, aligned_bytes, memory_limit
+from graphc.llvm.codegen import Codegen
+from graphc.llvm.memory import MemoryPlan, Status, Word
+from graphc.llvm.pool import shared_pool
+from graphc.llvm.statements import Repeat
+
+_Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+_Poll = ctypes.CFUNCTYPE(ctypes.c_int64)
+_STEP, _STOP, _COUNTDOWN, _POOL = map(int, (Word.STEP, Word.STOP, Word.COUNTDOWN, Word.POOL))
+_FIRST_COUNTDOWN, _LONGEST_COUNTDOWN = 16, 1 << 14
+_POLL_SECONDS = 0.02
+
+
+class NativeProgram:
+    def __init__(self, codegen: Codegen) -> None:
+        self.schedule, self.memory = codegen.schedule, codegen.memory
+        self.uses_threads = codegen.uses_threads
+        self.has_loops = any(
+            isinstance(statement, Repeat) for statement in self.schedule.statements
+        )
+        self._library = jit.load(codegen.module, ["run"])
+        self.entry = _Entry(self._library["run"])
+
+    def start(self) -> NativeSession:
+        return NativeSession(self)
+
+
+def _watch_signals(caught: list[BaseException]) -> Generator[int, None, None]:
+    """Long loops resume this now and then, which lets Python run its signal handlers.
+
+    It is a generator so that it is already inside `try` when a handler raises.
+    """
+    countdown, last = _FIRST_COUNTDOWN, time.perf_counter()
+    while True:
+        try:
+            while True:
+                yield countdown
+                before, last = last, time.perf_counter()
+                is_early = last - before < _POLL_SECONDS
+                countdown = (
+                    min(2 * countdown, _LONGEST_COUNTDOWN) if is_early else countdown // 4 + 1
+                )
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            caught.append(error)
+            yield 0
+
+
+class NativeSession:
+    def __init__(self, program: NativeProgram) -> None:
+        self._program = program
+        plan: MemoryPlan = program.memory
+        self._block = aligned_bytes(plan.header + plan.size)
+        self._address = ctypes.c_void_p(self._block.ctypes.data)
+        self._words = self._block[: plan.header].data.cast("q")
+        self._arena = aligned_bytes(0)
+        self._bound: list[Array] = []
+        """The arrays whose addresses the block holds."""
+
+        memory, schedule = self._block[plan.header :], program.schedule
+        self._variables = {
+            name: View(buffer, memory[plan.offsets[buffer] :])
+            for name, buffer in schedule.variables.items()
+        }
+        for node, buffer in schedule.constants.items():
+            assert isinstance(node.op, Constant)
+            View(buffer, memory[plan.offsets[buffer] :]).write(node.op.array)
+
+        self._caught: list[BaseException] = []
+        if program.has_loops:
+            watcher = _watch_signals(self._caught)
+            next(watcher)
+            self._poll = _Poll(watcher.__next__)
+            self._words[Word.POLL] = ctypes.cast(self._poll, ctypes.c_void_p).value or 0
+
+    @property
+    def completed(self) -> int:
+        return self._words[_STEP]
+
+    def write(self, variables: Mapping[str, Array]) -> None:
+        for name, array in variables.items():
+            self._variables[name].write(array)
+
+    def read(self, names: Iterable[str]) -> dict[str, Array]:
+        return {name: self._variables[name].read() for name in names}
+
+    def run(self, block: Block, outputs: Mapping[str, Array]) -> None:
+        self._words[_STEP] = 0
+        try:
+            self.bind(block, outputs)()
+        finally:
+            self._bound = []
+
+    def bind(self, block: Block, outputs: Mapping[str, Array]) -> Callable[[], object]:
+        plan = self._program.memory
+        bounds = {axis: np.ascontiguousarray(block.bounds[axis], np.int64) for axis in plan.bounds}
+        arrays = {plan.bounds[axis]: edges for axis, edges in bounds.items()}
+        assert all(len(edges) == block.steps + 1 for edges in bounds.values())
+        for port, word in plan.arrays.items():
+            if port.role == "data":
+                array = block.data[port.name].take(port.buffer.dtype)
+            elif port.role == "step":
+                array = np.ascontiguousarray(block.scalars[port.name], port.buffer.dtype)
+            else:
+                array = outputs[port.name]
+            rows = block.steps if port.axis is None else bounds[port.axis][-1]
+            assert array.flags.c_contiguous and array.dtype == port.buffer.dtype, port
+            assert array.nbytes >= rows * port.stride, port
+            arrays[word] = array
+        for word, array in arrays.items():
+            self._words[word] = array.ctypes.data
+        self._bound = list(arrays.values())
+        self._words[_STOP] = block.steps
+        return self._call_with_threads if self._program.uses_threads else self._call
+
+    def _call_with_threads(self) -> None:
+        pool = shared_pool()
+        try:
+            self._words[_POOL] = pool.address if pool.acquire(self) else 0
+            self._words[Word.DISPATCH] = pool.dispatch
+            self._call()
+        finally:
+            pool.release(self)
+
+    def _call(self) -> None:
+        words = self._words
+        words[_STEP], words[_COUNTDOWN] = 0, _FIRST_COUNTDOWN
+        while status := self._program.entry(self._address):
+            if status == Status.HALTED:
+                return
+            if status == Status.INTERRUPTED:
+                raise self._caught.pop()
+            self._grow(words[Word.TOP])
+
+    def _grow(self, needed: int) -> None:
+        """The step stopped at its first shortfall, so it is likely to want a good deal more."""
+        self._words[Word.CAPACITY], self._arena = 0, aligned_bytes(0)
+        self._arena = aligned_bytes(max(min(4 * needed, memory_limit() // 2), needed, 1 << 16))
+        self._words[Word.ARENA], self._words[Word.CAPACITY] = (
+            self._arena.ctypes.data,
+            self._arena.size,
+        )

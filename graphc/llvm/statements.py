@@ -1,0 +1,147 @@
+"""A schedule: the statements that one step of a program runs, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from graphc.ir.arrays import Reduction, fixed_size
+from graphc.ir.graph import walk
+from graphc.ir.leaves import numpy_dtype
+from graphc.ir.node import Dim, Node
+from graphc.llvm.formulas import Buffer, Total, buffer_of, loads
+from graphc.llvm.target import Machine
+
+
+class Range(NamedTuple):
+    """The span of a loop, as formulas."""
+
+    start: Dim
+    stop: Dim
+    expected: int
+    """A guess at its length, for choosing tiles."""
+
+
+class Store(NamedTuple):
+    place: Node
+    """The load that would read the element back."""
+    value: Node
+    combine: Reduction | None = None
+    """How the value joins what is there, unless it replaces it."""
+    collides: bool = False
+    """Whether two elements may go to one place, so that threads cannot share the work."""
+
+
+@dataclass(eq=False)
+class Kernel:
+    """For each point of `domain`: take the totals over `reduced`, then make the stores."""
+
+    domain: tuple[Range, ...]
+    reduced: tuple[Range, ...]
+    stores: list[Store]
+
+    @property
+    def totals(self) -> list[Node]:
+        values = [store.value for store in self.stores]
+        return [node for node in walk(values) if isinstance(node.op, Total)]
+
+    @property
+    def loads(self) -> list[Node]:
+        ends = [end for span in self.domain + self.reduced for end in (span.start, span.stop)]
+        used = [x for store in self.stores for x in (*store.place.operands, store.value)]
+        return loads(used + [end for end in ends if isinstance(end, Node)])
+
+    @property
+    def reads(self) -> list[Buffer]:
+        combined = [store.place for store in self.stores if store.combine]
+        return list(dict.fromkeys(map(buffer_of, self.loads + combined)))
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer_of(store.place) for store in self.stores))
+
+
+def _buffers(*sizes: Dim) -> list[Buffer]:
+    return [buffer_of(load) for load in loads(size for size in sizes if isinstance(size, Node))]
+
+
+@dataclass(eq=False)
+class Routine:
+    """One of the sequential index routines. It takes its buffers, then its sizes."""
+
+    name: str
+    inputs: list[Buffer]
+    writes: list[Buffer]
+    sizes: list[Dim]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return self.inputs + _buffers(*self.sizes)
+
+
+@dataclass(eq=False)
+class Repeat:
+    """Runs `body` with `counter` at each of `count` values, or with no count, while it is not 0."""
+
+    counter: Buffer
+    count: Dim | None
+    reverse: bool
+    body: list[Statement]
+    writes: list[Buffer]
+    """The buffers from outside that it changes."""
+    reads: list[Buffer] = field(init=False)
+
+    def __post_init__(self) -> None:
+        inside = {buffer for statement in self.body for buffer in statement.writes}
+        used = _buffers(self.count or 0) + [b for part in self.body for b in needs(part)]
+        self.reads = list(dict.fromkeys([b for b in used if b not in inside] + self.writes))
+
+
+@dataclass(eq=False)
+class Halt:
+    """Ends the call if the flag is set. No variable changes before it."""
+
+    reads: list[Buffer]
+    writes: list[Buffer] = field(default_factory=list)
+
+
+Statement: TypeAlias = Kernel | Routine | Repeat | Halt
+
+
+def needs(statement: Statement) -> list[Buffer]:
+    """What a statement reads, and what the sizes of the buffers that it writes are read from."""
+    return statement.reads + _buffers(*(buffer.rows or 0 for buffer in statement.writes))
+
+
+def flatten(statements: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in statements:
+        yield statement
+        if isinstance(statement, Repeat):
+            yield from flatten(statement.body)
+
+
+class Port(NamedTuple):
+    """A buffer that is this step's part of one of the caller's arrays."""
+
+    role: str
+    """`data`, `step` or `output`."""
+    name: str
+    axis: str | None
+    buffer: Buffer
+
+    @property
+    def stride(self) -> int:
+        """The bytes of one row along `axis`, or of one step's value."""
+        shape = self.buffer.shape if self.axis is None else self.buffer.shape[1:]
+        return fixed_size(shape) * numpy_dtype(self.buffer.dtype).itemsize
+
+
+@dataclass
+class Schedule:
+    statements: list[Statement]
+    ports: list[Port]
+    sizes: dict[str, Buffer]
+    variables: dict[str, Buffer]
+    constants: dict[Node, Buffer]
+    machine: Machine

@@ -1,0 +1,55 @@
+"""What code is generated for: the facts about a CPU that schedules depend on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    """In LLVM's syntax: `+avx2,-avx512f`."""
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.has("avx512f") or self.is_arm else 16
+
+    @property
+    def has_fma(self) -> bool:
+        return self.has("fma") or self.is_arm
+
+
+class Machine(NamedTuple):
+    """A target as one program sees it, given the precision that it mostly computes in."""
+
+    element_bytes: int
+    lanes: int
+    registers: int
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+INSTRUCTION_SETS = {
+    "sse2": Target(_X86, "x86-64", "+sse2"),
+    "avx2": Target(_X86, "x86-64-v3", "+avx,+avx2,+fma"),
+    "avx512": Target(_X86, "x86-64-v4", "+avx,+avx2,+fma,+avx512f"),
+    "neon": Target("aarch64-unknown-linux-gnu", "generic", "+neon"),
+}
+"""The families that `GRAPHC_ISA` can choose instead of the host's own CPU."""

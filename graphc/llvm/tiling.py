@@ -1,0 +1,190 @@
+"""Chooses each kernel's loop nest: which axis fills the vectors, the tile, the order of tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from graphc.ir.graph import walk
+from graphc.ir.node import Node
+from graphc.llvm.formulas import (
+    AXES,
+    REDUCED_AXES,
+    InPanel,
+    Load,
+    Total,
+    buffer_of,
+    op_cost,
+    stride,
+)
+from graphc.llvm.statements import Kernel, Range
+from graphc.llvm.target import Machine
+
+_FMA_LATENCY = 4
+_CHAINS = 8
+"""Independent sums that keep two pipelined units busy."""
+_L1_BYTES, _L2_BYTES = 32 << 10, 512 << 10
+"""Low guesses, true of nearly every CPU. Reading the real sizes would tie the bits to the host."""
+
+
+class Tile(NamedTuple):
+    """`rows × vectors` totals, held in registers for the whole of a reduction."""
+
+    rows: int
+    vectors: int
+
+
+def _step_cycles(rows: int, vectors: int) -> float:
+    """One step of a tile, on a core that does two multiply-adds and two loads a cycle."""
+    return max(rows * vectors / 2, (rows + vectors) / 2, _FMA_LATENCY) if rows and vectors else 0
+
+
+def register_tile(rows: int, columns: int, machine: Machine) -> Tile:
+    """The tile that covers a product's result in the fewest cycles, edges included."""
+    rows, vectors = max(rows, 1), max(-(-columns // machine.lanes), 1)
+
+    def cycles(tile: Tile) -> tuple[float, int, float]:
+        heights = {tile.rows: rows // tile.rows, rows % tile.rows: 1}
+        widths = {tile.vectors: vectors // tile.vectors, vectors % tile.vectors: 1}
+        total = sum(
+            m * n * _step_cycles(r, v) for r, m in heights.items() for v, n in widths.items()
+        )
+        # Loads are never quite free. An even tile also divides the usual widths.
+        loaded = 1 / tile.rows + 1 / tile.vectors
+        return total * (1 + 0.1 * loaded) * (1.06 if tile.vectors == 3 else 1), -tile.rows, loaded
+
+    candidates = [
+        Tile(r, v)
+        for v in range(1, min(vectors, _CHAINS) + 1)
+        for r in range(1, min(rows, _CHAINS) + 1)
+        if r * v + min(r, v) + 1 <= machine.registers and (r == 1 or v <= 4)
+    ]
+    return min(candidates, key=cycles)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A unit of work is one point of `outer`, and if `by_panel`, one panel of one block of rows."""
+
+    column: int
+    """The axis of the domain that vectors run along. A panel is a tile's width of it."""
+    lanes: int
+    across: bool = False
+    """Whether totals are taken with vectors along the reduction, whose lanes are then combined."""
+    cycles: float = 0
+    """A guess at the time that the kernel takes at its expected sizes."""
+    tile: Tile = Tile(1, 1)  # noqa: RUF009
+    row: int | None = None
+    outer: tuple[int, ...] = ()
+    by_panel: bool = False
+    block: int = 1
+    panels_first: bool = False
+    """Whether a panel's blocks are consecutive units, so that a thread keeps the same panels."""
+
+
+def domain_of(kernel: Kernel) -> tuple[Range, ...]:
+    return kernel.domain or (Range(0, 1, 1),)
+
+
+def _work(formulas: Iterable[Node], axis: Node, span: Range, lanes: int) -> float:
+    """Instructions for each element, when vectors of `lanes` run along `axis`."""
+    length = max(span.expected, 1)
+    total = 0.0
+    for node in walk(formulas, lambda x: () if isinstance(x.op, Load | Total) else x.operands):
+        if not isinstance(node.op, Load):
+            total += op_cost(node.op)
+        elif stride(node.operands[0], axis, lanes) in (0, 1):
+            total += 1
+        else:
+            total += 1.5 * min(lanes, length)
+    is_fixed = isinstance(span.stop, int)
+    return total * (-(-length // lanes) if is_fixed else length // lanes + length % lanes) / length
+
+
+def _candidates(kernel: Kernel, machine: Machine) -> Iterable[Plan]:
+    domain, totals = domain_of(kernel), kernel.totals
+    terms = [term for total in totals for term in total.operands]
+    results = [x for store in kernel.stores for x in (store.place, store.value)]
+    elements = math.prod(span.expected for span in domain)
+    depth = math.prod(span.expected for span in kernel.reduced)
+    for column in reversed(range(len(domain))):
+        axis, span = AXES[column], domain[column]
+        lanes = 1 if axis in _bounding_axes(kernel) else machine.lanes
+        each = _work(results, axis, span, lanes) + depth * _work(terms, axis, span, lanes)
+        yield Plan(column, lanes, cycles=elements * each / 2)
+        if totals:
+            last = len(kernel.reduced) - 1
+            inner = _work(terms, REDUCED_AXES[last], kernel.reduced[last], machine.lanes)
+            lanes = lanes if _instructions(terms) <= 8 else 1
+            each = _work(results, axis, span, lanes) + depth * inner + 3 * len(totals)
+            yield Plan(column, lanes, across=True, cycles=elements * each / 2)
+
+
+def _bounding_axes(kernel: Kernel) -> set[Node]:
+    """The axes that the reduction's span depends on. A tile cannot extend along them."""
+    ends = [end for span in kernel.reduced for end in (span.start, span.stop)]
+    return {axis for end in ends if isinstance(end, Node) for axis in end.free}
+
+
+def _instructions(formulas: Iterable[Node]) -> int:
+    nodes = walk(formulas, lambda x: () if isinstance(x.op, Load | Total) else x.operands)
+    return sum(isinstance(node.op, Load) or op_cost(node.op) for node in nodes)
+
+
+def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
+    plan = min(_candidates(kernel, machine), key=lambda candidate: candidate.cycles)
+    domain, totals, axis = domain_of(kernel), kernel.totals, AXES[plan.column]
+    others = [number for number in range(len(domain)) if number != plan.column]
+    columns = domain[plan.column]
+    vectors = -(-columns.expected // plan.lanes) if isinstance(columns.stop, int) else 1
+    places = [store.place for store in kernel.stores]
+    writes_panels = any(buffer_of(place).panels for place in places)
+
+    if totals and totals[0].op == Total("dot") and not plan.across and plan.lanes > 1:
+        wide = [term for term in totals[0].operands if axis in term.free]
+        fixed = _bounding_axes(kernel) | {x for term in wide for x in term.free}
+        rows = [number for number in others if AXES[number] not in fixed]
+        if rows and len(wide) == 1:
+            return _product(kernel, replace(plan, row=rows[-1]), vectors, writes_panels, machine)
+
+    formulas = [x for total in totals for x in total.operands] or [s.value for s in kernel.stores]
+    most = 1 if plan.across or plan.lanes == 1 else _CHAINS // len(totals) if totals else 2
+    most = min(most, (320 if totals else 24) // max(_instructions(formulas), 1))
+    plan = replace(plan, tile=Tile(1, max(min(vectors, most), 1)))
+    if len(others) == 1 and any(isinstance(x.op, InPanel) and axis in x.free for x in walk(places)):
+        return replace(plan, row=others[0], by_panel=True, block=256, panels_first=True)
+    return replace(plan, outer=tuple(others), by_panel=not others)
+
+
+def _product(
+    kernel: Kernel, plan: Plan, vectors: int, writes_panels: bool, machine: Machine
+) -> Plan:
+    assert plan.row is not None
+    rows, depth = kernel.domain[plan.row].expected, math.prod(r.expected for r in kernel.reduced)
+    factors = _instructions(kernel.totals[0].operands)
+    tile = register_tile(rows, vectors * plan.lanes, machine)
+    if factors > 8:  # computing a factor outweighs the product, so do it as seldom as possible
+        tile = Tile(max(min(rows, machine.registers - 4), 1), 1)
+
+    # A block of rows stays in cache while the panels pass over it.
+    row_bytes = max(depth, 1) * machine.element_bytes
+    is_small = row_bytes * vectors * plan.lanes <= 2 * _L1_BYTES
+    budget = _L1_BYTES // 4 if is_small and not writes_panels else _L2_BYTES * 3 // 8
+    blocks = max(-(-rows * row_bytes // budget), 1)
+    block = -(-rows // (blocks * tile.rows)) * tile.rows
+
+    outer = tuple(n for n in range(len(kernel.domain)) if n not in (plan.row, plan.column))
+    tiles = math.prod(kernel.domain[n].expected for n in outer) * rows / tile.rows * vectors
+    steps = depth * (_step_cycles(*tile) / tile.vectors + (factors - 2) / 2)
+    cycles = tiles * (steps + tile.rows * _instructions(s.value for s in kernel.stores) / 2)
+    return replace(
+        plan,
+        tile=tile,
+        outer=outer,
+        by_panel=True,
+        block=max(block, tile.rows),
+        panels_first=writes_panels,
+        cycles=cycles,
+    )

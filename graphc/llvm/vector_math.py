@@ -1,0 +1,173 @@
+"""Elementary functions on vectors, from range reduction and short series.
+
+LLVM would call the C library once a lane. docs/guarantees.md gives each function's measured error.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from graphc.llvm.builder import Local, Number, Value
+
+
+class _Format(NamedTuple):
+    integer: str
+    mantissa: int
+    bias: int
+    exp_terms: int
+    log_terms: int
+    erf_terms: int
+    ln2_high: float
+    """ln 2 with enough trailing zeros that its product with an exponent is exact."""
+    ln2_low: float
+
+
+_FORMATS = {
+    "float": _Format("i32", 23, 127, 6, 4, 11, 0.693359375, -2.1219444005469057e-4),
+    "double": _Format("i64", 52, 1023, 12, 10, 19, 0.6931471803691238, 1.9082149292705877e-10),
+}
+_LN2 = math.log(2)
+_HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32)
+"""Parts that add up to pi / 2. The first three have 33 bits, so their multiples are exact."""
+_LARGEST_ANGLE = 1e6
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Lowest power first. Estrin's scheme keeps the chain of dependent operations short."""
+    terms: list[Number] = list(coefficients)
+    while len(terms) > 1:
+        pairs = [x.fma(terms[i + 1], terms[i]) for i in range(0, len(terms) - 1, 2)]
+        terms = [*pairs, *terms[2 * len(pairs) :]]
+        x = x * x if len(terms) > 1 else x
+    return x.fn.constant(terms[0], x.kind)
+
+
+def _nearest(x: Value, scale: float) -> tuple[Value, Value]:
+    """The whole number nearest to `x * scale`: as a float, and in the low bits of an integer."""
+    form = _FORMATS[x.kind]
+    shift = 1.5 * 2.0**form.mantissa
+    shifted = x.fma(scale, shift)
+    return shifted - shift, shifted.bitcast(form.integer)
+
+
+def _power_of_two(exponent: Value, kind: str) -> Value:
+    form = _FORMATS[kind]
+    return ((exponent + form.bias) << form.mantissa).bitcast(kind)
+
+
+def _split_exp(x: Value) -> tuple[Value, Value]:
+    """`n` (in the low bits) and `p` such that exp(x) = 2^n (1 + p)."""
+    form = _FORMATS[x.kind]
+    n, bits = _nearest(x, 1 / _LN2)
+    r = n.fma(-form.ln2_low, n.fma(-form.ln2_high, x))
+    series = _polynomial(r, [1 / math.factorial(k + 2) for k in range(form.exp_terms)])
+    return bits, (r * r).fma(series, r)
+
+
+def _exp_of_negative(x: Value) -> Value:
+    n, p = _split_exp(x.at_least(-_FORMATS[x.kind].bias * _LN2))
+    scale = _power_of_two(n, x.kind)
+    return p.fma(scale, scale)
+
+
+def exp(x: Value) -> Value:
+    limit = (_FORMATS[x.kind].bias + _FORMATS[x.kind].mantissa + 4) * _LN2
+    n, p = _split_exp(x.at_least(-limit).at_most(limit))
+    half = n >> 1  # two factors, as 2^n alone may overflow when the result does not
+    scale = _power_of_two(half, x.kind)
+    return p.fma(scale, scale) * _power_of_two(n - half, x.kind)
+
+
+def sigmoid(x: Value) -> Value:
+    small = _exp_of_negative(-abs(x))
+    return (x < 0).select(small, 1) / (1 + small)
+
+
+def tanh(x: Value) -> Value:
+    n, p = _split_exp(2 * abs(x).at_most(20))
+    scale = _power_of_two(n, x.kind)
+    expm1 = p.fma(scale, scale - 1)
+    return (expm1 / (expm1 + 2)).intrinsic("copysign", x)
+
+
+def log(x: Value) -> Value:
+    form = _FORMATS[x.kind]
+    tiny = x < 2.0 ** (1 - form.bias)
+    bits = tiny.select(x * 2.0**form.mantissa, x).bitcast(form.integer)
+    # x = 2^n (1 + f) with 1 + f between sqrt(1/2) and sqrt(2).
+    root_half = x.fn.constant(math.sqrt(0.5), x.kind).bitcast(form.integer)
+    exponent = (bits - root_half) >> form.mantissa
+    f = (bits - (exponent << form.mantissa)).bitcast(x.kind) - 1
+    n = exponent.to("i32").to(x.kind)
+    n = tiny.select(n - form.mantissa, n)
+    # log(1 + f) = 2 atanh(s), arranged so that the rounding of s hardly shows.
+    s, half_square = f / (2 + f), 0.5 * f * f
+    rest = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(form.log_terms)])
+    correction = s.fma(half_square + rest, n * form.ln2_low) - half_square
+    result = n.fma(form.ln2_high, f + correction)
+    special = (x < 0).select(math.nan, x.eq(0).select(-math.inf, x))
+    return ((x > 0) & (x < math.inf)).select(result, special)
+
+
+def log1p(x: Value) -> Value:
+    u = 1 + x
+    rounding = ((u > 0) & (u < math.inf)).select((x - (u - 1)) / u, 0)
+    return log(u) + rounding
+
+
+def _sine(x: Value, quarter_turns: int, library_name: str) -> Value:
+    wide = x.to("double")
+    n, bits = _nearest(wide, 2 / math.pi)
+    for part in _HALF_PI:
+        wide = n.fma(-part, wide)
+    r, quadrant = wide.to(x.kind), bits.to("i32") + quarter_turns
+    powers = range(2, 11 if x.kind == "float" else 19, 2)
+    square = r * r
+    odd = _polynomial(square, [(-1) ** (k // 2) / math.factorial(k + 1) for k in powers])
+    even = _polynomial(square, [(-1) ** (k // 2) / math.factorial(k) for k in powers])
+    value = (quadrant & 1).eq(0).select((r * square).fma(odd, r), square.fma(even, 1))
+    result = Local((quadrant & 2).eq(0).select(value, -value))
+    huge = abs(x) > _LARGEST_ANGLE
+    with x.fn.when(huge.any()):  # reducing these takes a thousand digits of pi
+        result.set(huge.select(x.intrinsic(library_name), result.get()))
+    return result.get()
+
+
+def sin(x: Value) -> Value:
+    return _sine(x, 0, "sin")
+
+
+def cos(x: Value) -> Value:
+    return _sine(x, 1, "cos")
+
+
+@cache
+def _erfc_series(terms: int) -> list[float]:
+    """erfc(x) exp(x^2) for x from 1 to 6, in powers of t = 9.6 / (x + 2) - 2.2."""
+
+    def scaled_erfc(t: float) -> float:
+        x = 9.6 / (t + 2.2) - 2
+        return math.erfc(x) * math.exp(x * x)
+
+    chebyshev = np.polynomial.chebyshev
+    fitted = chebyshev.chebinterpolate(np.vectorize(scaled_erfc), terms - 1)
+    return [float(coefficient) for coefficient in chebyshev.cheb2poly(fitted)]
+
+
+def erf(x: Value) -> Value:
+    terms = _FORMATS[x.kind].erf_terms
+    size = abs(x).at_most(6)
+    square = size * size
+    taylor = [
+        (-1) ** k * 2 / math.sqrt(math.pi) / math.factorial(k) / (2 * k + 1) for k in range(terms)
+    ]
+    near = size * _polynomial(square, taylor)
+    far = 1 - _exp_of_negative(-square) * _polynomial(
+        9.6 / (size + 2) - 2.2, _erfc_series(terms - 3)
+    )
+    return (size < 1).select(near, far).intrinsic("copysign", x)

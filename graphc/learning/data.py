@@ -100,7 +100,8 @@ class Dataset:
             rows, offsets = _ragged_rows(field, examples)
             self._agree(field, offsets)
         self.fields.append(field)
-        self.columns[field.column] = _shaped(field, rows, examples)
+        # A new view each time: a backend may keep a copy for as long as this array lives.
+        self.columns[field.column] = _shaped(field, rows, examples).view()
         if field.dtype.kind != "f" and not np.can_cast(rows.dtype, field.dtype):
             self._check_exact(field)
 

@@ -15,10 +15,10 @@ from graphc.learning.compiled import Compiled, Pace
 from graphc.learning.data import Dataset, Field
 from graphc.learning.history import Results, split
 from graphc.learning.options import Backend
-from graphc.learning.programs import LOSS, TRIAL_LOSSES, Forward
+from graphc.learning.programs import LOSS, TRIAL_LOSSES, Forward, gradient_name
 from graphc.learning.progress import Progress
 from graphc.learning.query import Query
-from graphc.learning.schedule import Schedule
+from graphc.learning.schedule import Schedule, Steps
 from graphc.model import Model, Variable
 from graphc.ragged import Ragged
 
@@ -127,24 +127,35 @@ def gradients(
     """Of all the examples as one minibatch, with the noise that the next epoch would draw."""
     if not data.count:
         raise InputError("there are no examples to take gradients on.")
+    step = Schedule(data, data.count, cache.model.seed, cache.model.epochs).steps(0, 1)
+    return loss_and_gradients(cache.model, differentiate(cache, query, step, backend, reduction))
+
+
+def differentiate(
+    cache: Cache, query: Query, step: Steps, backend: Backend, reduction: str
+) -> dict[str, Array]:
+    """The outputs of one step of learning without its update."""
 
     def compile_gradients() -> Compiled:
         forward = Forward(query, query.minibatch_size, differentiable=True)
         return Compiled(forward.differentiating(reduction), backend)
 
-    model, compiled = cache.model, cache.get((query, reduction, backend), compile_gradients)
-    steps = Schedule(data, data.count, model.seed, model.epochs).steps(0, 1)
-    runner, block = compiled.acquire(), compiled.block(steps, {})
+    compiled = cache.get((query, reduction, backend), compile_gradients)
+    runner, block = compiled.acquire(), compiled.block(step, {})
     outputs = compiled.allocate(block, {})
-    runner.load(model.variables)
+    runner.load(cache.model.variables)
     runner.session.run(block, outputs)
-    compiled.raise_fault(steps, 0, outputs)
+    compiled.raise_fault(step, 0, outputs)
     compiled.release(runner)
-    found = {
-        name: outputs[key][0, ...]
-        if (key := f"gradient:{name}") in outputs
-        else np.zeros_like(x.array)
-        for name, x in model.variables.items()
-        if x.trainable
-    }
+    return outputs
+
+
+def loss_and_gradients(
+    model: Model, outputs: Mapping[str, Array]
+) -> tuple[float, dict[str, Array]]:
+    found = {}
+    for name, variable in model.variables.items():
+        if variable.trainable:
+            gradient = outputs.get(gradient_name(name))
+            found[name] = np.zeros_like(variable.array) if gradient is None else gradient[0, ...]
     return float(outputs[LOSS][0]), found

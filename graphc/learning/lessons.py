@@ -54,9 +54,9 @@ class Lesson:
         retained: Sequence[str] = ()
         synced: Sequence[str] = ()
         if options.retain["outputs"]:
-            retained = _available(cache, (*wanted, *outputs), given)
+            retained = available(cache, (*wanted, *outputs), given)
         if options.sync.get("values"):
-            synced = _available(cache, (*given, *cache.model.nodes), given)
+            synced = available(cache, (*given, *cache.model.nodes), given)
         self.query = query_for(
             cache,
             dict.fromkeys([*retained, *synced]),
@@ -143,7 +143,7 @@ def _filled(data: Dataset, where: str) -> Dataset:
     return data
 
 
-def _available(cache: Cache, names: tuple[str, ...], given: Collection[str]) -> list[str]:
+def available(cache: Cache, names: tuple[str, ...], given: Collection[str]) -> list[str]:
     """Those of `names` that can be computed from the given inputs and brought to the host."""
 
     def is_available(model: Model, name: str) -> bool:

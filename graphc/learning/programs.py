@@ -23,6 +23,10 @@ MAX_GRAD_NORM = "max_grad_norm"
 _LARGE_MINIBATCH = 1 << 14
 
 
+def gradient_name(parameter: str) -> str:
+    return f"gradient:{parameter}"
+
+
 def moment_name(parameter: str, moment: str) -> str:
     return f"<{moment} of {parameter}>"
 
@@ -74,7 +78,9 @@ class Forward:
 
     def differentiating(self, reduction: str) -> Plan:
         loss = self._loss(reduction)
-        outputs = {f"gradient:{n}": Output(Gradient()(loss, x)) for n, x in self.parameters.items()}
+        outputs = {
+            gradient_name(n): Output(Gradient()(loss, x)) for n, x in self.parameters.items()
+        }
         outputs |= self._outputs | {LOSS: Output(loss)}
         return Plan(Program(outputs, {}, self._faulted, self._examples), self._checks)
 

@@ -43,7 +43,7 @@ class Query:
         states = (
             next_states(model, asked, training=training, repeated=repeated) if update_state else {}
         )
-        for name, node in (results | targets).items():
+        for name, node in [*results.items(), *targets.items()]:
             if not has_rows(node):
                 raise ShapeError(
                     f"{name!r} has a ragged axis that is not its first, so it cannot be a result "
@@ -54,7 +54,7 @@ class Query:
         # A length such as that of `x[1:]` becomes an axis of its own, measured on the host.
         derived = {
             node.shape[0]: f"<{name}>"
-            for name, node in (results | targets).items()
+            for name, node in [*results.items(), *targets.items()]
             if node.shape and isinstance(node.shape[0], Node)
             if not isinstance(node.shape[0].op, Placeholder)
         }
@@ -89,14 +89,18 @@ class Query:
         if not (inputs or targets or count):
             raise InputError("pass at least one input, to say how many examples there are.")
         data = Dataset(((self.inputs[name], x) for name, x in inputs.items()), count)
-        for axis, length in self._derived.items():
-            given_lengths = {x: data.lengths(a) for a, x in placeholders([length], "size").items()}
-            data.add_axis(axis, Interpreter([length])(given_lengths)[0])
+        self.measure_axes(data)
         for field in self.targets:
             data.add(field, targets[field.name])
         for screen in self._screens:
             screen.apply(data)
         return data
+
+    def measure_axes(self, data: Dataset) -> None:
+        """Add the lengths that follow from those of the inputs."""
+        for axis, length in self._derived.items():
+            given = {x: data.lengths(name) for name, x in placeholders([length], "size").items()}
+            data.add_axis(axis, Interpreter([length])(given)[0])
 
 
 def query_for(

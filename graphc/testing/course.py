@@ -1,0 +1,112 @@
+"""A call of `learn`, taken apart so that each of its steps can be examined alone."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from graphc.composition import Composition
+from graphc.ir.node import Array
+from graphc.learning import evaluation
+from graphc.learning.data import Examples
+from graphc.learning.history import Event
+from graphc.learning.lessons import available
+from graphc.learning.objective import trace_objective
+from graphc.learning.optimizers import checked_optimizer, optimizer_state, restore_optimizer
+from graphc.learning.options import ExecutionMode, backend, checked_callbacks
+from graphc.learning.query import query_for, read_inputs, read_targets
+from graphc.learning.recording import block_examples
+from graphc.learning.schedule import Schedule, Steps
+from graphc.ragged import Ragged
+
+STEP = "optimization_step"
+
+
+class Probe(NamedTuple):
+    """What one step computes before its update."""
+
+    loss: float
+    gradients: Mapping[str, Array]
+    nodes: Callable[[], Mapping[str, Array]]
+    """The rows of each node. They are computed only to explain a difference."""
+
+
+class Course:
+    """Learning on a copy of `net` and of its optimizer."""
+
+    def __init__(
+        self, net: Composition, inputs: Any, targets: Any, options: Mapping[str, Any]
+    ) -> None:
+        self.net = copy.deepcopy(net)
+        self._inputs, self._targets = inputs, targets
+        self.options = dict(options)
+        if (optimizer := self.options.pop("optimizer", None)) is not None:
+            state = optimizer_state(checked_optimizer(optimizer), net._model)
+            self.net.optimizer = restore_optimizer(*state, self.net._model)
+        self._device = self.options.pop("device", None)
+        self._first_epoch = net._model.epochs
+        pairs = inputs if targets is None else [(inputs, targets)]
+        model, cache = self.net._model, self.net._cache
+        read = [(read_inputs(model, x), read_targets(model, y, net.outputs)) for x, y in pairs]
+        self._objective = trace_objective(cache, self.options.get("loss", "mse"), read[0][1])
+        self.query = query_for(cache, (), self._objective, training=True)
+        self._given = list(read[0][0])
+        self._read = read
+
+    def learn(
+        self, mode: ExecutionMode, after_step: Callable[[Event], None] | None = None
+    ) -> Array:
+        """Every step's loss."""
+        callbacks = checked_callbacks(self.options.get("callbacks"))
+        sync = dict(self.options.get("sync") or {})
+        if after_step is not None:
+            both = [fn for fn in (callbacks.get(STEP), after_step) if fn is not None]
+            callbacks[STEP] = lambda event: [fn(event) for fn in both]
+            sync["parameters"] = STEP
+        retain = {**(self.options.get("retain") or {}), "losses": STEP}
+        options = {"progress": False, **self.options, **self._where(mode)}
+        options |= {"callbacks": callbacks, "sync": sync, "retain": retain}
+        return self.net.learn(self._inputs, self._targets, **options).losses
+
+    def steps(self) -> Iterator[Steps]:
+        """The steps that `learn` takes, one at a time, unless it stops early."""
+        options, query = self.options, self.query
+        datasets = [query.dataset(*pair) for pair in self._read]
+        for epoch in range(options.get("epochs", 1)):
+            first = 0
+            for data in datasets:
+                schedule = Schedule(
+                    data,
+                    data.count if self._targets is None else options.get("minibatch_size", 1),
+                    self.net.seed,
+                    self._first_epoch + epoch,
+                    repeats=options.get("optimizations_per_minibatch", 1),
+                    shuffle=options.get("shuffle", False),
+                    first_example=first,
+                )
+                yield from (schedule.steps(i, i + 1) for i in range(schedule.length))
+                first += data.count
+
+    def probe(self, mode: ExecutionMode, step: Steps) -> Probe:
+        """From the weights that the copy has now."""
+        cache, where = self.net._cache, backend(**self._where(mode))
+        reduction = self.options.get("reduction", "mean")
+
+        def nodes() -> dict[str, Array]:
+            names = available(cache, tuple(self.net.nodes), self._given)
+            query = query_for(cache, names, self._objective, training=True)
+            query.measure_axes(step.schedule.data)
+            outputs = evaluation.differentiate(cache, query, step, where, reduction)
+            return {x.name: rows(block_examples(x, step, outputs)) for x in query.results}
+
+        outputs = evaluation.differentiate(cache, self.query, step, where, reduction)
+        return Probe(*evaluation.loss_and_gradients(cache.model, outputs), nodes)
+
+    def _where(self, mode: ExecutionMode) -> dict[str, Any]:
+        is_torch = mode in (ExecutionMode.TORCH, ExecutionMode.TORCH_EAGER)
+        return {"execution_mode": mode, "device": self._device if is_torch else None}
+
+
+def rows(examples: Examples) -> Array:
+    return examples.values if isinstance(examples, Ragged) else examples

@@ -1,0 +1,210 @@
+"""A user's `torch.nn.Module`, trained by `torch.optim` on `torch.nn.functional`'s losses."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from graphc.composition import Composition
+from graphc.errors import InputError
+from graphc.ir.leaves import EXAMPLES
+from graphc.ir.node import Array
+from graphc.learning.data import Examples, Field
+from graphc.learning.optimizers import optimizer_state
+from graphc.learning.schedule import Steps
+from graphc.ragged import Ragged
+from graphc.testing.course import Course, Probe
+
+Batch = Tensor | list[Tensor]
+
+
+def _cross_entropy(output: Tensor, target: Tensor) -> Tensor:
+    targets = target.reshape(-1, output.shape[-1]) if target.is_floating_point() else target.ravel()
+    return functional.cross_entropy(output.reshape(-1, output.shape[-1]), targets, reduction="none")
+
+
+def _nll(output: Tensor, target: Tensor) -> Tensor:
+    if target.is_floating_point():
+        return -(target * output).sum(-1)
+    return functional.nll_loss(
+        output.reshape(-1, output.shape[-1]), target.ravel(), reduction="none"
+    )
+
+
+_TERMS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mse": partial(functional.mse_loss, reduction="none"),
+    "sse": partial(functional.mse_loss, reduction="none"),
+    "l1": partial(functional.l1_loss, reduction="none"),
+    "binary_cross_entropy": partial(functional.binary_cross_entropy, reduction="none"),
+    "poisson_nll": partial(functional.poisson_nll_loss, reduction="none"),
+    "cross_entropy": _cross_entropy,
+    "nll": _nll,
+    "kl_div": lambda output, target: functional.kl_div(output, target, reduction="none").sum(-1),
+}
+"""What each loss averages over an example, or for `sse` sums."""
+
+
+def _total(name: str, outputs: Tensor, targets: Tensor) -> Tensor:
+    """The sum of the losses of examples that have one shape."""
+    terms = _TERMS[name](outputs, targets)
+    return terms.sum() if name == "sse" else terms.sum() / max(1, terms.numel() // len(outputs))
+
+
+class Reference:
+    """A copy of the module that starts from the course's weights and optimizer."""
+
+    def __init__(self, module: torch.nn.Module, course: Course) -> None:
+        self._course, self._options = course, course.options
+        model = course.net._model
+        self._module = copy.deepcopy(module).to("cpu", getattr(torch, model.dtype)).train()
+        self._parameters = dict(self._module.named_parameters())
+        trainable = {name for name, variable in model.variables.items() if variable.trainable}
+        missing = trainable - self._parameters.keys()
+        extra = self._parameters.keys() - model.variables.keys()
+        if missing or extra:
+            raise InputError(
+                "the reference must have the composition's parameter names, but it lacks "
+                f"{sorted(missing)} and adds {sorted(extra)}."
+            )
+        for name, parameter in self._parameters.items():
+            parameter.requires_grad_(name in trainable)
+        self._trained = {name: x for name, x in self._parameters.items() if name in trainable}
+        self._custom_losses: dict[str, Any] = {}
+        self._load_weights()
+
+    def state_dict(self) -> dict[str, Array]:
+        return {name: tensor.detach().numpy() for name, tensor in self._tensors().items()}
+
+    def learn(self, steps: int) -> Array:
+        """The loss of each of the course's first `steps` steps."""
+        optimizer, losses = self._optimizer() if self._trained else None, []
+        for step in itertools.islice(self._course.steps(), steps):
+            losses.append(self._backward(step)[0])
+            if (limit := self._options.get("max_grad_norm")) is not None:
+                torch.nn.utils.clip_grad_norm_(self._trained.values(), limit)
+            if optimizer is not None:
+                optimizer.step()
+        return np.array(losses)
+
+    def probe(self, step: Steps) -> Probe:
+        """From the weights that the course has now."""
+        self._load_weights()
+        loss, outputs = self._backward(step)
+        gradients = {
+            name: (torch.zeros_like(x) if x.grad is None else x.grad).numpy()
+            for name, x in self._trained.items()
+        }
+        nodes = {n: torch.cat(x) if isinstance(x, list) else x for n, x in outputs.items()}
+        return Probe(loss, gradients, lambda: {n: x.detach().numpy() for n, x in nodes.items()})
+
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = self._parameters | dict(self._module.named_buffers())
+        return {name: x for name, x in tensors.items() if name in self._course.net._model.variables}
+
+    def _load_weights(self) -> None:
+        for name, tensor in self._tensors().items():
+            array = self._course.net._model.variables[name].array
+            if array.shape != tensor.shape:
+                raise InputError(
+                    f"{name!r} has shape {tuple(tensor.shape)} in the reference, not {array.shape}."
+                )
+            tensor.data = torch.tensor(array, dtype=tensor.dtype)
+
+    def _optimizer(self) -> torch.optim.Optimizer:
+        ours = self._course.net.optimizer
+        description, moments = optimizer_state(ours, self._course.net._model)
+        arguments = {name: x for name, x in description["arguments"].items() if name != "rates"}
+        groups = [
+            {"params": [parameter], "lr": ours._rate(ours._rate_key(name))}
+            for name, parameter in self._trained.items()
+        ]
+        theirs: torch.optim.Optimizer
+        theirs = getattr(torch.optim, description["kind"])(groups, **arguments)
+        for key, array in moments.items():
+            moment, name = key.split(":", 1)
+            if steps := description["steps"][name]:
+                state = {moment: torch.tensor(array), "step": torch.tensor(float(steps))}
+                theirs.state[self._trained[name]].update(state)
+        return theirs
+
+    @torch.enable_grad()  # type: ignore[no-untyped-call, untyped-decorator]
+    def _backward(self, step: Steps) -> tuple[float, dict[str, Batch]]:
+        data, query = step.schedule.data, self._course.query
+        inputs = [field for field in query.inputs.values() if field in data.fields]
+        returned = self._module(*(_batch(data.pick(field, step.examples)) for field in inputs))
+        if not isinstance(returned, Mapping):
+            returned = {query.targets[0].name: returned}
+        outputs = {name: _unbound(value) for name, value in returned.items()}
+        total = torch.zeros((), dtype=getattr(torch, query.model.dtype))
+        for field in query.targets:
+            if field.name not in outputs:
+                raise InputError(f"the reference must return a dict that has {field.name!r}.")
+            targets = _batch(data.pick(field, step.examples))
+            if isinstance(targets, list) and self._is_ragged(field.name):
+                outputs[field.name] = _sequences(outputs[field.name], [len(x) for x in targets])
+            total = total + self._loss(field, outputs[field.name], targets)
+        if self._options.get("reduction", "mean") == "mean":
+            total = total / len(step.indices)
+        self._module.zero_grad()
+        if total.requires_grad:
+            total.backward()  # type: ignore[no-untyped-call]
+        return total.item(), outputs
+
+    def _is_ragged(self, node: str) -> bool:
+        return not all(isinstance(dim, int) for dim in self._course.net._model.nodes[node].shape)
+
+    def _loss(self, field: Field, outputs: Batch, targets: Batch) -> Tensor:
+        loss = self._options.get("loss", "mse")
+        loss = loss[field.name] if isinstance(loss, Mapping) else loss
+        if callable(loss):
+            total: Tensor = self._custom_loss(field, loss)(outputs, targets)["loss"].sum()
+            return total
+        if isinstance(outputs, Tensor) and isinstance(targets, Tensor):
+            shape = self._course.net._model.nodes[field.name].shape
+            return _total(loss.lower(), _shaped(outputs, len(targets), shape), targets)
+        pairs = zip(outputs, targets, strict=True)
+        return torch.stack([_total(loss.lower(), x[None], y[None]) for x, y in pairs]).sum()
+
+    def _custom_loss(self, field: Field, fn: Callable[..., Any]) -> Any:
+        """A loss that is written with graphc's ops, as a module of its own."""
+        if field.name not in self._custom_losses:
+            model, net = self._course.net._model, Composition(dtype=self._course.net.dtype)
+            shape = [x if isinstance(x, int) else "rows" for x in model.nodes[field.name].shape]
+            rows = () if field.axis == EXAMPLES else ("rows" if "rows" in shape else "own rows",)
+            output = net.input("output", tuple(shape))
+            net.node("loss", fn(output, net.input("target", (*rows, *field.shape), field.dtype)))
+            self._custom_losses[field.name] = net.to_torch()
+        return self._custom_losses[field.name]
+
+
+def _batch(examples: Examples) -> Batch:
+    if isinstance(examples, Ragged):
+        return [torch.from_numpy(example) for example in examples]
+    return torch.from_numpy(np.ascontiguousarray(examples))
+
+
+def _unbound(value: Any) -> Batch:
+    return value if isinstance(value, Tensor) and not value.is_nested else list(value)
+
+
+def _sequences(outputs: Batch, lengths: list[int]) -> list[Tensor]:
+    """A ragged result, which the module may give as a list or as flat rows."""
+    if isinstance(outputs, list):
+        return outputs
+    if len(outputs) != sum(lengths):
+        raise InputError("the reference must return a ragged node as a list of tensors.")
+    return list(torch.split(outputs, lengths))
+
+
+def _shaped(outputs: Tensor, count: int, shape: tuple[Any, ...]) -> Tensor:
+    if outputs.shape == (count, *shape) or (outputs.shape, shape) == ((count,), (1,)):
+        return outputs.reshape(count, *shape)
+    raise InputError(f"the reference returned {tuple(outputs.shape)}, not {(count, *shape)}.")

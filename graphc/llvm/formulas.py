@@ -164,7 +164,7 @@ def stride(offset: Node, axis: Node, lanes: int) -> int | None:
     if not any(is_a(offset, name) for name in ("add", "sub", "mul")):
         return None
     a, b = (stride(operand, axis, lanes) for operand in offset.operands)
-    if is_a(offset, "mul"):
+    if is_a(offset, "mul") and (a, b) != (0, 0):
         factor = known(offset.operands[1])
         return None if a is None or factor is None else a * factor
     return None if a is None or b is None else a + b if is_a(offset, "add") else a - b

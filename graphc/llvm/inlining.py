@@ -72,18 +72,26 @@ def stored_nodes(roots: Sequence[Node], sizes: Sizes) -> set[Node]:
         if own is None or any(_needs_memory(user, node) for user in users[node]):
             stored.add(node)
             continue
-        total = own + sum(cost[operand] for operand in set(node.operands))
+        total = own + sum(cost[operand] for operand in set(_inputs(node)))
         height = 1 + max((depth[operand] for operand in node.operands), default=0)
         cheap = _CHEAP_BEYOND_CACHE if sizes.elements(node.shape) >= _BEYOND_CACHE else _CHEAP
         is_shared = len(users[node]) + (node in results) > 1
         is_reread = any(_rereads(user, node, sizes) for user in users[node])
         # A cheap scalar is computed once a kernel wherever it is used.
-        limit = 0 if is_reread and node.shape else cheap if is_shared or is_reread else total
+        is_scalar = all(dim == 1 for dim in node.shape)
+        limit = 0 if is_reread and not is_scalar else cheap if is_shared or is_reread else total
         if total > limit or height > _DEEPEST:
             stored.add(node)
         else:
             cost[node], depth[node] = total, height
     return stored
+
+
+def _inputs(node: Node) -> Sequence[Node]:
+    """The operands that an element is computed from, which excludes sizes."""
+    if isinstance(node.op, Iota | Window):
+        return ()
+    return node.operands[:1] if isinstance(node.op, Broadcast | Reshape) else node.operands
 
 
 def _own_cost(node: Node, sizes: Sizes) -> int | None:

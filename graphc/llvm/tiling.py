@@ -59,7 +59,7 @@ def register_tile(rows: int, columns: int, machine: Machine) -> Tile:
         Tile(r, v)
         for v in range(1, min(vectors, _CHAINS) + 1)
         for r in range(1, min(rows, _CHAINS) + 1)
-        if r * v + min(r, v) + 1 <= machine.registers and (r == 1 or v <= 4)
+        if r == 1 or (r * v + v + 1 <= machine.registers and v <= 4)
     ]
     return min(candidates, key=cycles)
 

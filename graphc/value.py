@@ -198,6 +198,8 @@ def asarray(x: ValueLike) -> Value:
         return Value(x._size, None)
     if isinstance(x, list | tuple) and _holds_values(x):
         return graphc.ops.stack(x)
+    if isinstance(x, int) and not -(2**63) <= x < 2**63:
+        x = float(x)
     try:
         array = as_array(x, "an operand")
     except InputError as error:

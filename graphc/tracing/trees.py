@@ -36,7 +36,8 @@ def leaves_like(template: Any, tree: Any, what: str) -> list[Any]:
             fits = isinstance(part, tuple | list) and len(part) == len(model)
             stack += zip(model[::-1], part[::-1], strict=True) if fits else []
         else:
-            fits = (model is None) == (part is None) and not _is_branch(part)
+            is_array = not _is_branch(part) or (isinstance(model, list) and isinstance(part, list))
+            fits = (model is None) == (part is None) and is_array
             found += [] if part is None else [part]
         if not fits:
             raise shape_error(

@@ -23,3 +23,7 @@ class BackendError(GraphcError):
 
 class DivergenceError(GraphcError):
     """Learning reached a loss or a weight that is not finite."""
+
+
+class MissingExtraError(BackendError, ImportError):
+    """An optional dependency is not installed."""

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphc.errors import BackendError
+from graphc.errors import MissingExtraError
 from graphc.ir.node import Array
 from graphc.learning.data import Examples
 from graphc.ragged import Ragged, offsets_of
@@ -128,7 +128,9 @@ class History:
         try:
             from matplotlib import pyplot
         except ImportError as error:
-            raise BackendError("`plot` needs matplotlib: pip install 'graphc[plot]'.") from error
+            raise MissingExtraError(
+                "`plot` needs matplotlib: pip install 'graphc[plot]'."
+            ) from error
         if ax is None:
             _, ax = pyplot.subplots(figsize=(6.4, 4), layout="constrained")
         epochs, detail = len(self.epoch_losses), len(self.losses)

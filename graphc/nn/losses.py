@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from graphc import ops
 from graphc.ir.example import Checked
 from graphc.ir.leaves import as_node
@@ -21,6 +23,7 @@ __all__ = [
 ]
 
 LABEL_CHECK = Checked("a class label", wrap=False)
+_LEAST_VARIANCE = float(np.float32(1e-12))  # PyTorch rounds it so in every precision
 
 
 def mse(output: Value, target: Value) -> Value:
@@ -42,7 +45,7 @@ def binary_cross_entropy(output: Value, target: Value) -> Value:
     """Of probabilities, averaged over elements. It and its slope stay finite at 0 and 1."""
     p = ops.stop_gradient(output)
     log_p, log_q = ops.maximum(ops.log(p), -100), ops.maximum(ops.log1p(-p), -100)
-    slope = ops.stop_gradient((p - target) / ops.maximum(p * (1 - p), 1e-12))
+    slope = ops.stop_gradient((p - target) / ops.maximum(p * (1 - p), _LEAST_VARIANCE))
     return ops.mean((target - 1) * log_q - target * log_p + slope * (output - p))
 
 

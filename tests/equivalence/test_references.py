@@ -1,0 +1,21 @@
+import pytest
+
+from tests.equivalence.families import COUNT, FAMILIES, check
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 32, COUNT])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float64(mode, family, size):
+    report = check(family("float64"), modes=[mode], minibatch_size=size, epochs=2)
+    assert f"{2 * -(-COUNT // size)} steps" in report
+
+
+@pytest.mark.parametrize("size", [1, 32])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float32(mode, family, size):
+    assert "gradients" in check(family("float32"), modes=[mode], minibatch_size=size)
+
+
+@pytest.mark.parametrize(("family", "size"), list(zip(FAMILIES, [1, 7, COUNT], strict=True)))
+def test_compiled_torch(family, size):
+    assert "torch" in check(family("float64"), modes=["torch"], minibatch_size=size, epochs=2)

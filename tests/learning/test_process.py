@@ -1,0 +1,129 @@
+"""Ctrl-C, threads, and training that goes on in another process."""
+
+import _thread
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import graphc as gx
+from tests.learning.models import close, data, identical, mlp, same_weights
+
+X, Y = data(7)
+
+
+def test_ctrl_c_leaves_the_weights_and_moments_of_a_finished_step(mode):
+    """The gradient is always 1, so each of Adam's steps lowers the weight by exactly 1."""
+    net = gx.Composition(dtype="float64")
+    net.node("y", net.parameter("w", 0.0) + net.input("x", ()))
+    net.update(net.state("steps", 0.0), lambda steps: steps + 1)
+    optimizer = gx.Adam(1.0, betas=(0, 0), eps=0)
+    options = {"loss": "l1", "optimizer": optimizer, "execution_mode": mode}
+    net.learn([0], [-1e15], **options)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    timer = threading.Timer(0.5, _thread.interrupt_main)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            net.learn([0], [-1e15], epochs=10**12, retain={"losses": None}, **options)
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, handler)
+
+    steps = net.state_dict()["steps"]
+    assert net.state_dict()["w"] == -steps
+    assert [slot.steps for slot in optimizer._slots.values()] == [steps]
+    net.learn([0], [-1e15], **options)
+    assert net.run([0], update_state=False, execution_mode=mode)["y"] == -steps - 1
+
+
+def test_threads_may_run_one_model(mode):
+    net = mlp()
+    expected = net.run(X, execution_mode="numpy")["y"]
+
+    def work(i):
+        close(net.run(X[i:], execution_mode=mode)["y"], expected[i:])
+        for _ in range(30):
+            close(net.run_one(X[i], execution_mode=mode)["y"], expected[i])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(7)))
+
+
+def test_threads_lose_no_update_of_state(mode):
+    net = gx.Composition()
+    count = net.state("count", 0.0)
+    net.node("y", count + net.input("x", ()))
+    net.update(count, lambda count: count + 1)
+    with ThreadPoolExecutor(4) as pool:
+        runs = pool.map(lambda _: net.run(np.zeros(20), execution_mode=mode)["y"], range(8))
+    assert sorted(np.concatenate(list(runs))) == list(range(160))
+
+
+def test_threads_may_train_different_models(mode):
+    def trained(seed):
+        net = mlp(seed=seed)
+        net.learn(X, Y, optimizer=gx.Adam(0.1), epochs=3, shuffle=True, execution_mode=mode)
+        return net.state_dict()
+
+    with ThreadPoolExecutor(3) as pool:
+        for seed, weights in enumerate(pool.map(trained, range(3))):
+            identical(weights, trained(seed))
+
+
+def test_a_second_learn_on_the_same_weights_is_refused(mode):
+    net, twin, errors = mlp(), mlp(), []
+    part = net.select(outputs="hidden")
+
+    def intrude(event):
+        with ThreadPoolExecutor(1) as pool:
+            attempt = pool.submit(part.learn, X, np.ones((7, 4)), execution_mode="numpy")
+        errors.append(attempt.exception())
+
+    net.learn(X, Y, epochs=2, callbacks={"epoch": intrude}, execution_mode=mode)
+    assert ["already changing 'fc1.weight'" in str(error) for error in errors] == [True, True]
+    twin.learn(X, Y, epochs=2, execution_mode=mode)
+    identical(net.state_dict(), twin.state_dict())
+    part.learn(X, np.ones((7, 4)), execution_mode="numpy")
+
+
+def remembering():
+    net = gx.Composition(dtype="float64", seed=3)
+    x = net.input("x", 3)
+    key = net.add("drop", gx.nn.Dropout(0.25))(net.add("encode", gx.nn.Linear(3, 4))(x))
+    memory = net.add("memory", gx.nn.EpisodicMemory(5, {"key": 4, "value": 3}, {"key": 1.0}))
+    recalled = memory(key=key, value=x)["value"]
+    net.node("y", net.add("decode", gx.nn.Linear(7, 2))(gx.concat([key, recalled])))
+    return net
+
+
+CONTINUE = """
+import sys, numpy as np, graphc as gx
+folder, mode = sys.argv[1:]
+net, data = gx.load(f"{folder}/net"), np.load(f"{folder}/data.npz")
+net.learn(data["x"], data["y"], epochs=2, minibatch_size=2, shuffle=True, execution_mode=mode)
+net.save(f"{folder}/net")
+"""
+
+
+def test_training_goes_on_in_a_new_process_and_another_mode(mode, tmp_path):
+    first_mode = "torch-eager" if mode == "numpy" else "numpy"
+    net, path = remembering(), tmp_path / "net"
+    net.learn(
+        X,
+        Y,
+        optimizer=gx.Adam(0.05),
+        epochs=4,
+        minibatch_size=2,
+        shuffle=True,
+        callbacks={"epoch": lambda event: event.epoch == 1 and net.save(path)},
+        execution_mode=first_mode,
+    )
+    np.savez(tmp_path / "data.npz", x=X, y=Y)
+    subprocess.run([sys.executable, "-c", CONTINUE, tmp_path, mode], check=True)
+    same_weights(gx.load(path).state_dict(), net.state_dict())

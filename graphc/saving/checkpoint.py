@@ -34,6 +34,7 @@ def encode(saved: Checkpoint) -> bytes:
     scopes = [update.scope for update in model.updates if update.scope]
     roots = [*model.inputs.values(), *model.nodes.values(), *update_roots(model.updates), *scopes]
     graph, places = encode_graph(roots, tensors)
+    first = {variable: name for name, variable in reversed(model.variables.items())}
     description = {
         "dtype": model.dtype,
         "seed": model.seed,
@@ -43,6 +44,7 @@ def encode(saved: Checkpoint) -> bytes:
         "outputs": saved.builder.chosen_outputs,
         "layers": list(saved.builder.layers),
         "variables": {name: {"trainable": v.trainable} for name, v in model.variables.items()},
+        "tied": {name: first[v] for name, v in model.variables.items() if first[v] != name},
         "updates": [
             {
                 "states": [places[state] for state in update.states],
@@ -86,15 +88,17 @@ def _model(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> Mode
         require(is_count(place) and place < len(nodes), f"there is no op {place!r}")
         return nodes[place]
 
+    variables = {
+        name: _variable(name, entry["trainable"], dtype, tensors)
+        for name, entry in description["variables"].items()
+    }
+    variables |= {name: variables[first] for name, first in description.get("tied", {}).items()}
     return Model(
         dtype,
         seed,
         inputs={name: at(place) for name, place in description["inputs"].items()},
         nodes={name: at(place) for name, place in description["nodes"].items()},
-        variables={
-            name: _variable(name, entry["trainable"], dtype, tensors)
-            for name, entry in description["variables"].items()
-        },
+        variables=variables,
         updates=[
             Update(
                 tuple(map(at, entry["states"])),

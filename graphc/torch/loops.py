@@ -17,7 +17,7 @@ from graphc.ir.node import Node
 from graphc.ir.rows import Scatter
 from graphc.torch.cotangents import Cotangents, add_rows
 from graphc.torch.kernels import as_rows, gather
-from graphc.torch.lowering import Host, Key
+from graphc.torch.lowering import Host, Key, node_of
 from graphc.torch.stages import Reverse, Stage, Values, reverse_all
 
 
@@ -58,11 +58,7 @@ class Rounds(Stage):
         ]
         written = [node for _, *nodes in self._writes for node in nodes if node is not None]
         self._body = plan([*each_round, *written], self._binder)
-        self._captures = [
-            key
-            for key in self._body.inputs
-            if self._binder not in (key.node if isinstance(key, Host) else key).free
-        ]
+        self._captures = [key for key in self._body.inputs if self._binder not in node_of(key).free]
         self.inputs = [*before, *(table.operands[1] for table in self._finals), *self._captures]
 
     def _begin(self, values: Values) -> Values:

@@ -33,6 +33,10 @@ DEVICE = object()
 """Stands for the device among a call's arguments."""
 
 
+def node_of(key: Key) -> Node:
+    return key.node if isinstance(key, Host) else key
+
+
 class Call:
     """A function and its arguments. A `Key` among them, or in a list, stands for its value."""
 

@@ -21,7 +21,7 @@ from graphc.ir.rows import Depths
 from graphc.torch.devices import upload
 from graphc.torch.emitter import walk_keys
 from graphc.torch.loops import IterateStage, LoopStage, Rounds
-from graphc.torch.lowering import LOWERINGS, Host, Key, is_size_placeholder
+from graphc.torch.lowering import LOWERINGS, Host, Key, is_size_placeholder, node_of
 from graphc.torch.stages import (
     Backward,
     Download,
@@ -87,14 +87,14 @@ class Plan:
     def constants(self, device: torch.device) -> Values:
         values: Values = {}
         for key in self.inputs:
-            node = key.node if isinstance(key, Host) else key
+            node = node_of(key)
             if isinstance(node.op, Constant):
                 values[key] = upload(node.op.array, device) if key is node else node.op.array
         return values
 
     def _visit(self, key: Key) -> Sequence[Key]:
         """Decide how `key` is computed, and return what that needs."""
-        node = key.node if isinstance(key, Host) else key
+        node = node_of(key)
         if self._binder is not None and self._binder not in node.free:
             return ()
         is_given = isinstance(node.op, Placeholder | Constant) or node.op.binder

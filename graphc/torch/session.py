@@ -16,7 +16,7 @@ from graphc.ir.node import Array, Node
 from graphc.ir.program import Block, Column, Program
 from graphc.torch import devices
 from graphc.torch.devices import Residents, download, plain_settings, upload
-from graphc.torch.lowering import Host, Key
+from graphc.torch.lowering import Host, Key, node_of
 from graphc.torch.plan import Plan
 from graphc.torch.stages import Values
 
@@ -50,7 +50,7 @@ class TorchProgram:
         self.fed: dict[Key, Placeholder] = {}
         """What changes from step to step, apart from the variables."""
         for key in self.plan.inputs:
-            op = (key.node if isinstance(key, Host) else key).op
+            op = node_of(key).op
             if isinstance(op, Placeholder) and op.role != "variable":
                 self.fed[key] = op
 
@@ -102,8 +102,6 @@ class TorchSession:
                         self._step(given, results)
                 finally:
                     self._deliver(block, first, results, outputs)
-                if self.completed < stop:
-                    return
 
     def _begin(self) -> None:
         variables = self._state[1]
@@ -166,7 +164,7 @@ class TorchSession:
         self, block: Block, first: int, results: list[list[Tensor]], outputs: Mapping[str, Array]
     ) -> None:
         """Copy out the results of the steps from `first`, up to one that halted."""
-        results = results[: self.completed + 1 - first]
+        results = results[: max(0, self.completed + 1 - first)]
         stop = first + len(results)
         columns = zip(*results, strict=True)
         for (name, (_, axis)), parts in zip(self._program.outputs.items(), columns, strict=False):

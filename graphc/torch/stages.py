@@ -71,10 +71,10 @@ class Download(Stage):
 
 class Upload(Stage):
     def __init__(self, node: Node) -> None:
-        self._node = node
+        self.node = node
 
     def run(self, values: Values, device: torch.device) -> None:
-        node, value = self._node, values[Host(self._node)]
+        node, value = self.node, values[Host(self.node)]
         if node.shape:
             values[node] = upload(np.asarray(value), device)
         else:

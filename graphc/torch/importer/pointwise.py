@@ -1,0 +1,108 @@
+"""Torch's elementwise ops in graphc's, by their ATen names and with their ATen arguments."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from graphc import ops
+from graphc.value import Value, ValueLike
+
+
+def _scaled(x: Any, factor: float) -> Any:
+    return x if factor == 1 else x * factor
+
+
+def _truth(x: ValueLike) -> Value:
+    return ops.astype(x, bool)
+
+
+def _floor(x: Value) -> Value:
+    return ops.where(ops.abs(x) < math.inf, x // 1, x)
+
+
+def _trunc(x: Value) -> Value:
+    return ops.sign(x) * _floor(ops.abs(x))
+
+
+def _round(x: Value, decimals: int = 0) -> Value:
+    """Halves go to the even neighbour."""
+    x = _scaled(x, 10.0**decimals)
+    below = _floor(x)
+    rises = (x - below > 0.5) | ((x - below == 0.5) & (below % 2 == 1))
+    return _scaled(ops.where(rises, below + 1, below), 10.0**-decimals)
+
+
+def _fmod(x: Value, y: ValueLike) -> Value:
+    return ops.where(x < 0, -(-x % ops.abs(y)), x % ops.abs(y))
+
+
+def _divide(x: Value, y: ValueLike, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "trunc":
+        return ops.sign(x) * ops.sign(y) * (ops.abs(x) // ops.abs(y))
+    return ops.floor_divide(x, y) if rounding_mode == "floor" else ops.divide(x, y)
+
+
+def _expm1(x: Value) -> Value:
+    """Near 0, where `exp(x) - 1` would lose its digits, it is found from `tanh`."""
+    is_small = ops.abs(x) < 1
+    half = ops.tanh(ops.where(is_small, x, 0) / 2)
+    return ops.where(is_small, 2 * half / (1 - half), ops.exp(x) - 1)
+
+
+def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    negative = _expm1(_scaled(ops.where(x > 0, 0, x), input_scale))
+    return _scaled(ops.where(x > 0, x, _scaled(negative, alpha)), scale)
+
+
+def _hardtanh(x: Value, lowest: float = -1, highest: float = 1) -> Value:
+    """Unlike `clip`, it passes no gradient at its bounds."""
+    return ops.where(x <= lowest, lowest, ops.where(x >= highest, highest, x))
+
+
+def _same(x: Value) -> Value:
+    return x
+
+
+_SAME_NAME = """abs bitwise_and bitwise_or bitwise_xor cos erf exp floor_divide gelu leaky_relu log
+log1p maximum minimum relu sigmoid sign sin softplus sqrt stop_gradient tanh where"""
+
+POINTWISE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(ops, name) for name in _SAME_NAME.split()},
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg")},
+    **dict.fromkeys(("alias", "clone", "_to_copy", "lift_fresh_copy"), _same),
+    "add": lambda x, y, alpha=1: ops.add(x, _scaled(y, alpha)),
+    "sub": lambda x, y, alpha=1: ops.subtract(x, _scaled(y, alpha)),
+    "mul": ops.multiply,
+    "div": _divide,
+    "remainder": ops.mod,
+    "fmod": _fmod,
+    "pow": ops.power,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / ops.sqrt(x),
+    "expm1": _expm1,
+    "exp2": lambda x: 2.0**x,
+    "log2": lambda x: ops.log(x) / math.log(2),
+    "log10": lambda x: ops.log(x) / math.log(10),
+    "tan": lambda x: ops.sin(x) / ops.cos(x),
+    "sinh": lambda x: (_expm1(x) - _expm1(-x)) / 2,
+    "cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
+    "atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2,
+    "floor": _floor,
+    "ceil": lambda x: -_floor(-x),
+    "trunc": _trunc,
+    "round": _round,
+    "clamp": ops.clip,
+    "hardtanh": _hardtanh,
+    "elu": _elu,
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: ops.abs(x) == math.inf,
+    "bitwise_not": ops.invert,
+    "logical_not": lambda x: ~_truth(x),
+    "logical_and": lambda x, y: _truth(x) & _truth(y),
+    "logical_or": lambda x, y: _truth(x) | _truth(y),
+    "logical_xor": lambda x, y: _truth(x) ^ _truth(y),
+    "copy": lambda x, source, non_blocking=False: ops.broadcast_to(source, x.shape),
+}

@@ -1,0 +1,102 @@
+"""Applies each op's rule to an exported graph, checking that examples stay apart."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphc import ops
+from graphc.ir.graph import walk
+from graphc.torch.importer.examples import Site, Traced, batch_axis, size_at, value_dtype
+from graphc.torch.importer.pointwise import POINTWISE
+from graphc.torch.importer.rules import RULES
+from graphc.value import Value, asarray
+
+_STORAGE_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_RESHAPES = {"view", "_unsafe_view"}
+_SLICES = {"slice", "slice_scatter"}
+_TAKE_SIZES = {*_RESHAPES, *_SLICES, "expand", "repeat", "arange", "native_group_norm"}
+_KEEP_COUNTS = {*_RESHAPES, "expand", "unsqueeze", "clone", "alias", "_to_copy", "permute"}
+
+
+def replay(
+    results: Sequence[fx.Node], given: Mapping[fx.Node, Traced], site: Callable[[fx.Node], Site]
+) -> list[Traced]:
+    """The results' values. Ops that they do not need are left out, supported or not."""
+    known: dict[fx.Node, Any] = dict(given)
+    needed: set[Any] = set(walk(results, lambda node: node.all_input_nodes))  # type: ignore[arg-type, attr-defined]
+    for node in sorted(needed - known.keys()):
+        if node.target is operator.getitem:
+            source, position = node.args
+            if position >= len(known[source]) or known[source][position] is None:
+                raise site(source).unsupported()
+            known[node] = known[source][position]
+        elif isinstance(node.meta.get("val"), Tensor | tuple | list):
+            known[node] = _apply(site(node), known)
+        elif node.target is torch.ops.aten._local_scalar_dense.default:
+            raise site(node).unsupported()
+    return [known[node] for node in results]
+
+
+def _apply(site: Site, known: Mapping[fx.Node, Any]) -> Traced | list[Traced | None]:
+    node = site.node
+    name = getattr(node.target, "__name__", "").partition(".")[0]
+    if (name not in RULES and name not in POINTWISE) or site.result.is_complex():
+        raise site.unsupported()
+    operands = {x: known[x] for x in node.all_input_nodes if x in known}
+    inner = site.inner(
+        [(x.meta["val"], traced.inner) for x, traced in operands.items()],
+        reshapes=name in _RESHAPES,
+    )
+    counts = _counts_examples(site, name, operands)
+
+    def argument(x: fx.Node) -> Value | int:
+        if x in operands:
+            return operands[x].value  # type: ignore[no-any-return]
+        # A symbolic number may give a shape, and nothing else.
+        is_shape = isinstance(node.args[0], list) and x in node.args[0]
+        if not isinstance(x.meta["val"], int | torch.SymInt) or not (
+            is_shape or name in _TAKE_SIZES
+        ):
+            raise site.mixes()
+        return size_at(x.meta["val"], 1)
+
+    options = {key: x for key, x in node.kwargs.items() if key not in _STORAGE_OPTIONS}
+    args, kwargs = fx.node.map_arg((node.args, options), argument)  # type: ignore[arg-type]
+    found = (
+        RULES[name](site, *args, **kwargs) if name in RULES else POINTWISE[name](*args, **kwargs)
+    )
+    if name == "repeat" and inner is None and (axis := batch_axis(site.result)) is not None:
+        inner = site.shape[axis]
+
+    def traced(value: Any, fake: Tensor) -> Traced:
+        return Traced(ops.astype(asarray(value), value_dtype(fake.dtype)), inner, counts)
+
+    if isinstance(node.meta["val"], Tensor):
+        return traced(found, site.result)
+    pairs = zip(found, node.meta["val"], strict=False)
+    return [None if value is None else traced(value, fake) for value, fake in pairs]
+
+
+def _counts_examples(site: Site, name: str, operands: Mapping[fx.Node, Traced]) -> bool:
+    """Whether the result is `arange(examples)`. Its one use is as in `x[arange(examples), i]`."""
+    counters = [x for x, traced in operands.items() if traced.counts_examples]
+    if name == "arange" and batch_axis(site.result) is not None:
+        if site.shape != (1,) or site.node.args[0] != 0:
+            raise site.mixes()
+        return True
+    if name == "index":
+        axis = batch_axis(site.operand())
+        indices: Any = site.node.args[1]
+        for place, index in enumerate(indices):
+            if index is not None and (index in counters) != (place == axis):
+                raise site.mixes()
+        if site.node.args[0] not in counters:
+            return False
+    if counters and name not in _KEEP_COUNTS:
+        raise site.mixes()
+    return bool(counters)

@@ -1,0 +1,157 @@
+"""The graph behind a module, batched and lowered for each precision and mode."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphc.composing.builder import Builder, name_of
+from graphc.errors import InputError
+from graphc.ir.arrays import Broadcast, filled_with
+from graphc.ir.example import NOISE_KEY, Checked
+from graphc.ir.graph import substitute
+from graphc.ir.leaves import (
+    EXAMPLES,
+    Constant,
+    Placeholder,
+    as_node,
+    axis_size,
+    constant,
+    lengths_column,
+    placeholder,
+    split_shape,
+)
+from graphc.ir.node import Node, is_float
+from graphc.ir.program import Output, Program, placeholders
+from graphc.learning.query import required_inputs
+from graphc.learning.screening import out_of_range
+from graphc.learning.updates import next_states
+from graphc.model import Model, Variable
+from graphc.passes import Batcher, prepare, specialize
+from graphc.saving.checkpoint import Checkpoint, decode, encode
+from graphc.torch.module.function import Function
+from graphc.torch.module.inputs import Inputs
+
+_FAULT, _NOISE = "fault", name_of(NOISE_KEY)
+
+
+class Graphs:
+    """Immutable, apart from its cache, so that copies of a module can share it."""
+
+    def __init__(self, model: Model, outputs: Sequence[str]) -> None:
+        self._model = replace(
+            model,
+            inputs=dict(model.inputs),
+            nodes=dict(model.nodes),
+            variables={name: Variable(x.array) for name, x in model.variables.items()},
+            updates=list(model.updates),
+        )
+        self.inputs = list(model.inputs)
+        self.outputs = list(outputs)
+        self.updated = {name_of(state) for update in model.updates for state in update.states}
+        self._lowered: dict[tuple[str, bool], Forward] = {}
+
+    def forward(self, precision: str, training: bool) -> Forward:
+        if (precision, training) not in self._lowered:
+            model = replace(self._model, dtype=precision)  # type: ignore[arg-type]
+            self._lowered[precision, training] = Forward(model, self.outputs, training)
+        return self._lowered[precision, training]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Graphs:
+        return self
+
+    def __getstate__(self) -> bytes:
+        return encode(Checkpoint(Builder(self._model, outputs=self.outputs), {}, {}, {}, {}))
+
+    def __setstate__(self, state: bytes) -> None:
+        builder = decode(state).builder
+        Graphs.__init__(self, builder.model, builder.outputs)
+
+
+class Forward:
+    """One call of a module. For a model without loops, Dynamo can trace all of it."""
+
+    def __init__(self, model: Model, names: Sequence[str], training: bool) -> None:
+        asked = [model.nodes[name] for name in names]
+        states = next_states(model, asked, training=training, repeated=False)
+        roots = specialize([*asked, *states.values()], model.dtype, training)
+        self._inputs = Inputs(model, required_inputs(model, roots))
+        self._states = [name_of(state) for state in states]
+        self._axes = {name: _axis_name(name, x) for name, x in zip(names, roots, strict=False)}
+        self._function, self._checks = _lowered(model, roots, self._axes, self._states)
+
+    def __call__(
+        self, variables: Mapping[str, Tensor], inputs: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The results by node, and the new states."""
+        devices = [tensor.device for tensor in variables.values()]
+        batch = self._inputs.read(inputs, named, devices[0] if devices else None)
+        # A state is about to be changed in place, but the backward pass needs it as it was.
+        tensors = {n: x.clone() if n in self._states else x for n, x in variables.items()}
+        tensors.update(batch.columns)
+        if _NOISE in self._function.tensors:
+            count = batch.sizes[EXAMPLES]
+            tensors[_NOISE] = torch.randint(2**62, (count,), device=batch.device)
+        found = self._function(batch.device, batch.sizes, tensors)
+        if _FAULT in found:
+            self._check(found[_FAULT])
+        results: dict[str, Any] = {}
+        for name, axis in self._axes.items():
+            results[name] = found[f"node:{name}"]
+            if axis in batch.lengths:
+                results[name] = list(results[name].split(batch.lengths[axis]))
+            elif axis != EXAMPLES:
+                results[name] = list(results[name].split(found[lengths_column(axis)].tolist()))
+        return results, {name: found[f"state:{name}"] for name in self._states}
+
+    def _check(self, fault: Tensor) -> None:
+        if torch.compiler.is_compiling():
+            torch._assert_async((fault == 0).all(), "an index is out of range")
+        elif not fault.is_meta:
+            plain = torch.func.debug_unwrap(fault)  # under vmap: those of all the mapped calls
+            for place in plain.nonzero()[:1].tolist():
+                raise InputError(out_of_range(self._checks[plain[tuple(place)] - 1], place[-1]))
+
+
+def _axis_name(name: str, node: Node) -> str:
+    """What a result's rows run along. A length such as that of `x[1:]` is an axis of its own."""
+    if not node.shape or isinstance(node.shape[0], int):
+        return EXAMPLES
+    return f"<{name}>" if node.shape[0].operands else name_of(node.shape[0])
+
+
+def _lowered(
+    model: Model, roots: Sequence[Node], axes: Mapping[str, str], states: Sequence[str]
+) -> tuple[Function, list[Checked]]:
+    # A `while_loop` is made differentiable only if it reads a variable, so for now all inputs do.
+    one = placeholder("variable", "<one>", model.dtype)
+    floats = [x for x in placeholders(roots, "data").values() if is_float(x.dtype)]
+    roots = substitute(roots, {x: x * one for x in floats})
+
+    batcher = Batcher(axis_size(EXAMPLES), differentiable=True)
+    nodes = {}
+    for (name, axis), root in zip(axes.items(), roots, strict=False):
+        nodes[f"node:{name}"] = batcher.rows(root)
+        if axis == f"<{name}>":
+            nodes[lengths_column(axis)] = batcher.rows(as_node(root.shape[0]))
+    for name, root in zip(states, roots[len(axes) :], strict=True):
+        nodes[f"state:{name}"] = batcher.shared(root)
+    if (fault := batcher.fault()) is not None and filled_with(fault) != 0:
+        nodes[_FAULT] = fault
+
+    program = Program({name: Output(node) for name, node in nodes.items()})
+    program = program.transformed(lambda xs: substitute(xs, {one: constant(1, model.dtype)}))
+    outputs = prepare(program, differentiate=False).outputs
+    return Function({name: _copy(node) for name, (node, _) in outputs.items()}), batcher.checks
+
+
+def _copy(node: Node) -> Node:
+    """So that no result is an argument, or a constant that later calls need."""
+    if not isinstance(node.op, Placeholder | Constant):
+        return node
+    template, sizes = split_shape(node.shape)
+    return Broadcast(template)(node, *sizes)

@@ -283,6 +283,13 @@ class Function:
             vector = self.emit(f"insertelement {vector}, {scalar}, i32 {lane}", vector.kind, width)
         return vector
 
+    def join(self, vectors: Sequence[Value]) -> Value:
+        """Vectors of one width end to end, and then some lanes of no meaning."""
+        while len(vectors) > 1:
+            pairs = [vectors[i : i + 2] for i in range(0, len(vectors), 2)]
+            vectors = [a.shuffle(range(2 * a.width), *b) for a, *b in pairs]
+        return vectors[0]
+
     def match(self, *operands: Number, width: int = 1) -> list[Value]:
         values = [x for x in operands if isinstance(x, Value)]
         kind, width = values[0].kind if values else "i64", max([width, *(x.width for x in values)])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from graphc.ir.elementwise import Cast, Elementwise
@@ -11,8 +11,10 @@ from graphc.ir.leaves import Constant
 from graphc.ir.node import Dim, Node
 from graphc.llvm.builder import KINDS, Count, Function, Value
 from graphc.llvm.elementwise import EMITTERS, cast, combine
-from graphc.llvm.formulas import Axis, Buffer, Fma, InPanel, Load, Panel, buffer_of, known, stride
+from graphc.llvm.formulas import Axis, Buffer, Fma, InPanel, Load, Panel, Total, buffer_of, known, op_cost, stride
 from graphc.llvm.statements import Store
+
+_COSTLY = 10
 
 
 class Position(NamedTuple):
@@ -77,6 +79,22 @@ class Evaluator:
                 operands = [self._known[keys[x]] for x in missing(node)]
                 self._known[keys[node]] = self._emit(node, operands, point)
         return self._known[keys[formula]]
+
+    def interleave(self, formulas: Sequence[Node], points: Sequence[Point]) -> None:
+        """Evaluate the costly functions for several vectors as one wide vector.
+
+        LLVM splits each of its operations in place, so that the long dependent chains of the
+        vectors advance together instead of clogging the core one after the other.
+        """
+        width = points[0].width
+        points = [point for point in points if point.width == width > 1]
+        for node in walk(formulas, lambda x: () if isinstance(x.op, Load | Total) else x.operands):
+            is_costly = len(node.operands) == 1 and op_cost(node.op) >= _COSTLY
+            if is_costly and len(points) > 1 and points[0].axis in node.free:
+                parts = [self(node.operands[0], point).splat(width) for point in points]
+                wide = self._emit(node, [self.fn.join(parts)], points[0])
+                for i, point in enumerate(points):
+                    self.assume(node, point, wide.shuffle(range(i * width, (i + 1) * width)))
 
     def _emit(self, node: Node, operands: list[Value], point: Point) -> Value:
         op, fn = node.op, self.fn

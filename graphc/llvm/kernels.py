@@ -18,6 +18,7 @@ from graphc.llvm.tiling import Plan, domain_of
 
 Positions = Mapping[Node, Position]
 Totals = dict[Node, Value]
+_INTERLEAVED = 4
 
 
 class Vector(NamedTuple):
@@ -132,13 +133,15 @@ class KernelEmitter:
             yield from self._last_panel()
 
     def _rows(self, outer: Positions, panel: list[Vector], first: Count, stop: Count) -> None:
-        """Tiles down a panel. Totals pass through the stack, so the stores are emitted once."""
+        """Tiles down a panel."""
         assert self.plan.row is not None
         fn, axis, height = self.fn, AXES[self.plan.row], self.plan.tile.rows
-        if height == 1:
-            for row in fn.range(first, stop, unroll=2):
-                positions = {**outer, axis: Position(row)}
-                self._finish(positions, panel, self._reduce([positions], panel)[0])
+        if not self.plan.spills:
+            for top in fn.range(first, stop, height, unroll=2 if height == 1 else 1):
+                for rows in self._row_tiles(top, 1 if height == 1 else _least(stop - top, height)):
+                    tile = [{**outer, axis: row} for row in rows]
+                    for positions, totals in zip(tile, self._reduce(tile, panel), strict=True):
+                        self._finish(positions, panel, totals)
             return
 
         (total,) = self.totals
@@ -191,14 +194,18 @@ class KernelEmitter:
 
     def _finish(self, positions: Positions, panel: list[Vector], totals: list[Totals]) -> None:
         evaluator, points = self.new_evaluator(), [self._point(positions, v) for v in panel]
+        formulas = [store.value for store in self.kernel.stores]
         for point, found in zip(points, totals, strict=True):
             for total, value in found.items():
-                evaluator.assume(
-                    total, point, value if self.column_axis in total.free else value.lane(0)
-                )
-            values = [evaluator(store.value, point) for store in self.kernel.stores]
-            for store, value in zip(self.kernel.stores, values, strict=True):
-                evaluator.store(store, value, point)
+                varies = self.column_axis in total.free
+                evaluator.assume(total, point, value if varies else value.lane(0))
+        for start in range(0, len(points), _INTERLEAVED):
+            group = points[start : start + _INTERLEAVED]
+            evaluator.interleave(formulas, group)
+            for point in group:
+                values = [evaluator(formula, point) for formula in formulas]
+                for store, value in zip(self.kernel.stores, values, strict=True):
+                    evaluator.store(store, value, point)
 
     def _reduce(self, rows: Sequence[Positions], panel: list[Vector]) -> list[list[Totals]]:
         """The totals of each vector of each row."""

@@ -76,6 +76,8 @@ class Plan:
     cycles: float = 0
     """A guess at the time that the kernel takes at its expected sizes."""
     tile: Tile = Tile(1, 1)  # noqa: RUF009
+    spills: bool = False
+    """Whether totals pass through the stack, so that one row's stores serve for the whole tile."""
     row: int | None = None
     outer: tuple[int, ...] = ()
     by_panel: bool = False
@@ -142,16 +144,18 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     places = [store.place for store in kernel.stores]
     writes_panels = any(buffer_of(place).panels for place in places)
 
-    if totals and totals[0].op == Total("dot") and not plan.across and plan.lanes > 1:
+    if totals and totals[0].op == Total("dot") and plan.lanes > 1:
         wide = [term for term in totals[0].operands if axis in term.free]
         fixed = _bounding_axes(kernel) | {x for term in wide for x in term.free}
         rows = [number for number in others if AXES[number] not in fixed]
+        if rows and len(wide) == 1 and plan.across:
+            return replace(plan, row=rows[-1], outer=tuple(set(others) - {rows[-1]}), by_panel=True, block=16)
         if rows and len(wide) == 1:
             return _product(kernel, replace(plan, row=rows[-1]), vectors, writes_panels, machine)
 
     formulas = [x for total in totals for x in total.operands] or [s.value for s in kernel.stores]
-    most = 1 if plan.across or plan.lanes == 1 else _CHAINS // len(totals) if totals else 2
-    most = min(most, (320 if totals else 24) // max(_instructions(formulas), 1))
+    most = 1 if plan.across or plan.lanes == 1 else _CHAINS // len(totals) if totals else 4
+    most = min(most, (320 if totals else 120) // max(_instructions(formulas), 1))
     plan = replace(plan, tile=Tile(1, max(min(vectors, most), 1)))
     if len(others) == 1 and any(isinstance(x.op, InPanel) and axis in x.free for x in walk(places)):
         return replace(plan, row=others[0], by_panel=True, block=256, panels_first=True)
@@ -178,10 +182,12 @@ def _product(
     outer = tuple(n for n in range(len(kernel.domain)) if n not in (plan.row, plan.column))
     tiles = math.prod(kernel.domain[n].expected for n in outer) * rows / tile.rows * vectors
     steps = depth * (_step_cycles(*tile) / tile.vectors + (factors - 2) / 2)
-    cycles = tiles * (steps + tile.rows * _instructions(s.value for s in kernel.stores) / 2)
+    epilogue = _instructions(store.value for store in kernel.stores)
+    cycles = tiles * (steps + tile.rows * epilogue / 2)
     return replace(
         plan,
         tile=tile,
+        spills=tile.rows > 1 and (epilogue > 6 or isinstance(kernel.domain[plan.row].stop, Node)),
         outer=outer,
         by_panel=True,
         block=max(block, tile.rows),

@@ -6,7 +6,7 @@ LLVM would call the C library once a lane. docs/guarantees.md gives each functio
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -28,8 +28,8 @@ class _Format(NamedTuple):
 
 
 _FORMATS = {
-    "float": _Format("i32", 23, 127, 6, 4, 11, 0.693359375, -2.1219444005469057e-4),
-    "double": _Format("i64", 52, 1023, 12, 10, 19, 0.6931471803691238, 1.9082149292705877e-10),
+    "float": _Format("i32", 23, 127, 5, 4, 11, 0.693359375, -2.1219444005469057e-4),
+    "double": _Format("i64", 52, 1023, 11, 10, 19, 0.6931471803691238, 1.9082149292705877e-10),
 }
 _LN2 = math.log(2)
 _HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32)
@@ -60,19 +60,39 @@ def _power_of_two(exponent: Value, kind: str) -> Value:
     return ((exponent + form.bias) << form.mantissa).bitcast(kind)
 
 
+def _fitted(function: Callable[[float], float], terms: int) -> list[float]:
+    """Nearly the best polynomial between -1 and 1: the one through the Chebyshev points."""
+    points = np.cos(np.pi * (np.arange(terms) + 0.5) / terms)
+    powers = np.vander(points, increasing=True)
+    return [float(c) for c in np.linalg.solve(powers, [function(point) for point in points])]
+
+
+@cache
+def _exp_series(terms: int) -> list[float]:
+    """(exp(r) - 1 - r) / r^2 for r within ln(2) / 2. Only the far end of its series is fitted."""
+    reach = _LN2 / 2
+
+    def rest(t: float) -> float:
+        return sum((t * reach) ** k / math.factorial(k + 2) for k in range(terms, terms + 12))
+
+    tail = _fitted(rest, terms)
+    return [1 / math.factorial(k + 2) + tail[k] / reach**k for k in range(terms)]
+
+
 def _split_exp(x: Value) -> tuple[Value, Value]:
     """`n` (in the low bits) and `p` such that exp(x) = 2^n (1 + p)."""
     form = _FORMATS[x.kind]
     n, bits = _nearest(x, 1 / _LN2)
     r = n.fma(-form.ln2_low, n.fma(-form.ln2_high, x))
-    series = _polynomial(r, [1 / math.factorial(k + 2) for k in range(form.exp_terms)])
+    series = _polynomial(r, _exp_series(form.exp_terms))
     return bits, (r * r).fma(series, r)
 
 
-def _exp_of_negative(x: Value) -> Value:
-    n, p = _split_exp(x.at_least(-_FORMATS[x.kind].bias * _LN2))
+def _exp_plus(x: Value, addend: float) -> Value:
+    """exp(x) + addend, for an `x` whose power of two is a normal number."""
+    n, p = _split_exp(x)
     scale = _power_of_two(n, x.kind)
-    return p.fma(scale, scale)
+    return p.fma(scale, scale + addend)
 
 
 def exp(x: Value) -> Value:
@@ -84,14 +104,12 @@ def exp(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    small = _exp_of_negative(-abs(x))
-    return (x < 0).select(small, 1) / (1 + small)
+    limit = _FORMATS[x.kind].bias * _LN2  # where the result is subnormal, and so becomes 0
+    return 1 / _exp_plus((-x).at_least(-64).at_most(limit), 1)
 
 
 def tanh(x: Value) -> Value:
-    n, p = _split_exp(2 * abs(x).at_most(20))
-    scale = _power_of_two(n, x.kind)
-    expm1 = p.fma(scale, scale - 1)
+    expm1 = _exp_plus(2 * abs(x).at_most(20), -1)
     return (expm1 / (expm1 + 2)).intrinsic("copysign", x)
 
 
@@ -154,9 +172,7 @@ def _erfc_series(terms: int) -> list[float]:
         x = 9.6 / (t + 2.2) - 2
         return math.erfc(x) * math.exp(x * x)
 
-    chebyshev = np.polynomial.chebyshev
-    fitted = chebyshev.chebinterpolate(np.vectorize(scaled_erfc), terms - 1)
-    return [float(coefficient) for coefficient in chebyshev.cheb2poly(fitted)]
+    return _fitted(scaled_erfc, terms)
 
 
 def erf(x: Value) -> Value:
@@ -167,7 +183,7 @@ def erf(x: Value) -> Value:
         (-1) ** k * 2 / math.sqrt(math.pi) / math.factorial(k) / (2 * k + 1) for k in range(terms)
     ]
     near = size * _polynomial(square, taylor)
-    far = 1 - _exp_of_negative(-square) * _polynomial(
+    far = 1 - _exp_plus(-square, 0) * _polynomial(
         9.6 / (size + 2) - 2.2, _erfc_series(terms - 3)
     )
     return (size < 1).select(near, far).intrinsic("copysign", x)

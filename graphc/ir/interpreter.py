@@ -110,8 +110,8 @@ class InterpreterSession:
 
     def write(self, variables: Mapping[str, Array]) -> None:
         for name, array in variables.items():
-            node = self._variables[name]
-            self._state[1][node] = np.array(array, node.dtype)
+            if node := self._variables.get(name):
+                self._state[1][node] = np.array(array, node.dtype)
 
     def read(self, names: Iterable[str]) -> dict[str, Array]:
         return {name: np.array(self._state[1][self._variables[name]], order="C") for name in names}

@@ -107,7 +107,7 @@ class Session(Protocol):
         """How many steps of the latest block were applied, even if `run` raised."""
 
     def write(self, variables: Mapping[str, Array]) -> None:
-        """Copy in some of the program's variables."""
+        """Copy in some of the program's variables. Those that passes have removed are skipped."""
 
     def read(self, names: Iterable[str]) -> dict[str, Array]:
         """Copies of some of the program's variables."""

@@ -94,7 +94,8 @@ class NativeSession:
 
     def write(self, variables: Mapping[str, Array]) -> None:
         for name, array in variables.items():
-            self._variables[name].write(array)
+            if view := self._variables.get(name):
+                view.write(array)
 
     def read(self, names: Iterable[str]) -> dict[str, Array]:
         return {name: self._variables[name].read() for name in names}

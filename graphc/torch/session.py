@@ -74,8 +74,9 @@ class TorchSession:
     def write(self, variables: Mapping[str, Array]) -> None:
         with plain_settings(self._device):
             for name, array in variables.items():
-                node = self._program.variables[name]
-                self._state[1][node] = upload(np.array(array, node.dtype, order="C"), self._device)
+                if node := self._program.variables.get(name):
+                    copy = np.array(array, node.dtype, order="C")
+                    self._state[1][node] = upload(copy, self._device)
 
     def read(self, names: Iterable[str]) -> dict[str, Array]:
         variables = self._program.variables

@@ -27,12 +27,16 @@ class Series:
         self._length = 0
 
     def extend(self, numbers: Array) -> None:
+        """The first array is taken over, and sets the dtype."""
         start, stop = self._length, self._length + len(numbers)
-        if stop > len(self._buffer):
-            grown = np.empty(max(stop, 2 * start))
-            grown[:start] = self.array
-            self._buffer = grown
-        self._buffer[start:stop] = numbers
+        if not start:
+            self._buffer = numbers
+        elif stop > start:
+            if stop > len(self._buffer):
+                grown = np.empty(max(stop, 2 * start), self._buffer.dtype)
+                grown[:start] = self.array
+                self._buffer = grown
+            self._buffer[start:stop] = numbers
         self._length = stop
 
     @property

@@ -56,7 +56,7 @@ class Lesson:
         if options.retain["outputs"]:
             retained = available(cache, (*wanted, *outputs), given)
         if options.sync.get("values"):
-            synced = available(cache, (*given, *cache.model.nodes), given)
+            synced = available(cache, tuple(cache.model.nodes), given)
         self.query = query_for(
             cache,
             dict.fromkeys([*retained, *synced]),
@@ -147,7 +147,7 @@ def available(cache: Cache, names: tuple[str, ...], given: Collection[str]) -> l
     """Those of `names` that can be computed from the given inputs and brought to the host."""
 
     def is_available(model: Model, name: str) -> bool:
-        node = model.nodes.get(name) or model.inputs[name]
+        node = model.nodes[name]
         required = required_inputs(model, [node])
         return has_rows(node) and all(any(x in given for x in choices) for choices in required)
 

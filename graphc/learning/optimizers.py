@@ -184,9 +184,12 @@ class Adam(Optimizer):
 
 
 def _bias_correction(beta: float, taken: int, steps: int) -> float | Array:
-    if beta ** (taken + 1) < 2.0**-60:  # from here on it rounds to 1
+    early = min(steps, int(math.log(2.0**-60, beta)) - taken) if beta else 0
+    if early <= 0:  # later on it rounds to 1
         return 1.0
-    return -np.expm1(np.arange(taken + 1, taken + 1 + steps, dtype=np.float64) * math.log(beta))
+    correction = np.ones(steps)
+    correction[:early] -= np.exp(np.arange(taken + 1.0, taken + 1 + early) * math.log(beta))
+    return correction
 
 
 class AdamW(Adam):

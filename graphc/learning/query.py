@@ -63,9 +63,12 @@ class Query:
         renamed = substitute(roots, {dim: axis_size(axis) for dim, axis in derived.items()})
         nodes = specialize(renamed, model.dtype, training)
 
-        # A label only ever meets a comparison, so its check on the host is all that it needs.
+        # A target's label only meets a comparison, so a check on the host is all that it needs.
         self._screens = find_screens(nodes)
-        labels = [screen.checked for screen in self._screens if screen.checked.op == LABEL_CHECK]
+        columns = {f"target:{name}" for name in targets}
+        labels = [
+            x.checked for x in self._screens if x.checked.op == LABEL_CHECK and x.column in columns
+        ]
         nodes = substitute(nodes, {label: label.operands[0] for label in labels})
 
         new = dict(zip(roots, nodes, strict=True))

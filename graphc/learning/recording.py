@@ -17,19 +17,22 @@ from graphc.learning.schedule import Steps
 from graphc.ragged import Ragged, offsets_of, rows_of
 
 _NONE = np.empty(0)
+_CHUNK = 1024
 
 
 class SpanMeans:
-    """The means of consecutive spans of losses, added strictly in order.
+    """The means of consecutive spans of losses, whose bits do not depend on how they arrive.
 
-    A span ends after `size` losses, if there is a size, or else when it is closed.
+    A span ends after `size` losses, if there is a size, or else when it is closed. It is summed in
+    chunks that count from its own start.
     """
 
     def __init__(self, size: int | None) -> None:
         self._size = size
+        self._count = 0
         self._total = 0.0
-        self.count = 0
-        """How many losses the open span holds."""
+        self._pending: list[Array] = []
+        """The losses of the open span that are not yet in the total."""
         self.latest: float | None = None
         """The mean of the span that ended last."""
 
@@ -39,34 +42,45 @@ class SpanMeans:
         if size == 1:
             self.latest = float(losses[-1])
             return losses
-        if size is None or self.count + len(losses) < size:
-            self._extend(losses)
-            return _NONE
-        head = size - self.count
-        self._extend(losses[:head])
-        means = self.close()
-        tail = len(losses) - (len(losses) - head) % size
-        if tail > head:
-            totals = losses[head:tail].reshape(-1, size).cumsum(axis=1, dtype=np.float64)[:, -1]
-            means = np.concatenate([means, totals / size])
-            self.latest = float(means[-1])
-        self._extend(losses[tail:])
-        return means
+        means = []
+        while size is not None and self._count + len(losses) >= size:
+            if self._count or size > _CHUNK:
+                head = size - self._count
+                self._extend(losses[:head])
+                means.append(self.close())
+            else:
+                head = len(losses) - len(losses) % size
+                means.append(_row_sums(losses[:head], size) / size)
+            losses, self.latest = losses[head:], float(means[-1][-1])
+        self._extend(losses)
+        return np.concatenate(means) if means else _NONE
 
     def close(self) -> Array:
         """End the open span, and give its mean if it holds anything."""
-        if not self.count:
+        if not self._count:
             return _NONE
-        self.latest = self._total / self.count
-        self._total, self.count = 0.0, 0
+        if rest := self._count % _CHUNK:
+            self._total += _row_sums(np.concatenate(self._pending), rest).item()
+        self.latest = self._total / self._count
+        self._count, self._total, self._pending = 0, 0.0, []
         return np.array([self.latest])
 
     def _extend(self, losses: Array) -> None:
+        waiting = self._count % _CHUNK + len(losses)
+        self._count += len(losses)
         if len(losses):
-            sums = losses.astype(np.float64)
-            sums[0] += self._total
-            self._total = float(np.add.accumulate(sums, out=sums)[-1])
-            self.count += len(losses)
+            self._pending.append(losses)
+        if waiting >= _CHUNK:
+            joined = losses if waiting == len(losses) else np.concatenate(self._pending)
+            whole = waiting - waiting % _CHUNK
+            for total in _row_sums(joined[:whole], _CHUNK).tolist():
+                self._total += total
+            self._pending = [joined[whole:]]
+
+
+def _row_sums(losses: Array, width: int) -> Array:
+    sums: Array = np.add.reduce(losses.reshape(-1, width), axis=1, dtype=np.float64)
+    return sums
 
 
 def block_examples(field: Field, steps: Steps, outputs: Mapping[str, Array]) -> Examples:
@@ -120,7 +134,7 @@ class Recorder:
 
     def _keep(self, scale: Scale, means: Array) -> None:
         if scale == Scale.EPOCH:
-            self.history._epoch_losses.extend(means)
+            self.history._epoch_losses.extend(means.astype(np.float64))
         if scale == self._retain["losses"]:
             self.history._losses.extend(means)
 

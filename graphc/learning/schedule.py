@@ -5,6 +5,7 @@ All of it is arithmetic on step numbers, so results do not depend on how steps f
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -13,21 +14,25 @@ from graphc.ir.node import Array
 from graphc.learning.data import Dataset
 from graphc.ragged import rows_of
 
-Bits = TypeVar("Bits", int, Array)
+Count = TypeVar("Count", int, Array)
 _ALL_BITS = 2**64 - 1
 _NOISE, _SHUFFLING = 1, 2
 
 
-def _hash(key: Bits, word: int | Array) -> Bits:
+def _hash(key: Array, word: Array) -> Array:
     """SplitMix64's output number `word` from the state `key`. Arrays are uint64."""
-    x: Bits = (key + ((word + 1) * 0x9E3779B97F4A7C15 & _ALL_BITS)) & _ALL_BITS
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9 & _ALL_BITS
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EB & _ALL_BITS
-    return x ^ (x >> 31)
+    x: Array = key + (word + 1) * 0x9E3779B97F4A7C15
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        x ^= x >> shift
+        x *= factor
+    x ^= x >> 31
+    return x
 
 
+@functools.lru_cache(maxsize=64)
 def _stream(seed: int, purpose: int) -> Array:
-    return np.array([_hash(_hash(0, seed), purpose)], np.uint64)
+    words = np.array([[0], [seed], [purpose]], np.uint64)
+    return functools.reduce(_hash, words)
 
 
 class Steps(NamedTuple):
@@ -114,11 +119,11 @@ class Schedule:
         bounds, visits = rows_of(bounds, steps.numbers // self.repeats - first)
         return Steps(self, start, stop, bounds, steps.indices[visits])
 
-    def _visited(self, minibatches: Bits) -> Bits:
+    def _visited(self, minibatches: Count) -> Count:
         """How many examples that many minibatches hold."""
         epochs = minibatches // self.minibatches
         missing = self.minibatches * self.size - self.data.count  # from each epoch's last minibatch
-        visits: Bits = minibatches * self.size - epochs * missing
+        visits: Count = minibatches * self.size - epochs * missing
         return visits
 
     def _order(self, begin: int, end: int) -> slice | Array:
@@ -136,6 +141,10 @@ class Schedule:
         if self._permuted is None or self._permuted[0] != epochs:
             counters = np.arange(epochs.start, epochs.stop, dtype=np.uint64) + self.counter
             keys = _hash(_stream(self.seed, _SHUFFLING), counters)
-            ranks = _hash(keys[:, None], np.arange(self.data.count, dtype=np.uint64))
-            self._permuted = epochs, ranks.argsort(axis=1).ravel()
+            # Each index rides in the low bits of its hash, since a sort is far faster than argsort.
+            indices = np.arange(self.data.count, dtype=np.uint64)
+            low_bits = (1 << self.data.count.bit_length()) - 1
+            ranked = _hash(keys[:, None], indices) & (_ALL_BITS - low_bits) | indices
+            ranked.sort(axis=1)
+            self._permuted = epochs, (ranked & low_bits).view(np.int64).ravel()
         return self._permuted[1]

@@ -46,7 +46,7 @@ class Screen:
         assert isinstance(checked.op, example.Checked)
         self.checked = checked
         self._op = checked.op
-        self._column = column
+        self.column = column
         self._regions = regions
         limit = checked.operands[1].op
         self._valid: range | None = None
@@ -54,7 +54,7 @@ class Screen:
             self._valid = range(-int(limit.array) if checked.op.wrap else 0, int(limit.array))
 
     def apply(self, data: Dataset) -> None:
-        column, valid = data.columns[self._column], self._valid
+        column, valid = data.columns[self.column], self._valid
         if valid and (not column.size or valid.start <= column.min() <= column.max() < valid.stop):
             return
         interpreter, columns, sizes = self._exact
@@ -85,7 +85,7 @@ class Screen:
         return Interpreter([fault]), placeholders([fault], "data"), placeholders([fault], "size")
 
     def _complaint(self, data: Dataset, number: int) -> str:
-        field = next(field for field in data.fields if field.column == self._column)
+        field = next(field for field in data.fields if field.column == self.column)
         picked = data.pick(field, slice(number, number + 1))
         held = picked.values if isinstance(picked, Ragged) else picked[0]
         rule = ""

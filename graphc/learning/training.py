@@ -207,10 +207,7 @@ class Training:
         if sync.get("parameters") == scale:
             self._stepper.publish()
         if sync.get("values") == scale:
-            self._values.clear()
-            for field in self._lesson.values:
-                latest = block_examples(field, steps, outputs)[int(steps.bounds[-2]) :]
-                self._values[field.name] = copy.deepcopy(latest)
+            self._sync_values(steps, outputs)
         if scale not in self._options.callbacks:
             return
         if scale is Scale.TRIAL:
@@ -218,6 +215,15 @@ class Training:
                 self._call(scale, loss)
         else:
             self._call(scale, self._recorder.spans[scale].latest)
+
+    def _sync_values(self, steps: Steps, outputs: Mapping[str, Array]) -> None:
+        data, last = steps.schedule.data, slice(int(steps.bounds[-2]), None)
+        self._values.clear()
+        for field in data.fields:
+            if field.kind == "input":
+                self._values[field.name] = data.pick(field, steps.indices[last])
+        for field in self._lesson.values:
+            self._values[field.name] = copy.deepcopy(block_examples(field, steps, outputs)[last])
 
     def _call(self, moment: str, loss: float | None) -> None:
         if "parameters" not in self._options.sync:

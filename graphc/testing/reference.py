@@ -126,8 +126,8 @@ class Reference:
             {"params": [parameter], "lr": ours._rate(ours._rate_key(name))}
             for name, parameter in self._trained.items()
         ]
-        theirs: torch.optim.Optimizer
-        theirs = getattr(torch.optim, description["kind"])(groups, **arguments)
+        kind = getattr(torch.optim, description["kind"])
+        theirs: torch.optim.Optimizer = kind(groups, **arguments)
         for key, array in moments.items():
             moment, name = key.split(":", 1)
             if steps := description["steps"][name]:
@@ -135,7 +135,7 @@ class Reference:
                 theirs.state[self._trained[name]].update(state)
         return theirs
 
-    @torch.enable_grad()  # type: ignore[no-untyped-call, untyped-decorator]
+    @torch.enable_grad()
     def _backward(self, step: Steps) -> tuple[float, dict[str, Batch]]:
         data, query = step.schedule.data, self._course.query
         inputs = [field for field in query.inputs.values() if field in data.fields]

@@ -126,3 +126,13 @@ def test_noise_in_learning_follows_the_example_not_its_minibatch(mode):
     close(repeated[::2], plain)
     assert len(np.unique(repeated)) == 40
     close(noisy().gradients(x, x, execution_mode=mode)[0], (plain[:5] ** 2).mean())
+
+
+def test_weights_that_only_an_unused_part_of_a_loop_reads(mode):
+    net = gx.Composition(dtype="float64")
+    used, unused = net.parameter("used", 1.0), net.parameter("unused", 3.0)
+    fixed, x = net.parameter("fixed", 2.0, trainable=False), net.input("x", ("time",))
+    net.node("y", gx.scan(lambda c, x: (c + used * x, gx.tanh(c * unused * fixed)), 0.0, x)[0])
+    assert net.run([[1, 2]], execution_mode=mode)["y"] == 3
+    net.learn([[1, 2]], [0], optimizer=gx.SGD(0.5, weight_decay=1), execution_mode=mode)
+    assert net.state_dict() == {"used": 1 - 0.5 * (18 + 1), "unused": 3, "fixed": 2}

@@ -45,7 +45,7 @@ def plain_settings(device: torch.device) -> Iterator[None]:
 
 def upload(array: Array, device: torch.device) -> Tensor:
     """The array on the device. On the CPU the two may share memory."""
-    tensor = torch.from_numpy(np.require(array, requirements="CAW"))
+    tensor = torch.from_numpy(np.require(array, requirements=("C", "A", "W")))
     if device.type == "cuda":  # only a copy from pinned memory leaves the host free
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

@@ -91,11 +91,11 @@ class Emitter:
         return parts[len(kept) :]
 
     def stored(self, node: Node) -> fx.Node:
-        """The node in row-major memory of its own: another layout would mean another compilation."""
+        """The node in row-major memory of its own: each layout would need a compilation."""
         (value,) = self.emit([node])
         is_view = isinstance(node.op, Broadcast | Reshape | Slice | Transpose)
         if is_view or is_a(node, "stop_gradient"):
-            layout = {"memory_format": torch.contiguous_format}
+            layout: dict[str, Any] = {"memory_format": torch.contiguous_format}
             return self._graph.call_method("clone", (value,), layout)
         return self._graph.call_method("contiguous", (value,))
 
@@ -112,7 +112,7 @@ def _differentiated(module: fx.GraphModule, results: int) -> Callable[..., tuple
         device: torch.device, leaves: list[Tensor], others: list[Any], cotangents: list[Tensor]
     ) -> tuple[Tensor, ...]:
         def compute(*leaves: Tensor) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-            outputs = forward(None, device, *leaves, *others)  # type: ignore[arg-type]
+            outputs = forward(None, device, *leaves, *others)
             return outputs[:results], outputs[results:]
 
         _, backward, kept = torch.func.vjp(compute, *leaves, has_aux=True)  # type: ignore[misc]

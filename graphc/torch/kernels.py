@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-Axes = Sequence[int]
+Axes = tuple[int, ...]
 
 
 def filled(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -69,7 +69,7 @@ def floordiv(x: Tensor, y: Tensor) -> Tensor:
 def extreme(x: Tensor, axes: Axes, kind: str, identity: float) -> Tensor:
     """`amax` shares the gradient among ties, where `max` would give it to the first."""
     if any(x.shape[axis] == 0 for axis in axes):
-        return torch.full_like(x.sum(tuple(axes)), identity)
+        return torch.full_like(x.sum(axes), identity)
     return x.amax(axes) if kind == "max" else x.amin(axes)
 
 

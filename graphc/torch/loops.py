@@ -29,11 +29,11 @@ class Body(Protocol):
 
 
 class Write(NamedTuple):
-    """What a round sends to a table: to the rows at `index`, or else to all of it."""
+    """What a round sends to a table: to the rows at `places`, or else to all of it."""
 
     table: Node
     values: Node
-    index: Node | None
+    places: Node | None
 
 
 class Rounds(Stage):
@@ -127,7 +127,9 @@ class IterateStage(Rounds):
         super().__init__(region, plan, [self._first], [self._keep])
 
     def run(self, values: Values, device: torch.device) -> None:
-        shared, live = self._begin(values), values[self._first]
+        self._iterate(self._begin(values), values[self._first], device)
+
+    def _iterate(self, shared: Values, live: torch.Tensor, device: torch.device) -> None:
         while len(live):
             inner = {**shared, Host(self._binder): np.int64(len(live)), self._live: live}
             self._body.run(inner, device)

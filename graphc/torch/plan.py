@@ -7,7 +7,7 @@ which the host has, so they cost no cut. A size that depends on computed values,
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -15,9 +15,10 @@ import torch
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant, Placeholder
 from graphc.ir.loops import Final, Iterate, Live, Loop, Round, Table
-from graphc.ir.node import Node, is_float
+from graphc.ir.node import Node, Op, is_float
 from graphc.ir.program import Gradient
 from graphc.ir.rows import Depths
+from graphc.torch.collectives import AllSum, AllSumStage, Relay, RelayStage
 from graphc.torch.devices import upload
 from graphc.torch.emitter import walk_keys
 from graphc.torch.loops import IterateStage, LoopStage, Rounds
@@ -34,6 +35,12 @@ from graphc.torch.stages import (
     has_arithmetic,
     operands_of,
 )
+
+_LOOPS: dict[type[Op], Callable[..., Rounds]] = {
+    Loop: LoopStage,
+    Iterate: IterateStage,
+    Relay: RelayStage,
+}
 
 
 def _starts_on_host(node: Node) -> bool:
@@ -111,9 +118,11 @@ class Plan:
         elif is_given or isinstance(node.op, Table | Live):
             return ()
         elif isinstance(node.op, Loop | Iterate):
-            kind = LoopStage if isinstance(node.op, Loop) else IterateStage
-            loop = kind(node, partial(Plan, compiled=self._compiled, known=self._known))
+            plan_body = partial(Plan, compiled=self._compiled, known=self._known)
+            loop = _LOOPS[type(node.op)](node, plan_body)
             self._between[key], needs = loop, loop.inputs
+        elif isinstance(node.op, AllSum):
+            self._between[key], needs = AllSumStage(node), node.operands
         else:
             needs = node.operands if isinstance(node.op, Final) else operands_of(node)
         self._needs[key] = needs
@@ -140,21 +149,20 @@ class Plan:
         wanted = set(roots)
         for phase in grouped:
             nodes = [key for key in phase if isinstance(key, Node)]
-            for loss, gradients in by_loss([x for x in nodes if x not in members]).items():
-                self._between[gradients[0]] = Backward(loss, gradients, self._before(stages, phase))
-            stages += [self._between[key] for key in phase if key in self._between]
+            gradients = by_loss([node for node in nodes if node not in members])
+            for key in phase:
+                node = node_of(key)
+                if key in self._between:
+                    stages.append(self._between[key])
+                elif isinstance(node.op, Gradient) and (loss := node.operands[0]) in gradients:
+                    stages.append(Backward(loss, gradients.pop(loss), stages))
             inside = dict.fromkeys(node for node in nodes if node in members)
             results = [x for x in inside if x in wanted or any(u not in inside for u in users[x])]
             if results:
-                compiled = self._compiled and (has_arithmetic(list(inside)) or self._is_whole(last))
+                is_whole = self._binder is None and last == 0
+                compiled = self._compiled and (is_whole or has_arithmetic(list(inside)))
                 stages.append(Region(list(inside), results, compiled=compiled))
         return stages
-
-    def _is_whole(self, last_phase: int) -> bool:
-        return self._binder is None and last_phase == 0
-
-    def _before(self, stages: list[Stage], phase: list[Key]) -> list[Stage]:
-        return stages + [self._between[key] for key in phase if key in self._between]
 
     def _earliest_phases(self, keys: list[Key]) -> tuple[dict[Key, int], dict[Node, None]]:
         """The first phase in which each key can be computed, and the nodes that modules compute."""
@@ -166,10 +174,10 @@ class Plan:
             if isinstance(self._between.get(key), Rounds) or not after_loop.isdisjoint(needs):
                 after_loop.add(key)
             phase = max((phases[needed] for needed in needs), default=0)
-            if isinstance(key, Node) and key not in self._between and not isinstance(key.op, Final):
-                # A gradient joins the module of its loss, if that one does all the work.
-                if not isinstance(key.op, Gradient) or (phase == 0 and key not in after_loop):
-                    phases[key], members[key] = phase, None
-                    continue
-            phases[key] = max((phases[x] + (x in members) for x in needs), default=0)
+            # A gradient joins the module of its loss, if that one does all the work.
+            apart = Final if phase == 0 and key not in after_loop else Final | Gradient
+            if isinstance(key, Node) and key not in self._between and not isinstance(key.op, apart):
+                phases[key], members[key] = phase, None
+            else:
+                phases[key] = max((phases[x] + (x in members) for x in needs), default=0)
         return phases, members

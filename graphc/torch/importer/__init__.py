@@ -83,11 +83,11 @@ def _outputs(
         elif spec.target in weights.values:
             known[node] = Traced(weights.values[spec.target])
         elif spec.target is not None:
-            known[node] = Traced(asarray(program.constants[spec.target]))  # type: ignore[arg-type]
+            known[node] = Traced(asarray(program.constants[spec.target]))
 
     results = [
         node
-        for node, spec in zip(graph.output_node().args[0], signature.output_specs, strict=True)  # type: ignore[arg-type]
+        for node, spec in zip(graph.output_node().args[0], signature.output_specs, strict=True)
         if spec.kind == OutputKind.USER_OUTPUT
     ]
     returned = pytree.tree_unflatten(results, program.call_spec.out_spec)

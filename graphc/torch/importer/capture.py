@@ -148,7 +148,8 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
     table = torch.export.default_decompositions()
     for op in _KEPT_WHOLE:
         table.pop(op, None)  # type: ignore[no-untyped-call]
-    return program.run_decompositions(table)
+    decomposed: ExportedProgram = program.run_decompositions(table)
+    return decomposed
 
 
 def _mark_stopped_gradients(module: fx.GraphModule) -> None:

@@ -64,7 +64,7 @@ class Site:
     def result(self) -> Tensor:
         """The fake tensor of its result, or of the first of them."""
         found = self.node.meta["val"]
-        return found if isinstance(found, Tensor) else found[0]  # type: ignore[no-any-return]
+        return found if isinstance(found, Tensor) else found[0]
 
     @property
     def shape(self) -> tuple[int, ...]:

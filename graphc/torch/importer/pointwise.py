@@ -32,7 +32,7 @@ def _round(x: Value, decimals: int = 0) -> Value:
     x = _scaled(x, 10.0**decimals)
     below = _floor(x)
     rises = (x - below > 0.5) | ((x - below == 0.5) & (below % 2 == 1))
-    return _scaled(ops.where(rises, below + 1, below), 10.0**-decimals)
+    return ops.where(rises, below + 1, below) / 10.0**decimals
 
 
 def _fmod(x: Value, y: ValueLike) -> Value:
@@ -54,7 +54,7 @@ def _expm1(x: Value) -> Value:
 
 def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
     negative = _expm1(_scaled(ops.where(x > 0, 0, x), input_scale))
-    return _scaled(ops.where(x > 0, x, _scaled(negative, alpha)), scale)
+    return ops.where(x > 0, x, negative * alpha) * scale
 
 
 def _hardtanh(x: Value, lowest: float = -1, highest: float = 1) -> Value:

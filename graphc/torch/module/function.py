@@ -34,7 +34,8 @@ class Function:
         if isinstance(last, Region) and all(_uploads_size(stage) for stage in before):
             self._call = _Straight(last, roots)
         else:
-            self._call = torch.compiler.disable(_Staged(plan, list(leaves.values()), roots).call)
+            staged = _Staged(plan, list(leaves.values()), roots)
+            self._call = torch.compiler.disable(staged.call)  # type: ignore[no-untyped-call]
 
     def __call__(
         self, device: torch.device, sizes: Mapping[str, int], tensors: Mapping[str, Tensor]
@@ -63,7 +64,7 @@ def _argument(key: Key) -> _Argument:
 
 
 class _Straight:
-    """One FX module of plain torch ops, which torch can trace, map and differentiate as it likes."""
+    """One FX module of plain torch ops, which torch can trace, map and differentiate."""
 
     def __init__(self, region: Region, roots: Sequence[Node]) -> None:
         self._forward = type(region.module).forward
@@ -83,7 +84,7 @@ class _Straight:
                 arguments.append(sizes[source])
             else:
                 arguments.append(torch.full((), sizes[source], dtype=torch.int64, device=device))
-        results = self._forward(None, device, *arguments)  # type: ignore[arg-type]
+        results = self._forward(None, device, *arguments)
         return [results[place] for place in self._places]
 
 
@@ -100,7 +101,7 @@ class _Staged:
         self, device: torch.device, sizes: Mapping[str, int], tensors: Mapping[str, Tensor]
     ) -> Sequence[Tensor]:
         forward, backward = (partial(f, device, sizes) for f in (self._forward, self._backward))
-        found: Sequence[Tensor] = _Opaque.apply(forward, backward, *tensors.values())
+        found: Sequence[Tensor] = _opaque(forward, backward, *tensors.values())
         return found
 
     def _run(
@@ -163,16 +164,19 @@ class _Opaque(torch.autograd.Function):
         if ctx.gradients is None:
             raise NotImplementedError("a model with loops or branches has no second derivative")
         gradients = partial(ctx.gradients, ctx.needs_input_grad[2:])
-        return None, None, *_Opaque.apply(gradients, None, *ctx.saved_tensors, *cotangents)
+        return None, None, *_opaque(gradients, None, *ctx.saved_tensors, *cotangents)
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], *inputs: Any) -> Any:
         """One call for each entry, because their loops and branches may go different ways."""
         calls = [
-            _Opaque.apply(
+            _opaque(
                 *(x if at is None else x.select(at, i) for x, at in zip(inputs, axes, strict=True))
             )
             for i in range(info.batch_size)
         ]
         results = [None if xs[0] is None else torch.stack(xs) for xs in zip(*calls, strict=True)]
         return tuple(results), tuple(None if x is None else 0 for x in results)
+
+
+_opaque: Callable[..., Any] = _Opaque.apply

@@ -67,6 +67,11 @@ def _function(loss: Any) -> LossFunction:
         return losses.BY_NAME[loss.lower()]
     if not callable(loss):
         raise unknown("loss", loss, losses.BY_NAME)
+    if str(getattr(loss, "__module__", "")).startswith("torch."):
+        raise InputError(
+            f"{loss!r} is PyTorch's. Pass a name such as 'mse', or a function that is written with "
+            "graphc's ops."
+        )
     function: LossFunction = loss
     return function
 
@@ -82,11 +87,11 @@ def _target_type(name: str, output: Node, fn: LossFunction, data: Examples | Non
     # A user's function may take a target of any type, so the data decides.
     dtype, rank = _DTYPE_OF_KIND[data.dtype.kind], _rank(data)
     ragged_output = bool(output.shape) and isinstance(output.shape[0], Node)
-    by_row = rank == output.rank or (rank == output.rank - 1 > 0 and dtype != "float")
+    by_row = rank == output.rank or rank == output.rank - 1 > 0
     if isinstance(data, Ragged):
         length = output.shape[0] if ragged_output else placeholder("size", f"<{name}>", "int64")
         shape = (length, *data.values.shape[1:])
-    elif ragged_output and by_row:
+    elif ragged_output and by_row and (dtype, data.shape[1:]) != ("float", output.shape[1:]):
         shape = (output.shape[0], *data.shape[2:])
     else:
         shape = data.shape[1:]

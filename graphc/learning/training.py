@@ -27,6 +27,11 @@ from graphc.learning.schedule import Schedule, Steps
 from graphc.learning.stepper import Stepper
 from graphc.ragged import Ragged, segment_of
 
+_REMEDY = (
+    "Lower the learning rate, set `max_grad_norm`, or look for a log, a root or a division outside "
+    "its domain."
+)
+
 
 class Training:
     """One call of `learn`. Making it checks and compiles; only `run` changes anything."""
@@ -171,8 +176,7 @@ class Training:
         cause = _bad_data(schedule.data, examples, schedule.first_example)
         return DivergenceError(
             f"the loss is {outputs[LOSS][step]} at step {self._steps} (epoch {self._epoch}, "
-            f"minibatch {self._minibatch}), which was not applied. "
-            + (cause or "Lower the learning rate, or set `max_grad_norm`.")
+            f"minibatch {self._minibatch}), which was not applied. " + (cause or _REMEDY)
         )
 
     def _end_epoch(self) -> None:

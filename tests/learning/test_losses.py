@@ -95,6 +95,12 @@ def test_functions_and_dicts(mode):
     assert {name: x.tolist() for name, x in gradients.items()} == {"w": [19, 6], "unused": [0]}
 
 
+@pytest.mark.parametrize("rows", [[[1.0, 2.0], [3.0, 4.0]], [[1.0, 2.0], [3.0]]])
+def test_a_function_gets_ragged_targets_by_row_even_if_lengths_are_equal(mode, rows):
+    net, loss = shifted(("time", 1)), lambda output, target: gx.sum(abs(output - target))
+    assert net.gradients(rows, rows, loss=loss, execution_mode=mode)[0] == 0
+
+
 def test_a_changed_closure_is_a_new_loss(mode):
     net, scale = shifted((1,)), [1.0]
     loss = lambda output, target: scale[0] * gx.sum(output - target)  # noqa: E731
@@ -111,6 +117,7 @@ def test_a_changed_closure_is_a_new_loss(mode):
         ({}, "no entry for the target 'y'"),
         (lambda output, target: output - target, "must be a scalar"),
         (lambda output, target: 1.0, "graphc's ops"),
+        (torch.nn.MSELoss(), "PyTorch's"),
     ],
 )
 def test_bad_losses(loss, message):

@@ -11,7 +11,19 @@ from graphc.ir.leaves import Constant
 from graphc.ir.node import Dim, Node
 from graphc.llvm.builder import KINDS, Count, Function, Value
 from graphc.llvm.elementwise import EMITTERS, cast, combine
-from graphc.llvm.formulas import Axis, Buffer, Fma, InPanel, Load, Panel, Total, buffer_of, known, op_cost, stride
+from graphc.llvm.formulas import (
+    Axis,
+    Buffer,
+    Fma,
+    InPanel,
+    Load,
+    Panel,
+    Total,
+    buffer_of,
+    known,
+    op_cost,
+    stride,
+)
 from graphc.llvm.statements import Store
 
 _COSTLY = 10

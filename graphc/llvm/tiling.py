@@ -149,8 +149,11 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
         fixed = _bounding_axes(kernel) | {x for term in wide for x in term.free}
         rows = [number for number in others if AXES[number] not in fixed]
         if rows and len(wide) == 1 and plan.across:
-            return replace(plan, row=rows[-1], outer=tuple(set(others) - {rows[-1]}), by_panel=True, block=16)
-        if rows and len(wide) == 1:
+            return replace(
+                plan, row=rows[-1], outer=tuple(set(others) - {rows[-1]}), by_panel=True, block=16
+            )
+        depth = math.prod(span.expected for span in kernel.reduced)
+        if rows and len(wide) == 1 and 3 * depth > _instructions(s.value for s in kernel.stores):
             return _product(kernel, replace(plan, row=rows[-1]), vectors, writes_panels, machine)
 
     formulas = [x for total in totals for x in total.operands] or [s.value for s in kernel.stores]

@@ -141,8 +141,12 @@ def log1p(x: Value) -> Value:
 def _sine(x: Value, quarter_turns: int, library_name: str) -> Value:
     wide = x.to("double")
     n, bits = _nearest(wide, 2 / math.pi)
-    for part in _HALF_PI:
-        wide = n.fma(-part, wide)
+    exact, second = n.fma(-_HALF_PI[0], wide), n * _HALF_PI[1]
+    wide = exact - second
+    if x.kind == "double":  # carry the rounding along, so that the remainder is rounded just once
+        wide = wide + n.fma(-_HALF_PI[3], n.fma(-_HALF_PI[2], (exact - wide) - second))
+    else:
+        wide = n.fma(-_HALF_PI[2], wide)
     r, quadrant = wide.to(x.kind), bits.to("i32") + quarter_turns
     powers = range(2, 11 if x.kind == "float" else 19, 2)
     square = r * r
@@ -182,8 +186,6 @@ def erf(x: Value) -> Value:
     taylor = [
         (-1) ** k * 2 / math.sqrt(math.pi) / math.factorial(k) / (2 * k + 1) for k in range(terms)
     ]
-    near = size * _polynomial(square, taylor)
-    far = 1 - _exp_plus(-square, 0) * _polynomial(
-        9.6 / (size + 2) - 2.2, _erfc_series(terms - 3)
-    )
+    near = size.fma(_polynomial(square, [taylor[0] - 1, *taylor[1:]]), size)
+    far = 1 - _exp_plus(-square, 0) * _polynomial(9.6 / (size + 2) - 2.2, _erfc_series(terms - 2))
     return (size < 1).select(near, far).intrinsic("copysign", x)

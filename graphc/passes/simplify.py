@@ -151,7 +151,8 @@ def _transpose(node: Node, op: Transpose) -> Node | None:
     if isinstance(x.op, Contract):
         a, b = x.operands
         return contract(a, x.op.left, b, x.op.right, [x.op.out[axis] for axis in op.axes])
-    return None
+    moved = [axis for axis in op.axes if x.shape[axis] != 1]
+    return reshape(x, node.shape) if moved == sorted(moved) else None
 
 
 def _slice(node: Node, op: Slice) -> Node | None:

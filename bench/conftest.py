@@ -1,0 +1,63 @@
+"""Collects the benchmarks' rows, and prints them as the tables of docs/performance.md."""
+
+import json
+import platform
+from collections import defaultdict
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+from contenders import CORES
+
+RESULTS = Path(__file__).parent.parent / "build" / "bench"
+_tables = defaultdict(list)
+
+
+@pytest.fixture
+def report():
+    """`report(table, row)` adds a row, a dict by column."""
+    return lambda table, row: _tables[table].append(row)
+
+
+@pytest.fixture
+def claim(report):
+    """`claim(what, measured, at_most= or at_least=)` adds a figure beside its aim."""
+
+    def add(what, measured, *, at_most=None, at_least=None):
+        is_met = measured <= at_most if at_least is None else measured >= at_least
+        aim = f"at most {at_most}" if at_least is None else f"at least {at_least}"
+        row = {"ratio": what, "measured": measured, "aim": aim, "met": "yes" if is_met else "no"}
+        report("Scaling, memory and start-up", row)
+
+    return add
+
+
+def _cell(value):
+    if isinstance(value, float):
+        return (
+            f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+        )
+    return "" if value is None else str(value)
+
+
+def _markdown(rows):
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, ["---"] * len(columns), *([_cell(r.get(c)) for c in columns] for r in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not _tables:
+        return
+    import cpuinfo  # comes with pytest-benchmark
+
+    versions = ", ".join(f"{name} {version(name)}" for name in ("llvmlite", "jax", "torch"))
+    machine = (
+        f"{cpuinfo.get_cpu_info()['brand_raw']}, {CORES} cores, {platform.system()}; {versions}"
+    )
+    sections = [f"## {title}\n\n{_markdown(rows)}" for title, rows in _tables.items()]
+    text = "\n\n".join([machine, *sections]) + "\n"
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    (RESULTS / "results.md").write_text(text)
+    (RESULTS / "results.json").write_text(json.dumps(_tables, indent=1))
+    terminalreporter.write_line("\n" + text)

@@ -1,0 +1,41 @@
+import os
+
+import pytest
+
+import graphc as gx
+from graphc.llvm import jit
+from graphc.llvm.target import INSTRUCTION_SETS
+from tests.llvm.emulated import emulated_arm
+from tests.llvm.hostile import hostile_memory
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def isa(request, monkeypatch, tmp_path):
+    """LLVM mode generates code for each instruction set that can be run, in hostile memory."""
+    name = request.param
+    if name == "neon" and os.environ.get("GRAPHC_TEST_ARM") and not jit.target().is_arm:
+        with emulated_arm(tmp_path):
+            yield name
+        return
+    monkeypatch.setenv("GRAPHC_ISA", name)
+    try:
+        jit.target()
+    except gx.BackendError:
+        pytest.skip(f"this CPU cannot run {name}")
+    with hostile_memory(at_end=name != "sse2"):
+        yield name
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    """The programs that LLVM compiles from now on, starting from an empty disk cache."""
+    monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path / "cache"))
+    compiled, object_code = [], jit.object_code
+
+    def counted(module):
+        if "@run(" in str(module):  # not the thread pool, which a process needs once
+            compiled.append(module)
+        return object_code(module)
+
+    monkeypatch.setattr(jit, "object_code", counted)
+    return compiled

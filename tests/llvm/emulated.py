@@ -1,0 +1,61 @@
+"""LLVM mode with its code compiled for AArch64 and run under qemu-user, on one thread."""
+
+import contextlib
+import itertools
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from graphc.llvm import jit, session
+from graphc.llvm.memory import Word
+from graphc.llvm.target import INSTRUCTION_SETS
+
+RUNNER = Path(__file__).with_name("arm_runner.c")
+
+
+@contextlib.contextmanager
+def emulated_arm(folder):
+    numbers = itertools.count()
+
+    def link(module, names):
+        program = folder / f"program{next(numbers)}"
+        program.with_suffix(".o").write_bytes(jit.object_code(module))
+        sources = [RUNNER, program.with_suffix(".o"), "-lm"]
+        subprocess.run(
+            ["aarch64-linux-gnu-gcc", "-w", "-static", *sources, "-o", program], check=True
+        )
+        return {"run": 0, "path": program}
+
+    def call(self):
+        def entry(_address):
+            pointers = [
+                *self._program.memory.bounds.values(),
+                *self._program.memory.arrays.values(),
+            ]
+            arrays = {0: self._block, int(Word.ARENA): self._arena}
+            arrays |= dict(zip(pointers, self._bound, strict=True))
+            header = np.array([len(arrays), *(n for w, a in arrays.items() for n in (w, a.nbytes))])
+            path = folder / "memory"
+            path.write_bytes(b"".join(a.tobytes() for a in (header, *arrays.values())))
+            command = ["qemu-aarch64", self._program._library["path"], path, str(int(Word.POLL))]
+            status = int(subprocess.run(command, check=True, capture_output=True).stdout)
+            after, start = np.fromfile(path, np.uint8), header.nbytes
+            for array in arrays.values():
+                if array.flags.writeable:
+                    array.reshape(-1).view(np.uint8)[:] = after[start : start + array.nbytes]
+                start += array.nbytes
+            return status
+
+        self._program.entry = entry
+        real_call(self)
+
+    real_call = session.NativeSession._call
+    with (
+        mock.patch.object(jit, "target", lambda: INSTRUCTION_SETS["neon"]),
+        mock.patch.object(jit, "load", link),
+        mock.patch.object(session.NativeSession, "_call", call),
+        mock.patch.object(session.NativeSession, "_call_with_threads", call),
+    ):
+        yield

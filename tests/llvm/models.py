@@ -1,0 +1,57 @@
+"""Small models, each with the PyTorch computation that it must match."""
+
+import itertools
+
+import numpy as np
+import torch
+
+import graphc as gx
+
+
+def perceptron(widths, dtype="float32"):
+    net = gx.Composition(dtype=dtype)
+    x = net.input("x", widths[0])
+    for i, (before, after) in enumerate(itertools.pairwise(widths)):
+        x = gx.tanh(net.add(str(2 * i), gx.nn.Linear(before, after))(x))
+    net.node("y", x)
+    return net
+
+
+def torch_perceptron(net, widths):
+    pairs = itertools.pairwise(widths)
+    layers = [part for pair in pairs for part in (torch.nn.Linear(*pair), torch.nn.Tanh())]
+    module = torch.nn.Sequential(*layers).double()
+    module.load_state_dict({name: torch.tensor(w) for name, w in net.state_dict().items()})
+    return module
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def pooled_sequences(features, width, dtype="float32"):
+    """A product, batch norm, a recurrence and a ragged maximum."""
+    net = gx.Composition(dtype=dtype)
+    x = net.add("fc", gx.nn.Linear(features, width))(net.input("x", ("time", features)))
+    x = net.add("norm", gx.nn.BatchNorm(width))(x)
+    cell = net.add("cell", gx.nn.RNNCell(width, width))
+    last, _ = gx.scan(lambda h, row: (cell(row, h), None), gx.zeros(width), x)
+    net.node("y", last + gx.max(x, axis=0))
+    return net
+
+
+class TorchPooledSequences(torch.nn.Module):
+    def __init__(self, features, width):
+        super().__init__()
+        self.fc = torch.nn.Linear(features, width)
+        self.norm = torch.nn.BatchNorm1d(width)
+        self.cell = torch.nn.RNNCell(width, width)
+
+    def forward(self, sequences):
+        results = []
+        for x in self.norm(self.fc(torch.cat(sequences))).split(list(map(len, sequences))):
+            h = x.new_zeros(x.shape[1])
+            for row in x:
+                h = self.cell(row, h)
+            results.append(h + x.amax(0) if len(x) else h)
+        return torch.stack(results)

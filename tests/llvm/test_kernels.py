@@ -1,0 +1,78 @@
+"""Generated kernels against PyTorch, at sizes round vectors and tiles, on each instruction set."""
+
+import numpy as np
+import pytest
+import torch
+
+import graphc as gx
+from tests.llvm.models import (
+    TorchPooledSequences,
+    normal,
+    perceptron,
+    pooled_sequences,
+    torch_perceptron,
+)
+
+TOLERANCES = {"float32": 2e-4, "float64": 1e-10}
+
+
+@pytest.mark.parametrize(
+    ("widths", "minibatch", "examples", "dtype", "optimizer"),
+    [
+        ((2, 10, 1), 1, 3, "float32", "SGD"),
+        ((3, 17, 65, 7), 1, 3, "float64", "Adam"),
+        ((1, 9, 33, 1), 2, 5, "float64", "SGD"),
+        ((15, 8, 25, 16), 7, 17, "float32", "SGD"),
+        ((37, 53, 5), 20, 45, "float64", "Adam"),
+        ((67, 130, 71, 3), 70, 93, "float32", "SGD"),  # operands repacked, threads
+        ((5, 12, 3), 1100, 1361, "float64", "SGD"),  # sums in chunks
+    ],
+)
+def test_learning(isa, widths, minibatch, examples, dtype, optimizer):
+    net = perceptron(widths, dtype)
+    module = torch_perceptron(net, widths)
+    x, y = normal(examples, widths[0]), normal(examples, widths[-1], seed=1)
+    history = net.learn(x, y, optimizer=getattr(gx, optimizer)(0.05), minibatch_size=minibatch)
+
+    reference, losses = getattr(torch.optim, optimizer)(module.parameters(), 0.05), []
+    for xs, ys in zip(*(torch.tensor(a).double().split(minibatch) for a in (x, y)), strict=True):
+        reference.zero_grad()
+        losses.append(torch.nn.functional.mse_loss(module(xs), ys))
+        losses[-1].backward()
+        reference.step()
+    tolerance = TOLERANCES[dtype]
+    np.testing.assert_allclose(history.losses, [loss.item() for loss in losses], tolerance)
+    for name, weight in module.state_dict().items():
+        np.testing.assert_allclose(net.state_dict()[name], weight, tolerance, tolerance)
+
+
+@pytest.mark.parametrize("minibatch", [4, 3000])  # the second recomputes the product in each use
+def test_ragged_rows_and_loops(isa, minibatch):
+    net = pooled_sequences(3, 19, "float64")
+    x = [normal(length, 3, seed=length) for length in (5, 0, 1, 300, 2, 17, 0)]
+    options = {"minibatch_size": minibatch, "optimizer": gx.SGD(0.1), "epochs": 2}
+    reference = TorchPooledSequences(3, 19)
+    gx.testing.assert_equivalent(
+        net, x, normal(7, 19), modes=["llvm"], reference=reference, **options
+    )
+
+
+def test_an_index_into_no_rows_reads_nothing_outside(isa):
+    net = gx.Composition()
+    net.node("last", net.input("x", ("time", 5))[-1] * 2)
+    for lengths, example in [((0, 0), 0), ((2, 0), 1)]:
+        with pytest.raises(gx.InputError, match=f"example {example}"):
+            net.run([normal(length, 5) for length in lengths])
+
+
+def test_integer_division_never_traps(isa):
+    lowest = np.iinfo(np.int64).min
+    a, b = np.array([[7, -7, 7, 5, lowest, lowest]]), np.array([[2, 2, -2, 0, -1, 3]])
+    net = gx.Composition()
+    x, y = (net.input(name, 6, "int64") for name in "ab")
+    net.node("quotient", x // y)
+    net.node("remainder", x % y)
+    results = net.run({"a": a, "b": b})
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(results["quotient"], a // b)
+        np.testing.assert_array_equal(results["remainder"], a % b)

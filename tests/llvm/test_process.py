@@ -1,0 +1,138 @@
+"""Native code as a guest in the user's process."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+import graphc as gx
+from graphc.llvm import buffers, pool, session, threads
+from tests.llvm.models import normal, perceptron, pooled_sequences, torch_perceptron
+
+
+@pytest.fixture(autouse=True)
+def default_threads(monkeypatch):
+    monkeypatch.setattr(threads, "_chosen", None)
+
+
+def train():
+    dense, ragged = perceptron((130, 150, 9)), pooled_sequences(8, 40)
+    sequences = [normal(length, 8) for length in range(60)]
+    losses = [
+        dense.learn(normal(300, 130), normal(300, 9), minibatch_size=128).losses,
+        ragged.learn(sequences, normal(60, 40), minibatch_size=60, epochs=2).losses,
+    ]
+    arrays = [*losses, *dense.state_dict().values(), *ragged.state_dict().values()]
+    return b"".join(array.tobytes() for array in arrays)
+
+
+def test_results_are_bit_identical_for_any_number_of_threads(monkeypatch):
+    monkeypatch.setattr(pool, "usable_cores", lambda: 64)
+    results = set()
+    for count in (1, 2, 3, 7):
+        gx.set_num_threads(count)
+        results.add(train())
+    assert len(results) == 1
+    assert sum(thread.name == "graphc" for thread in threading.enumerate()) >= 6
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_child_trains_after_its_parent_has_used_threads(method):
+    gx.set_num_threads(2)
+    expected = train()
+    with multiprocessing.get_context(method).Pool(1) as children:
+        assert children.apply_async(train).get(timeout=300) == expected
+
+
+@pytest.mark.parametrize("count", [0, -1, 1.5, "2", True, 10**6])
+def test_a_bad_number_of_threads_is_refused(count):
+    with pytest.raises(gx.InputError, match="whole number"):
+        gx.set_num_threads(count)
+
+
+def test_the_environment_gives_the_default_number_of_threads(monkeypatch):
+    monkeypatch.setenv("GRAPHC_NUM_THREADS", "3")
+    assert threads.get_num_threads() == 3
+    monkeypatch.setenv("GRAPHC_NUM_THREADS", "many")
+    with pytest.raises(gx.InputError, match="GRAPHC_NUM_THREADS"):
+        threads.get_num_threads()
+
+
+def test_subnormal_results_are_flushed_but_the_callers_mode_is_unchanged():
+    net = gx.Composition()
+    net.node("y", net.input("x", ()) / 4)
+    tiny = np.finfo(np.float32).tiny
+    assert net.run([tiny])["y"] == 0
+    assert tiny / np.float32(4) > 0
+
+
+def test_a_signal_ends_an_endless_loop_and_the_model_still_works():
+    net = gx.Composition(dtype="float64")
+    drift = net.input("drift", ())
+    net.node("steps", gx.while_loop(lambda x: x < 1, lambda x: x + drift, 0.0, max_steps=10**15)[1])
+    net.run([0.25, 0.5])
+    timer = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        timer.start()
+        net.run([0.0, 0.0])
+    assert net.run([0.25, 0.5])["steps"].tolist() == [4, 2]
+
+
+def test_a_dropped_model_frees_its_code(monkeypatch):
+    libraries, load = [], session.jit.load
+
+    def watched(module, names):
+        libraries.append(weakref.ref(library := load(module, names)))
+        return library
+
+    monkeypatch.setattr(session.jit, "load", watched)
+    net = perceptron((2, 3))
+    net.learn(normal(4, 2), normal(4, 3))
+    net.run_one(normal(2))
+    assert len(libraries) == 2 and all(library() for library in libraries)
+    del net
+    gc.collect()
+    assert not any(library() for library in libraries)
+
+
+def test_a_step_too_large_for_the_machine_is_refused(monkeypatch):
+    net = gx.Composition()
+    x = net.input("x", ("time", 4))
+    net.node("y", gx.softmax(x @ x.T) @ x)
+    monkeypatch.setattr(buffers, "memory_limit", lambda: 1 << 20)
+    monkeypatch.setattr(session, "memory_limit", lambda: 1 << 20)
+    with pytest.raises(gx.BackendError, match="minibatch_size"):
+        net.run([normal(2000, 4)])
+    np.testing.assert_allclose(net.run([np.ones((3, 4))])["y"].values, np.ones((3, 4)), 1e-6)
+
+
+def test_a_chain_of_a_thousand_layers_learns():
+    widths = [3] * 1001
+    net = perceptron(widths, "float64")
+    module, x, y = torch_perceptron(net, widths), normal(2, 3), normal(2, 3, seed=1)
+    loss = torch.nn.functional.mse_loss(module(torch.tensor(x).double()), torch.tensor(y).double())
+    loss.backward()
+    history = net.learn(x, y, minibatch_size=2, optimizer=gx.SGD(1.0))
+    np.testing.assert_allclose(history.losses, [loss.item()], 1e-9)
+    weight = module[1980].weight
+    np.testing.assert_allclose(
+        net.state_dict()["1980.weight"], (weight - weight.grad).detach(), 1e-9
+    )
+
+
+def test_llvm_mode_never_imports_torch():
+    script = (
+        "import sys, graphc as gx; assert 'llvmlite' not in sys.modules; net = gx.Composition();"
+        "net.node('y', net.add('fc', gx.nn.Linear(1, 1))(net.input('x', 1)));"
+        "net.learn([[1.0]], [[2.0]]); print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

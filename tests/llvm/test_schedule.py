@@ -1,0 +1,81 @@
+"""What the backend decides, as `explain` shows it."""
+
+import re
+
+import pytest
+
+import graphc as gx
+from graphc.ir.elementwise import RULES
+from graphc.ir.rows import Indices
+from graphc.llvm import jit, runtime
+from graphc.llvm.elementwise import EMITTERS
+from graphc.llvm.routines import ROUTINES
+from graphc.llvm.target import INSTRUCTION_SETS, Machine
+from graphc.llvm.tiling import register_tile
+from tests.llvm.models import perceptron, pooled_sequences
+
+
+def learning_step(net, stage, **options):
+    return net.explain(stage, loss="mse", **options)
+
+
+def test_every_op_has_a_lowering():
+    assert EMITTERS.keys() == RULES.keys()
+    index_ops = {op.__name__.lower() for op in Indices.__subclasses__()}
+    assert index_ops - {"window", "live"} == ROUTINES.keys() - {"compact"}
+
+
+@pytest.mark.parametrize("machine", [Machine(4, 4, 16), Machine(4, 8, 16), Machine(8, 8, 32)])
+def test_a_tile_fits_the_registers_and_hides_latency(machine):
+    for rows in (2, 3, 20, 24, 32, 256):
+        for columns in (37, 53, 150, 1024):
+            height, vectors = register_tile(rows, columns, machine)
+            assert height == 1 or height * vectors + vectors + 1 <= machine.registers
+            assert height <= rows
+            assert height * vectors >= 6
+
+
+def test_a_layer_is_one_kernel_forward_and_its_update_rides_on_the_gradient():
+    lines = learning_step(perceptron((784, 256, 10)), "schedule", minibatch_size=32).splitlines()
+    forward, update = (line for line in lines if "0.weight" in line)
+    assert re.match(r"for \[~32, 256\] over \[784\].*threads: tanh\d+ <- .*0\.bias", forward)
+    assert re.match(r"for \[256, 784\] over \[~32\].*threads: 0\.weight <- ", update)
+    assert lines.index(update) > next(i for i, line in enumerate(lines) if line.startswith("halt"))
+
+
+def test_a_tiny_model_uses_no_threads():
+    assert "threads" not in learning_step(perceptron((2, 10, 1)), "schedule")
+
+
+def test_only_the_recurrent_product_stays_in_a_loop():
+    schedule = learning_step(pooled_sequences(8, 32), "schedule", minibatch_size=16)
+    products = [line for line in schedule.splitlines() if line[0] == " " and " over " in line]
+    assert len(products) == 2  # one forward, one backward
+    assert not any("weight_ih" in line for line in products)
+
+
+def test_arithmetic_is_generated_vector_code():
+    text = learning_step(perceptron((64, 32, 10)), "llvm", minibatch_size=32)
+    assert f"<{jit.target().vector_bytes // 4} x float>" in text
+    called = re.findall(r"^declare .*@([\w.]+)\(", text, re.MULTILINE)
+    assert all(re.match(r"llvm\.(fma|fabs|copysign|memset|x86|aarch64)", name) for name in called)
+    assert not re.search(r"\b(fast|nnan|ninf)\b", text)
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [("sse2", r"mulps"), ("avx512", r"vfmadd\w+ps.*zmm"), ("neon", r"fmla\s+v\d+\.4s")],
+)
+def test_compiles_for_other_cpus(monkeypatch, name, instruction):
+    target = INSTRUCTION_SETS[name]
+    monkeypatch.setattr(jit, "target", lambda: target)
+    assembly = learning_step(pooled_sequences(8, 32), "assembly", minibatch_size=16)
+    assert re.search(instruction, assembly)
+    assert name != "sse2" or "ymm" not in assembly
+    assert jit.object_code(runtime.pool_module(target)).startswith(b"\x7fELF")
+
+
+def test_an_unknown_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv("GRAPHC_ISA", "mmx")
+    with pytest.raises(gx.BackendError, match="GRAPHC_ISA is 'mmx'"):
+        perceptron((2, 2)).run([[0, 1]])

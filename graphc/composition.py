@@ -16,6 +16,7 @@ from graphc.composing.outputs import Outputs
 from graphc.composing.selection import select
 from graphc.composing.summary import summarize
 from graphc.composing.weights import load_weights
+from graphc.drawing import Drawing, draw
 from graphc.errors import InputError
 from graphc.ir.node import Array
 from graphc.learning.optimizers import optimizer_state, restore_optimizer
@@ -156,6 +157,13 @@ class Composition(Runnable):
         An existing file is replaced atomically. `gx.load` reads it back.
         """
         files.write_atomically(path, encode(self._checkpoint()))
+
+    def draw(self, path: str | os.PathLike[str] | None = None) -> Drawing:
+        """A picture of the inputs, nodes and weights, which a notebook shows inline.
+
+        With a `path` it is also written there, in the format that the suffix names.
+        """
+        return draw(self._model, self.outputs, path)
 
     def _checkpoint(self) -> Checkpoint:
         optimizer = optimizer_state(self.optimizer, self._model)

@@ -112,20 +112,20 @@ def cond(pred: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> 
     What is computed inside the branch not taken has no effect, not even a NaN gradient.
     """
     pred = _predicate(pred, "the condition of `cond`")
-    first, first_results = _branch(pred, if_true)
-    second, second_results = _branch(~pred, if_false)
-    positions = leaves_like(first, rebuilt(second, second_results), "the result of `if_false`")
-    pairs = list(zip(first_results, positions, strict=True))
-    for a, b in pairs:
-        if not is_number(a) and not is_number(b) and a._node.shape != b._node.shape:
+    first, second = _branch(pred, if_true), _branch(~pred, if_false)
+    counterparts = leaves_like(first, second, "the result of `if_false`")
+    pairs = list(zip(leaves(first), counterparts, strict=True))
+    for pair in pairs:
+        values = [asarray(x) for x in pair if not is_number(x)]
+        if len({value._node.shape for value in values}) > 1:
             raise shape_error(
-                f"the branches of `cond` give {listed([a, b])}", "Both must give the same shape"
+                f"the branches of `cond` give {listed(values)}", "Both must give the same shape"
             )
     return rebuilt(first, [where(pred, a, b) for a, b in pairs])
 
 
-def _branch(taken: Value, fn: Callable[[], Any]) -> tuple[Any, list[Any]]:
-    """What `fn` returns, and its leaves as they are seen from outside. Numbers stay as they are."""
+def _branch(taken: Value, fn: Callable[[], Any]) -> Any:
+    """What `fn` returns, as it is seen from outside. Numbers and arrays stay as they are."""
     if not callable(fn):
         raise trace_error(
             "the branches of `cond` must be functions of no arguments",
@@ -133,9 +133,9 @@ def _branch(taken: Value, fn: Callable[[], Any]) -> tuple[Any, list[Any]]:
         )
     with region("cond", counts=False) as scope:
         tree = fn()
-        values = [_inside(asarray(leaf)) for leaf in leaves(tree) if not is_number(leaf)]
+        values = [_inside(leaf) for leaf in leaves(tree) if isinstance(leaf, Value)]
     results = iter(_close(example.Branch(), scope, [_inside(taken), *values]))
-    return tree, [leaf if is_number(leaf) else next(results) for leaf in leaves(tree)]
+    return rebuilt(tree, [next(results) if isinstance(x, Value) else x for x in leaves(tree)])
 
 
 class _Body(NamedTuple):

@@ -116,10 +116,10 @@ class Value:
     __hash__ = object.__hash__
 
     def __eq__(self, other: Any) -> Any:
-        return NotImplemented if other is None else graphc.ops.equal(self, other)
+        return graphc.ops.equal(self, other) if _is_comparable(other) else NotImplemented
 
     def __ne__(self, other: Any) -> Any:
-        return NotImplemented if other is None else graphc.ops.not_equal(self, other)
+        return graphc.ops.not_equal(self, other) if _is_comparable(other) else NotImplemented
 
     def __pos__(self) -> Value:
         return self
@@ -182,6 +182,10 @@ def describe(value: Value) -> str:
 
 def is_number(x: object) -> bool:
     return isinstance(x, int | float)
+
+
+def _is_comparable(x: object) -> bool:
+    return x is not None and type(x) is not str
 
 
 def _holds_values(x: object) -> bool:

@@ -274,6 +274,13 @@ def test_a_nested_ragged_axis_takes_any_length(mode):
     close(results["guarded"], [reference([4, 9, 7]), 0])
 
 
+def test_slices_match_across_nesting():
+    inner, net = gx.Composition(), gx.Composition()
+    inner.node("rest", inner.input("xs", ("rows",))[1:])
+    words = net.input("words", ("t",))
+    assert net.add("part", inner)(words[1:])["rest"].shape == words[2:].shape
+
+
 def test_a_nested_composition_updates_its_state(mode):
     inner, net = accumulator(), gx.Composition(dtype="float64")
     part, x = net.add("part", inner), net.input("x", 2)

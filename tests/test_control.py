@@ -336,7 +336,7 @@ def test_branches_may_give_numbers_and_tuples(mode):
     net = gx.Composition()
     x = net.input("x", 2)
     kind, y = gx.cond(x[0] > 0, lambda: (1, x), lambda: (2, 0))
-    net.node("y", kind * 10 + y)
+    net.node("y", kind * gx.cond(x[0] > 0, lambda: [10, 10], lambda: [5 * x[1], 10]) + y)
     close(net.run([[1, 2], [-1, 2]], execution_mode=mode)["y"], [[11, 12], [20, 20]])
 
 

@@ -17,7 +17,7 @@ from graphc.model import Update
 from graphc.tracing.blame import shape_error
 from graphc.tracing.noise import fresh_key, numbered
 from graphc.tracing.scopes import captured, require_top_level
-from graphc.tracing.sizes import check_size, mismatch_remedy
+from graphc.tracing.sizes import check_size, mismatch_remedy, shortened, split_cut
 from graphc.value import Value, ValueLike, asarray, describe, node_in, retyped
 
 
@@ -133,6 +133,7 @@ def _instantiate(roots: Sequence[Node], bound: Mapping[Node, Node]) -> list[Node
                 known = [x.op.array for x in operands if isinstance(x.op, Constant)]
                 if len(known) == len(operands):
                     return constant(new.op.evaluate(*known), "int64")
+                return shortened(*split_cut(new))
         return new
 
     return rewrite(roots, rule)

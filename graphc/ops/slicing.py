@@ -5,14 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from graphc.ir.arrays import slice_axis, transpose
-from graphc.ir.elementwise import floordiv, is_a, maximum, minimum
-from graphc.ir.leaves import Constant, constant, iota
+from graphc.ir.elementwise import floordiv, maximum, minimum
+from graphc.ir.leaves import constant, iota
 from graphc.ir.node import Dim, Node
 from graphc.ir.rows import gather
 from graphc.limits import MAX_ELEMENTS
 from graphc.ops.arguments import is_integer
 from graphc.tracing.blame import shape_error
 from graphc.tracing.scopes import captured
+from graphc.tracing.sizes import shortened
 
 
 def moved(x: Node, source: int, target: int, count: int = 1) -> Node:
@@ -58,27 +59,16 @@ def _ragged_rows(size: Node, start: int | None, stop: int | None, step: int) -> 
     if step > 1 and isinstance(count, Node):
         count = floordiv(count + (step - 1), step)
     rows = iota(count) if step == 1 else iota(count) * step
-    return rows + _without(size, -start) if start < 0 else rows + start if start else rows
+    return rows + shortened(size, -start) if start < 0 else rows + start if start else rows
 
 
 def _count(size: Node, start: int, stop: int | None) -> Dim:
     """Slices that are always equally long, as `x[1:]` and `x[:-1]` are, get the same node."""
     if stop is not None and stop >= 0:
         if start < 0:
-            return maximum(minimum(size, stop) - _without(size, -start), 0) if stop else 0
-        return minimum(_without(size, start), stop - start) if stop > start else 0
+            return maximum(minimum(size, stop) - shortened(size, -start), 0) if stop else 0
+        return minimum(shortened(size, start), stop - start) if stop > start else 0
     tail = -(stop or 0)
     if start >= 0:
-        return _without(size, start + tail)
-    return minimum(_without(size, tail), -start - tail) if -start > tail else 0
-
-
-def _without(size: Node, rows: int) -> Node:
-    """`max(size - rows, 0)`, merged with an earlier cut so that `x[1:][1:]` matches `x[2:]`."""
-    if not rows:
-        return size
-    if is_a(size, "maximum") and is_a(size.operands[0], "sub"):
-        whole, cut = size.operands[0].operands
-        if isinstance(cut.op, Constant) and size.operands[1] is constant(0, "int64"):
-            size, rows = whole, rows + int(cut.op.array)
-    return maximum(size - rows, 0)
+        return shortened(size, start + tail)
+    return minimum(shortened(size, tail), -start - tail) if -start > tail else 0

@@ -90,7 +90,8 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
             os.fsync(file.fileno())
         os.replace(draft, target)
     except OSError as error:
-        error.filename, error.filename2 = os.fspath(path), None
+        if error.filename is not None:
+            error.filename = os.fspath(path)  # the draft's name would mean nothing to the caller
         raise
     finally:
         draft.unlink(missing_ok=True)

@@ -37,7 +37,7 @@ def parse_dtype(dtype: Any, precision: str | None) -> DType:
         parsed = np.dtype(dtype)
     except (TypeError, ValueError):
         parsed = np.dtype(object)
-    if parsed.kind in "bi" or parsed.name == precision:
+    if parsed.kind in "biu" or parsed.name == precision:
         return KINDS[parsed.kind]
     if parsed.name in ("float32", "float64"):
         return "float32" if parsed.name == "float32" else "float64"

@@ -7,13 +7,13 @@ the order in which that one composition was built.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from graphc.ir.elementwise import bit_xor, shift_right
 from graphc.ir.example import NOISE_KEY
-from graphc.ir.graph import fresh_tag, substitute, walk
-from graphc.ir.leaves import constant
+from graphc.ir.graph import fresh_tag, walk
+from graphc.ir.leaves import Constant, constant
 from graphc.ir.node import Node, Op, Type
 from graphc.model import Model
 from graphc.tracing.scopes import captured, loop_steps
@@ -27,22 +27,30 @@ _SECOND = 0x94D049BB133111EB - 2**64
 @dataclass(frozen=True)
 class Unnumbered(Op):
     tag: int
-    numbers: WeakKeyDictionary[Model, Node] = field(compare=False, repr=False)
 
     def infer(self, *operands: Node) -> Type:
         return Type("int64", ())
 
 
-def numbered(node: Node, model: Model) -> Node:
-    """`node`, with the numbers that its draws have in `model`."""
-    numbers: dict[Node, Node] = {}
-    for marker in walk([node]):
-        if isinstance(marker.op, Unnumbered):
-            if model not in marker.op.numbers:
-                model.draws += 1
-                marker.op.numbers[model] = constant(model.draws, "int64")
-            numbers[marker] = marker.op.numbers[model]
-    return substitute([node], numbers)[0] if numbers else node
+# By model, what each node became, or None if it holds no draw. It keeps numbering linear.
+_numbered: WeakKeyDictionary[Model, WeakKeyDictionary[Node, Node | None]] = WeakKeyDictionary()
+
+
+def numbered(root: Node, model: Model) -> Node:
+    """`root`, with the numbers that its draws have in `model`."""
+    if isinstance(root.op, Constant):
+        return root
+    known = _numbered.setdefault(model, WeakKeyDictionary())
+    for node in walk([root], lambda node: () if node in known else node.operands):
+        if node in known:
+            continue
+        if isinstance(node.op, Unnumbered):
+            model.draws += 1
+            new = constant(model.draws, "int64")
+        else:
+            new = node.with_operands([known[x] or x for x in node.operands])
+        known[node] = None if new is node else new
+    return known[root] or root
 
 
 def split(key: Node, counter: Node) -> Node:
@@ -55,7 +63,7 @@ def split(key: Node, counter: Node) -> Node:
 
 def fresh_key() -> Node:
     """64 random bits that differ for every call, every example and every step of open loops."""
-    key = split(NOISE_KEY, Unnumbered(fresh_tag(), WeakKeyDictionary())())
+    key = split(NOISE_KEY, Unnumbered(fresh_tag())())
     for step in loop_steps():
         key = split(captured(key), captured(step))
     return captured(key)

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
-from graphc.ir.arrays import fixed_size
-from graphc.ir.elementwise import Elementwise
+from graphc.ir.arrays import filled_with, fixed_size
+from graphc.ir.elementwise import Elementwise, is_a, maximum
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant, Placeholder
 from graphc.ir.node import Dim, Node, Shape
@@ -97,6 +97,22 @@ def lowest_length(size: Node) -> int | None:
             return None
         bounds[node] = min(ends), max(ends)
     return bounds[size][0]
+
+
+def shortened(size: Node, rows: int) -> Node:
+    """`max(size - rows, 0)`, merged with an earlier cut so that `x[1:][1:]` matches `x[2:]`."""
+    whole, cut = split_cut(size)
+    return maximum(whole - (cut + rows), 0) if rows else size
+
+
+def split_cut(size: Node) -> tuple[Node, int]:
+    """Undo `shortened`."""
+    if is_a(size, "maximum") and is_a(size.operands[0], "sub"):
+        whole, cut = size.operands[0].operands
+        rows = int(filled_with(cut) or 0)
+        if rows > 0 and filled_with(size.operands[1]) == 0:
+            return whole, rows
+    return size, 0
 
 
 def can_reshape(old: Shape, new: Shape) -> bool:

@@ -221,7 +221,8 @@ def while_loop(frame: Frame, node: Node, op: While) -> list[Batched]:
     values = {c: (frame.rows(c.operands[1]), new) for c, new in zip(carries, nexts, strict=True)}
     body, writes = steps.run(frame, scope, Space(steps.remaining, space, steps.rows), values)
     *lasts, counts = steps.close(frame, body, body.rows(again), writes)
-    if frame.differentiable and placeholders([node], "variable"):
+    # Inside another region, a weight may also come in by that region's carry.
+    if frame.differentiable and (node.free or placeholders([node], "variable")):
         results = _scan(frame, scope, Segments(space, counts), carried)
     else:
         results = [Batched(x, carry.shape, space) for x, carry in zip(lasts, carries, strict=True)]

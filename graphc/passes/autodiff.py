@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from graphc.ir.arrays import filled_with, full, sum_to
-from graphc.ir.elementwise import is_a
+from graphc.ir.elementwise import COMPARISONS, is_a
 from graphc.ir.graph import dependencies, fresh_tag, rewrite, schedule, substitute, walk
 from graphc.ir.leaves import Placeholder
 from graphc.ir.loops import Final, Loop, Round, changes, final, loop, table
@@ -55,6 +55,14 @@ def reached(loss: Node) -> set[Node]:
 
 def _zeros_like(node: Node) -> Node:
     return full(node.shape, 0, node.dtype)
+
+
+def _may_tie(node: Node) -> bool:
+    """Whether it compares two computed floats, as the gradient of a maximum does."""
+    is_comparison = any(is_a(node, name) for name in COMPARISONS)
+    return is_comparison and all(
+        is_float(x.dtype) and filled_with(x) is None for x in node.operands
+    )
 
 
 def _backward(
@@ -117,12 +125,15 @@ def _backward_loop(
     increments |= {sums[captured]: increment for captured, increment in found.items()}
 
     # A value that the forward loop stored as it was is read back instead of recomputed.
+    # Not so if it is compared: what it ties with may be recomputed, and then rounded differently.
+    compared = set(walk(filter(_may_tie, schedule(increments.values(), round_))))
     saved = {
         write.operands[0]: gather(finals[stored], write.operands[1])
         for stored, write in zip(floats, replayed, strict=True)
         if isinstance(write.op, Scatter)
         and isinstance(write.operands[1].op, Window)
         and filled_with(stored.operands[1]) == 0
+        and write.operands[0] not in compared
     }
     values = substitute(list(increments.values()), saved)
     backward = loop(round_, dict(zip(increments, values, strict=True)))

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, fx
@@ -15,6 +15,10 @@ from graphc.errors import BackendError
 from graphc.ir.node import Node
 from graphc.torch.lowering import Host, Key
 
+Module: TypeAlias = Callable[..., Sequence[Tensor]]
+
+_REMEMBERED_SIZES = 512
+_WORTH_RECORDING = 64
 _INSTEAD = "Use execution_mode='torch-eager' or 'llvm', which need no compiler"
 
 
@@ -32,20 +36,64 @@ def require_compiler(device: torch.device) -> None:
         ) from None
 
 
+class _Built(NamedTuple):
+    """One call of code that Inductor built, as Dynamo made it."""
+
+    code: Callable[..., Sequence[Tensor]]
+    arguments: Sequence[object]
+    results: Sequence[Tensor]
+
+
+_latest: list[_Built] = []
+
+
+def _inductor(graph: fx.GraphModule, examples: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
+    """The default backend, with each call noted in `_latest`."""
+    code = torch._dynamo.lookup_backend("inductor")(graph, list(examples))
+
+    def noted(*arguments: Any) -> Sequence[Tensor]:
+        _latest.append(_Built(code, arguments, code(*arguments)))
+        return _latest[-1].results
+
+    return noted
+
+
+def _repeated(built: _Built, inputs: Sequence[object], results: Sequence[Tensor]) -> Module | None:
+    """The same call for other tensors of the same shapes, if all of the work was in it."""
+    inputs_at = {id(x): i for i, x in enumerate(inputs) if isinstance(x, Tensor)}
+    results_at = {id(x): i for i, x in enumerate(built.results)}
+    if not all(id(x) in results_at for x in results):
+        return None
+    code, order = built.code, [results_at[id(x)] for x in results]
+    sources = [
+        (inputs_at[id(x)], None) if id(x) in inputs_at else (None, x) for x in built.arguments
+    ]
+
+    def call(device: torch.device, *given: Any) -> list[Tensor]:
+        found = code(*[fixed if at is None else given[at] for at, fixed in sources])
+        return [found[at] for at in order]
+
+    return call
+
+
 class Compiled:
     """A module under `torch.compile(fullgraph=True)`, with every run-time size left open.
 
     Dynamo would compile again for each combination of sizes that are 0 or 1. Such calls hold
     almost no work, so they run the module as it is.
+
+    Entering Dynamo costs several times as much as a small step. Only sizes differ between calls, so
+    once its guards have chosen the code for some sizes, that code is called directly.
     """
 
     _lock = threading.RLock()
     """Tracing sets flags for the whole process, which make compiled calls fail in other threads."""
 
-    def __init__(self, module: fx.GraphModule, inputs: Sequence[Key]) -> None:
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Key], differentiates: bool) -> None:
         self._module = module
+        self._differentiates = differentiates
         self._sizes = [i for i, key in enumerate(inputs) if isinstance(key, Host)]
-        self._open_axes = [(i, 0) for i in self._sizes] + [
+        self._open_axes = [
             (i, axis)
             for i, key in enumerate(inputs)
             if isinstance(key, Node)
@@ -53,33 +101,73 @@ class Compiled:
             if isinstance(dim, Node)
         ]
         self._function = self._compile()
+        self._single_rows = 0
+        self._direct: dict[tuple[int, ...], Module | None] = {}
 
-    def _compile(self) -> Callable[..., tuple[Tensor, ...]]:
+    def _compile(self) -> Module:
         # Dynamo keeps its results, and counts them against a limit, by code object and globals.
         # With a copy of both, no module uses up another's share, and all is freed with it.
         forward = type(self._module).forward
         own = FunctionType(forward.__code__.replace(), dict(forward.__globals__))
-        return torch.compile(own, fullgraph=True, dynamic=False)
+        return torch.compile(own, fullgraph=True, dynamic=False, backend=_inductor)
 
-    def __call__(self, device: torch.device, *given: Any) -> tuple[Tensor, ...]:
-        arguments = list(given)
+    def __call__(self, device: torch.device, *given: Any) -> Sequence[Tensor]:
+        sizes = (
+            *[given[i] for i in self._sizes],
+            *[given[i].shape[axis] for i, axis in self._open_axes],
+        )
+        if direct := self._direct.get(sizes):
+            return direct(device, *given)
+        if self._differentiates and set(sizes) == {1}:
+            self._single_rows += 1
+            if self._single_rows == _WORTH_RECORDING:
+                self._direct[sizes] = self._recorded(device, given)
+        if 0 in sizes or 1 in sizes:
+            results: Sequence[Tensor] = self._module.forward(device, *given)
+            return results
+
+        # Detached, so that the code does not depend on what a tensor is a view of.
+        tensors = [x.detach() if isinstance(x, Tensor) else x for x in given]
+        arguments = list(tensors)
         for i in self._sizes:
             arguments[i] = torch.empty((given[i], 0), dtype=torch.bool, device=device)
-        for i, axis in self._open_axes:
-            if arguments[i].shape[axis] < 2:
-                results: tuple[Tensor, ...] = self._module.forward(device, *arguments)
-                return results
-        for i, axis in self._open_axes:
+        for i, axis in (*((i, 0) for i in self._sizes), *self._open_axes):
             torch._dynamo.maybe_mark_dynamic(arguments[i], axis)
         with self._lock:
-            try:
-                return self._function(None, device, *arguments)
-            except torch._dynamo.exc.FailOnRecompileLimitHit:
-                self._function = self._compile()
-                return self._function(None, device, *arguments)
-            except torch._dynamo.exc.ShortenTraceback as error:
-                cause = str(error).strip().partition("\n")[0]
-                raise BackendError(f"torch.compile failed: {cause}. {_INSTEAD}.") from error
+            _latest.clear()
+            results = self._through_dynamo(device, arguments)
+            if len(self._direct) >= _REMEMBERED_SIZES:
+                self._direct, self._single_rows = {}, 0
+            if _latest:
+                self._direct[sizes] = _repeated(_latest.pop(), tensors, results)
+        return results
+
+    def _recorded(self, device: torch.device, given: Sequence[Any]) -> Module:
+        """The torch ops of one call, its gradient's too, to be replayed without autograd.
+
+        The longest sequence of a minibatch ends alone, so rounds of one row are common.
+        """
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        def call(*arguments: Any) -> Any:
+            return self._module.forward(device, *arguments)
+
+        distinct = [x.detach() if isinstance(x, Tensor) else x for x in given]
+        with self._lock:
+            module = make_fx(call, {torch.ops.aten.detach.default: lambda x: x})(*distinct)
+        module.graph.eliminate_dead_code()
+        module.recompile()
+        return lambda _, *arguments: module.forward(*arguments)
+
+    def _through_dynamo(self, device: torch.device, arguments: list[Tensor]) -> Sequence[Tensor]:
+        try:
+            return self._function(None, device, *arguments)
+        except torch._dynamo.exc.FailOnRecompileLimitHit:
+            self._function = self._compile()
+            return self._function(None, device, *arguments)
+        except torch._dynamo.exc.ShortenTraceback as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise BackendError(f"torch.compile failed: {cause}. {_INSTEAD}.") from error
 
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from another thread

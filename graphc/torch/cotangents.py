@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from types import EllipsisType
 
 import torch
 from torch import Tensor
@@ -42,11 +43,11 @@ def active_nodes(results: Sequence[Node], leaves: Iterable[Node]) -> set[Node]:
     return set(walk(set(leaves).intersection(useful), users.__getitem__))
 
 
-def add_rows(table: Tensor, index: Tensor | None, values: Tensor) -> None:
-    """Add in place, to the rows at `index` or else to the whole table."""
-    if index is None:
-        table.add_(values)
-    elif len(table):
+def add_rows(table: Tensor, index: Tensor | slice | EllipsisType, values: Tensor) -> None:
+    """`table[index] += values`, in which rows may repeat."""
+    if not isinstance(index, Tensor):
+        table[index].add_(values)
+    elif table.shape[0]:
         values, index = as_rows(values, index)
         table.index_add_(0, index, values)
 
@@ -60,8 +61,11 @@ class Cotangents:
         """Those that nothing else refers to, and that may therefore be changed in place."""
 
     def add(self, node: Node, cotangent: Tensor) -> None:
-        if node in self._sums:
-            self.buffer(node, cotangent).add_(cotangent)
+        if node in self._private:
+            self._sums[node].add_(cotangent)
+        elif node in self._sums:
+            self._sums[node] = self._sums[node] + cotangent
+            self._private.add(node)
         else:
             self._sums[node] = cotangent
 

@@ -13,6 +13,7 @@ from graphc.ir.arrays import Broadcast, Reshape, Slice, Transpose
 from graphc.ir.elementwise import is_a
 from graphc.ir.graph import walk
 from graphc.ir.node import Node, is_float
+from graphc.torch.kernels import as_size
 from graphc.torch.lowering import DEVICE, Host, Key, lower
 
 
@@ -26,22 +27,17 @@ def calls_until(roots: Iterable[Key], is_known: Callable[[Key], bool]) -> list[K
 
 
 class Emitter:
-    """One FX module under construction: `module(device, *inputs, *extra)` returns a tuple.
+    """One FX module under construction: `module(device, *inputs, *extra)` returns a tuple."""
 
-    With `sizes_as_shapes` it gets each size as the length of a tensor, which Dynamo can leave open.
-    """
-
-    def __init__(
-        self, inputs: Sequence[Key], *, extra: int = 0, sizes_as_shapes: bool = False
-    ) -> None:
+    def __init__(self, inputs: Sequence[Key], extra: int = 0) -> None:
         self._graph = fx.Graph()
         self._device = self._graph.placeholder("device_")
         self._inputs = set(inputs)
         self._values = {key: self._graph.placeholder(f"x{i}") for i, key in enumerate(inputs)}
         self.extra = [self._graph.placeholder(f"extra{i}") for i in range(extra)]
         for key, value in self._values.items():
-            if sizes_as_shapes and isinstance(key, Host):
-                self._values[key] = self._graph.call_method("size", (value, 0))
+            if isinstance(key, Host):
+                self._values[key] = self._graph.call_function(as_size, (value,))
 
     def emit(self, roots: Sequence[Key]) -> list[fx.Node]:
         for key in calls_until(roots, self._values.__contains__):
@@ -115,7 +111,27 @@ def _differentiated(module: fx.GraphModule, results: int) -> Callable[..., tuple
             outputs = forward(None, device, *leaves, *others)
             return outputs[:results], outputs[results:]
 
+        if not torch.compiler.is_compiling():
+            return _by_autograd(compute, leaves, cotangents)
         _, backward, kept = torch.func.vjp(compute, *leaves, has_aux=True)  # type: ignore[misc]
         return (*kept, *backward(tuple(cotangents)))
 
     return pull_back
+
+
+def _by_autograd(
+    compute: Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]],
+    primals: Sequence[Tensor],
+    cotangents: Sequence[Tensor],
+) -> tuple[Tensor, ...]:
+    """`torch.func.vjp` with a fraction of its overhead, but in a form that Dynamo cannot trace."""
+    leaves = [x.detach().requires_grad_() for x in primals]
+    with torch.enable_grad():
+        results, kept = compute(*leaves)
+    seeded = [(x, seed) for x, seed in zip(results, cotangents, strict=True) if x.requires_grad]
+    found: Sequence[Tensor | None] = [None] * len(leaves)
+    if seeded:
+        outputs, seeds = zip(*seeded, strict=True)
+        found = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
+    pulled = [torch.zeros_like(x) if g is None else g for x, g in zip(leaves, found, strict=True)]
+    return (*[x.detach() for x in kept], *pulled)

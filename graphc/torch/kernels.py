@@ -14,6 +14,11 @@ from torch import Tensor
 Axes = tuple[int, ...]
 
 
+def as_size(given: int | Tensor) -> int:
+    """Dynamo leaves the length of a tensor open, but not an int, so it gets sizes as tensors."""
+    return given.shape[0] if isinstance(given, Tensor) else given
+
+
 def filled(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full((), value, dtype=dtype, device=device)
 
@@ -78,6 +83,10 @@ def _grouped(x: Tensor, groups: Sequence[Axes]) -> tuple[Tensor, list[list[int]]
     sizes = [[x.shape[axis] for axis in group] for group in groups]
     x = x.permute([axis for group in groups for axis in group])
     return x.reshape([math.prod(group) for group in sizes]), sizes
+
+
+def matrix_product(a: Tensor, flip_a: bool, b: Tensor, flip_b: bool) -> Tensor:
+    return torch.mm(a.t() if flip_a else a, b.t() if flip_b else b)
 
 
 def contract(

@@ -7,17 +7,17 @@ length. A round works on its live rows alone and changes the tables in place, fo
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 
-from graphc.ir.loops import Live, Round, changes, final, terms
+from graphc.ir.loops import Live, Round, changes, final, round_rows, terms
 from graphc.ir.node import Node
-from graphc.ir.rows import Scatter
+from graphc.ir.rows import Gather, Scatter
 from graphc.torch.cotangents import Cotangents, add_rows
 from graphc.torch.kernels import as_rows, gather
-from graphc.torch.lowering import Host, Key, node_of
+from graphc.torch.lowering import Host, Key, copy_of, node_of
 from graphc.torch.stages import Reverse, Stage, Values, reverse_all
 
 
@@ -33,7 +33,38 @@ class Write(NamedTuple):
 
     table: Node
     values: Node
-    places: Node | None
+    places: Node | Span | None
+
+    def rows(self, values: Values) -> Any:
+        return ... if self.places is None else values[self.places]
+
+
+class Span(NamedTuple):
+    """The rows of a round of a `Loop`, which are consecutive, as a Python slice."""
+
+    round: Node
+    rows: Node
+
+
+def span_of(binder: Node | None) -> Span | None:
+    return Span(binder, round_rows(binder)) if binder and isinstance(binder.op, Round) else None
+
+
+class ReadSpan(Stage):
+    """A `Gather` of the round's own rows, which needs no index and no copy."""
+
+    def __init__(self, node: Node, span: Span) -> None:
+        self._node, self._source, self._span = node, node.operands[0], span
+
+    def run(self, values: Values, device: torch.device) -> None:
+        values[self._node] = values[self._source][values[self._span]]
+
+    def reverse(self, active: set[Node]) -> Reverse | None:
+        def run(values: Values, cotangents: Cotangents, device: torch.device) -> None:
+            total = cotangents.buffer(self._source, values[self._source])
+            add_rows(total, values[self._span], cotangents.pop(self._node, values[self._node]))
+
+        return run if self._node in active else None
 
 
 class Rounds(Stage):
@@ -49,21 +80,30 @@ class Rounds(Stage):
         self._region = region
         self._binder = region.operands[0]
         self._finals = {table: final(region, table) for table in changes(region)}
+        self._span = span_of(self._binder)
         self._writes = [
-            Write(table, *term.operands[:2])
-            if term.op == Scatter("sum")
-            else Write(table, term, None)
+            self._write(table, term)
             for table, change in changes(region).items()
             for term in terms(change)
         ]
-        written = [node for _, *nodes in self._writes for node in nodes if node is not None]
+        written = [x for _, *parts in self._writes for x in parts if isinstance(x, Node)]
         self._body = plan([*each_round, *written], self._binder)
         self._captures = [key for key in self._body.inputs if self._binder not in node_of(key).free]
         self.inputs = [*before, *(table.operands[1] for table in self._finals), *self._captures]
 
+    def _write(self, table: Node, term: Node) -> Write:
+        if term.op != Scatter("sum"):
+            return Write(table, term, None)
+        values, index, _ = term.operands
+        if isinstance(values.op, Gather) and values.operands[0] is table:
+            values = copy_of(values)  # torch refuses to add a view of a tensor to that tensor
+        return Write(
+            table, values, self._span if self._span and index is self._span.rows else index
+        )
+
     def _begin(self, values: Values) -> Values:
         """The values that every round starts from. The tables among them are the results."""
-        shared = {key: values[key] for key in self._captures}
+        shared: Values = {key: values[key] for key in self._captures}
         for table, result in self._finals.items():
             shared[table] = values[result] = values[table.operands[1]].clone()
         return shared
@@ -73,19 +113,22 @@ class LoopStage(Rounds):
     def __init__(self, region: Node, plan: Callable[[Sequence[Node], Node], Body]) -> None:
         round_ = region.operands[0]
         assert isinstance(round_.op, Round)
-        self._count = Host(round_.operands[0])
+        self._bounds = Host(round_.operands[1])
         self._direction = -1 if round_.op.reverse else 1
         self._keeps_rounds = False
-        super().__init__(region, plan, [self._count])
+        super().__init__(region, plan, [self._bounds])
 
     def run(self, values: Values, device: torch.device) -> None:
-        shared, round_ = self._begin(values), Host(self._binder)
+        shared, span = self._begin(values), self._span
+        assert span is not None
+        round_, size = Host(span.round), Host(span.rows.operands[-1])
         rounds = values[self._region] = []
-        for number in np.arange(values[self._count])[:: self._direction]:
-            inner = {**shared, round_: number}
+        spans = list(enumerate(pairwise(values[self._bounds].tolist())))
+        for number, (start, stop) in spans[:: self._direction]:
+            inner = {**shared, round_: number, size: stop - start, span: slice(start, stop)}
             self._body.run(inner, device)
-            for table, added, index in self._writes:
-                add_rows(inner[table], None if index is None else inner[index], inner[added])
+            for write in self._writes:
+                add_rows(inner[write.table], write.rows(inner), inner[write.values])
             if self._keeps_rounds:
                 rounds.append(inner)
 
@@ -96,6 +139,7 @@ class LoopStage(Rounds):
             return None
         self._keeps_rounds = True
         writes = [write for write in self._writes if {write.table, write.values} <= active]
+        read = set(self._body.inputs)
         reverse_body = reverse_all(self._body.stages, active)
 
         def run(values: Values, cotangents: Cotangents, device: torch.device) -> None:
@@ -104,10 +148,13 @@ class LoopStage(Rounds):
                 cotangents.add(table, cotangents.pop(result, values[result]))
                 totals[table] = cotangents.buffer(table, values[result])
             for inner in reversed(values[self._region]):
-                for table, added, index in writes:
-                    total = totals[table]
-                    rows = total.clone() if index is None else gather(total, inner[index])
-                    cotangents.add(added, rows)
+                for write in writes:
+                    total, rows = totals[write.table], write.rows(inner)
+                    if isinstance(rows, torch.Tensor):
+                        seed = gather(total, rows)
+                    else:  # a view will do, unless it may come back to be added to its own table
+                        seed = total[rows].clone() if write.table in read else total[rows]
+                    cotangents.add(write.values, seed)
                 reverse_body(inner, cotangents, device)
             for table, total in totals.items():
                 cotangents.pop(table, total)
@@ -131,10 +178,9 @@ class IterateStage(Rounds):
 
     def _iterate(self, shared: Values, live: torch.Tensor, device: torch.device) -> None:
         while len(live):
-            inner = {**shared, Host(self._binder): np.int64(len(live)), self._live: live}
+            inner = {**shared, Host(self._binder): len(live), self._live: live}
             self._body.run(inner, device)
-            for table, written, index in self._writes:
-                assert index is not None
-                rows, places = as_rows(inner[written], inner[index])
-                inner[table].index_copy_(0, places, rows)
+            for write in self._writes:
+                rows, places = as_rows(inner[write.values], write.rows(inner))
+                inner[write.table].index_copy_(0, places, rows)
             live = live[inner[self._keep]]

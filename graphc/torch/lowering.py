@@ -10,8 +10,8 @@ import torch
 
 from graphc.ir import arrays, rows
 from graphc.ir.elementwise import Cast, Elementwise, is_a
-from graphc.ir.leaves import Constant, Iota, Placeholder, as_dim
-from graphc.ir.node import Dim, DType, Node, Op
+from graphc.ir.leaves import Constant, Iota, Placeholder, as_dim, split_shape
+from graphc.ir.node import Dim, DType, Node, Op, is_float
 from graphc.torch import kernels
 
 DTYPES: dict[DType, torch.dtype] = {
@@ -65,6 +65,10 @@ def _reduce(op: arrays.Reduce, node: Node, x: Node) -> Call:
 
 
 def _contract(op: arrays.Contract, node: Node, a: Node, b: Node) -> Call:
+    if is_float(node.dtype) and a.rank == b.rank == node.rank == 2 and len(op.summed) == 1:
+        (inner,) = op.summed
+        (x, xs), (y, ys) = [(a, op.left), (b, op.right)][:: 1 if op.out[0] in op.left else -1]
+        return Call(kernels.matrix_product, x, xs[0] == inner, y, ys[1] == inner)
     shared = [label for label in op.out if label in op.left and label in op.right]
     own_a = [label for label in op.out if label not in op.right]
     own_b = [label for label in op.out if label not in op.left]
@@ -124,6 +128,12 @@ def lower(key: Key) -> Call:
         sizes = (_size(as_dim(operand)) for operand in key.node.operands)
         return Call(operator.add if is_a(key.node, "add") else operator.mul, *sizes)
     return LOWERINGS[type(key.op)](key.op, key, *key.operands)
+
+
+def copy_of(node: Node) -> Node:
+    """The same value, which a module will compute and store in memory of its own."""
+    template, sizes = split_shape(node.shape)
+    return arrays.Broadcast(template)(node, *sizes)
 
 
 def is_size_placeholder(node: Node) -> bool:

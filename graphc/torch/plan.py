@@ -17,11 +17,11 @@ from graphc.ir.leaves import Constant, Placeholder
 from graphc.ir.loops import Final, Iterate, Live, Loop, Round, Table
 from graphc.ir.node import Node, Op, is_float
 from graphc.ir.program import Gradient
-from graphc.ir.rows import Depths
+from graphc.ir.rows import Depths, Gather
 from graphc.torch.collectives import AllSum, AllSumStage, Relay, RelayStage
 from graphc.torch.devices import upload
 from graphc.torch.emitter import walk_keys
-from graphc.torch.loops import IterateStage, LoopStage, Rounds
+from graphc.torch.loops import IterateStage, LoopStage, ReadSpan, Rounds, span_of
 from graphc.torch.lowering import LOWERINGS, Host, Key, is_size_placeholder, node_of
 from graphc.torch.stages import (
     Backward,
@@ -77,6 +77,7 @@ class Plan:
         known: set[Node] | None = None,
     ) -> None:
         self._binder = binder
+        self._span = span_of(binder)
         self._compiled = compiled
         self._known = _known_to_host(roots) if known is None else known
         self._needs: dict[Key, Sequence[Key]] = {}
@@ -105,7 +106,10 @@ class Plan:
         if self._binder is not None and self._binder not in node.free:
             return ()
         is_given = isinstance(node.op, Placeholder | Constant) or node.op.binder
+        span = self._span
         needs: Sequence[Key]
+        if span and key == Host(span.rows.operands[-1]):
+            return ()
         if isinstance(key, Host):
             if node not in self._known:
                 self._between[key], needs = Download(node), [node]
@@ -121,6 +125,8 @@ class Plan:
             plan_body = partial(Plan, compiled=self._compiled, known=self._known)
             loop = _LOOPS[type(node.op)](node, plan_body)
             self._between[key], needs = loop, loop.inputs
+        elif span and isinstance(node.op, Gather) and node.operands[1] is span.rows:
+            self._between[key], needs = ReadSpan(node, span), node.operands[:1]
         elif isinstance(node.op, AllSum):
             self._between[key], needs = AllSumStage(node), node.operands
         else:

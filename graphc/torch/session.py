@@ -133,18 +133,15 @@ class TorchSession:
                 series[key] = np.diff(block.bounds[op.name][first : stop + 1])
             elif op.role == "step":
                 scalars = np.asarray(block.scalars[op.name][first:stop], op.dtype)
-                series[key] = (
-                    scalars if isinstance(key, Host) else _each(upload(scalars, self._device))
-                )
+                series[key] = scalars if isinstance(key, Host) else upload(scalars, self._device)
             else:
                 assert op.axis is not None
                 ends = block.bounds[op.axis][first : stop + 1]
                 column = _part(block.data[op.name], int(ends[0]), int(ends[-1]))
-                spans = pairwise((ends - ends[0]).tolist())
                 if isinstance(key, Host):
                     series[key] = np.split(column.take(op.dtype), ends[1:-1] - ends[0])
                 else:
-                    series[key] = _cut(rows(column, op.dtype), spans)
+                    series[key] = rows(column, op.dtype).split_with_sizes(np.diff(ends).tolist())
         steps = {key: iter(values) for key, values in series.items()}
         for _ in range(first, stop):
             yield {key: next(values) for key, values in steps.items()}
@@ -181,12 +178,3 @@ def _part(column: Column, start: int, stop: int) -> Column:
         return Column(column.source, column.rows[start:stop])
     rows = range(len(column.source))[column.rows][start:stop]
     return Column(column.source, slice(rows.start, rows.stop, rows.step))
-
-
-# Detached, so that compiled code does not depend on what a step's tensor is a view of.
-def _cut(rows: Tensor, spans: Iterable[tuple[int, int]]) -> Iterator[Tensor]:
-    return (rows[start:stop].detach() for start, stop in spans)
-
-
-def _each(scalars: Tensor) -> Iterator[Tensor]:
-    return (scalar.detach() for scalar in scalars.unbind())

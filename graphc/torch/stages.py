@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from graphc.ir.arrays import Contract, Reduce
 from graphc.ir.elementwise import Elementwise
@@ -16,14 +16,14 @@ from graphc.ir.leaves import constant
 from graphc.ir.node import Node, is_float
 from graphc.ir.program import Gradient
 from graphc.ir.rows import Gather
-from graphc.torch.compiler import Compiled
+from graphc.torch.compiler import Compiled, Module
 from graphc.torch.cotangents import Cotangents, active_nodes, add_rows
 from graphc.torch.devices import download, upload
 from graphc.torch.emitter import Emitter, calls_until, walk_keys
 from graphc.torch.lowering import DTYPES, Host, Key, is_inlined, lower
 
-Values: TypeAlias = dict[Key, Any]
-"""Tensors by node, and NumPy values by `Host`."""
+Values: TypeAlias = dict[Hashable, Any]
+"""Tensors by node, arrays or ints by `Host`, and in a loop its `Span`."""
 Reverse: TypeAlias = Callable[[Values, Cotangents, torch.device], None]
 
 
@@ -56,7 +56,8 @@ class Evaluate(Stage):
         self._operands = [Host(operand) for operand in node.operands]
 
     def run(self, values: Values, device: torch.device) -> None:
-        values[self._result] = self._op.evaluate(*[values[key] for key in self._operands])
+        operands = [np.asarray(values[key]) for key in self._operands]
+        values[self._result] = self._op.evaluate(*operands)
 
 
 class Download(Stage):
@@ -95,7 +96,7 @@ class Region(Stage):
         self._compiled = compiled
         self.results = results
         self.inputs = self._inputs_of(results)
-        emitter = Emitter(self.inputs, sizes_as_shapes=compiled)
+        emitter = Emitter(self.inputs)
         for loss, gradients in by_loss(members).items():
             before = set(self._reached([loss]))
             later = [node for node in members if node not in before]
@@ -106,7 +107,7 @@ class Region(Stage):
             for gradient, value in zip(gradients, values, strict=True):
                 emitter.define(gradient, value)
         self.module = emitter.module([emitter.stored(node) for node in results])
-        self._function = self._callable(self.module, self.inputs)
+        self._function = self._callable(self.module, self.inputs, reverse=False)
 
     def _reached(self, roots: Sequence[Node]) -> list[Key]:
         return walk_keys(roots, lambda key: self._members.get(key, ()))
@@ -114,10 +115,8 @@ class Region(Stage):
     def _inputs_of(self, roots: Sequence[Node]) -> list[Key]:
         return [key for key in self._reached(roots) if key not in self._members]
 
-    def _callable(
-        self, module: fx.GraphModule, inputs: Sequence[Key]
-    ) -> Callable[..., tuple[Tensor, ...]]:
-        return Compiled(module, inputs) if self._compiled else module.forward
+    def _callable(self, module: fx.GraphModule, inputs: Sequence[Key], reverse: bool) -> Module:
+        return Compiled(module, inputs, reverse) if self._compiled else module.forward
 
     def run(self, values: Values, device: torch.device) -> None:
         results = self._function(device, *_arguments(self.inputs, values))
@@ -145,10 +144,11 @@ class Region(Stage):
         whole = [node for node in reached if node not in self._members]
         gathered = [node for node in reached if node in self._members and is_leaf(node)]
         inputs = self._inputs_of(results)
-        emitter = Emitter(inputs, extra=len(results), sizes_as_shapes=self._compiled)
+        emitter = Emitter(inputs, extra=len(results))
         pulled = emitter.pull_back(results, emitter.extra, [*whole, *gathered])
         indices = emitter.emit([node.operands[1] for node in gathered])
-        function = self._callable(emitter.module([*pulled, *indices]), [*inputs, *results])
+        module = emitter.module([*pulled, *indices])
+        function = self._callable(module, [*inputs, *results], reverse=True)
 
         def run(values: Values, cotangents: Cotangents, device: torch.device) -> None:
             seeds = [cotangents.pop(node, values[node]).contiguous() for node in results]

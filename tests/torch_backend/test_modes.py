@@ -72,12 +72,16 @@ def test_compilations_are_few_whatever_the_sizes(family, most):
 def without_inductor(monkeypatch):
     """Dynamo still traces, but nothing is built: for tests that need many graphs."""
     compile_ = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, **kw: compile_(f, backend="eager", **kw))
+    monkeypatch.setattr(torch, "compile", lambda f, **kw: compile_(f, **kw | {"backend": "eager"}))
 
 
 @pytest.mark.parametrize("family", ["branching", "settling", "stateful", "attention", "trees"])
 def test_every_region_traces_as_one_graph(family, without_inductor):
     assert_learns_as_numpy(FAMILIES[family], "torch")
+
+
+def test_a_long_tail_of_single_rows(without_inductor):
+    assert_learns_as_numpy(lambda: models.recurrent((100, 2, 3)), "torch")
 
 
 def test_many_models_compile_and_are_freed(without_inductor):

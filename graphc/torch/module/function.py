@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -112,7 +111,7 @@ class _Staged:
         for key in self._plan.inputs:
             if isinstance(key, Host) and isinstance(op := key.node.op, Placeholder):
                 is_size = op.role == "size"
-                values[key] = np.int64(sizes[op.name]) if is_size else download(values[key.node])
+                values[key] = sizes[op.name] if is_size else download(values[key.node])
         self._plan.run(values, device)
         return values
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from graphc.composing.builder import Builder, name_of
 from graphc.errors import InputError
-from graphc.ir.arrays import Broadcast, filled_with
+from graphc.ir.arrays import filled_with
 from graphc.ir.example import NOISE_KEY, Checked
 from graphc.ir.graph import substitute
 from graphc.ir.leaves import (
@@ -23,7 +23,6 @@ from graphc.ir.leaves import (
     constant,
     lengths_column,
     placeholder,
-    split_shape,
 )
 from graphc.ir.node import Node, is_float
 from graphc.ir.program import Output, Program, placeholders
@@ -33,6 +32,7 @@ from graphc.learning.updates import next_states
 from graphc.model import Model, Variable
 from graphc.passes import Batcher, prepare, specialize
 from graphc.saving.checkpoint import Checkpoint, decode, encode
+from graphc.torch.lowering import copy_of
 from graphc.torch.module.function import Function
 from graphc.torch.module.inputs import Inputs
 
@@ -146,12 +146,9 @@ def _lowered(
     program = Program({name: Output(node) for name, node in nodes.items()})
     program = program.transformed(lambda xs: substitute(xs, {one: constant(1, model.dtype)}))
     outputs = prepare(program, differentiate=False).outputs
-    return Function({name: _copy(node) for name, (node, _) in outputs.items()}), batcher.checks
-
-
-def _copy(node: Node) -> Node:
-    """So that no result is an argument, or a constant that later calls need."""
-    if not isinstance(node.op, Placeholder | Constant):
-        return node
-    template, sizes = split_shape(node.shape)
-    return Broadcast(template)(node, *sizes)
+    # No result may be an argument, or a constant that later calls need.
+    results = {
+        name: copy_of(node) if isinstance(node.op, Placeholder | Constant) else node
+        for name, (node, _) in outputs.items()
+    }
+    return Function(results), batcher.checks

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 
 from graphc.ir.node import Node
 
@@ -16,21 +17,25 @@ fresh_tag = itertools.count().__next__
 
 
 def walk(
-    roots: Iterable[Node], edges: Callable[[Node], Sequence[Node]] = lambda node: node.operands
+    roots: Iterable[Node], edges: Callable[[Node], Sequence[Node]] = attrgetter("operands")
 ) -> list[Node]:
     """Every node that `roots` reach, each after those that it reaches."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack: list[tuple[Node, bool]] = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, finished = stack.pop()
-        if finished:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend([(next_, False) for next_ in reversed(edges(node)) if next_ not in seen])
-    return order
+    path: list[Node] = []
+    unvisited = [iter(roots)]
+    while True:
+        for node in unvisited[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                unvisited.append(iter(edges(node)))
+                break
+        else:
+            if not path:
+                return order
+            unvisited.pop()
+            order.append(path.pop())
 
 
 def rewrite(roots: Sequence[Node], rule: Callable[[Node, list[Node]], Node]) -> list[Node]:

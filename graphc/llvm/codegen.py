@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from graphc.llvm.builder import Count, Function, Module, Value
 from graphc.llvm.evaluate import Evaluator
-from graphc.llvm.formulas import Buffer, buffer_of
+from graphc.llvm.formulas import Buffer
 from graphc.llvm.kernels import KernelEmitter, expected_units
 from graphc.llvm.memory import ALIGNMENT, MemoryPlan, Status, Word
 from graphc.llvm.routines import ROUTINES
@@ -28,7 +28,11 @@ class Codegen:
         self.schedule, self.memory = schedule, memory
         self.module = Module(target)
         kernels = [part for part in flatten(schedule.statements) if isinstance(part, Kernel)]
-        self.plans = {kernel: plan_kernel(kernel, schedule.machine) for kernel in kernels}
+        firsts: dict[Hashable, Kernel] = {}
+        self._first_like = {k: firsts.setdefault(k.signature(), k) for k in kernels}
+        self._functions: dict[Kernel, str] = {}
+        plans = {kernel: plan_kernel(kernel, schedule.machine) for kernel in firsts.values()}
+        self.plans = {kernel: plans[first] for kernel, first in self._first_like.items()}
         total = sum(plan.cycles + 10 for plan in self.plans.values())
         self.inline = total < _STRAIGHT_LINE_CYCLES and len(kernels) <= _LONGEST_FUNCTION
         self.uses_threads = False
@@ -50,19 +54,22 @@ class Codegen:
         is_open = any(not isinstance(span.stop, int) for span in kernel.domain)
         return plan.cycles >= 2 * _TASK_CYCLES and (is_open or expected_units(kernel, plan) > 1)
 
-    def kernel(self, kernel: Kernel) -> tuple[str, list[Buffer]]:
-        """The function and the buffers that it takes. Threads also pass it a span of units."""
-        buffers = list(dict.fromkeys(kernel.writes + kernel.reads))
-        span = ["i64", "i64"] if self.is_shared_out(kernel) else []
-        fn = Function(self.module, ["ptr noalias"] * len(buffers) + span)
-        pointers, lanes = (
-            dict(zip(buffers, fn.parameters, strict=False)),
-            self.schedule.machine.lanes,
-        )
-        emitter = KernelEmitter(fn, kernel, self.plans[kernel], pointers.__getitem__, lanes)
-        emitter.emit(*(fn.parameters[-2:] if span else [0, emitter.units()]))
-        name = buffer_of(kernel.stores[0].place).name.rstrip("0123456789")
-        return self.module.define(fn, name, inline=self.inline), buffers
+    def function(self, kernel: Kernel) -> str:
+        """It takes the kernel's buffers, and if threads share it, a span of units."""
+        kernel = self._first_like[kernel]
+        if kernel not in self._functions:
+            span = ["i64", "i64"] if self.is_shared_out(kernel) else []
+            fn = Function(self.module, ["ptr noalias"] * len(kernel.buffers) + span)
+            emitter = self.emitter(fn, kernel, lambda b: fn.parameters[kernel.buffers.index(b)])
+            emitter.emit(*(fn.parameters[-2:] if span else [0, emitter.units()]))
+            name = kernel.writes[0].name.rstrip("0123456789")
+            self._functions[kernel] = self.module.define(fn, name, inline=self.inline)
+        return self._functions[kernel]
+
+    def emitter(
+        self, fn: Function, kernel: Kernel, pointer: Callable[[Buffer], Value]
+    ) -> KernelEmitter:
+        return KernelEmitter(fn, kernel, self.plans[kernel], pointer, self.schedule.machine.lanes)
 
 
 class _Frame:
@@ -190,7 +197,7 @@ class _Frame:
 
     def launch(self, kernel: Kernel) -> None:
         codegen = self.codegen
-        name, buffers = codegen.kernel(kernel)
+        name, buffers = codegen.function(kernel), kernel.buffers
         if not codegen.is_shared_out(kernel):
             self.fn.call(name, [self.pointer(buffer) for buffer in buffers])
             return
@@ -199,10 +206,8 @@ class _Frame:
         task.fn.call(name, [*map(task.pointer, buffers), *task.fn.parameters[1:]])
         task_name = codegen.module.define(task.fn, "task")
 
-        plan, lanes = codegen.plans[kernel], codegen.schedule.machine.lanes
-        units = self.fn.constant(
-            KernelEmitter(self.fn, kernel, plan, self.pointer, lanes).units(), "i64"
-        )
+        plan = codegen.plans[kernel]
+        units = self.fn.constant(codegen.emitter(self.fn, kernel, self.pointer).units(), "i64")
         unit_cycles = max(round(plan.cycles / expected_units(kernel, plan)), 1)
         tasks = (units * unit_cycles // _TASK_CYCLES).at_most(units)
         with self.fn.either((tasks > 1) & self.get(Word.POOL).ne(0)) as otherwise:

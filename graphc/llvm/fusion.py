@@ -120,11 +120,13 @@ def _without_dead_stores(statements: Sequence[Statement], live: set[Buffer]) -> 
     for statement in reversed(statements):
         if isinstance(statement, Kernel):
             stores = [store for store in statement.stores if buffer_of(store.place) in live]
-            statement = Kernel(statement.domain, statement.reduced, stores)
             if not stores:
                 continue
-            if not statement.totals:
-                statement.reduced = ()
+            if len(stores) < len(statement.stores):
+                has_totals = Kernel((), (), stores).totals
+                statement = Kernel(
+                    statement.domain, statement.reduced if has_totals else (), stores
+                )
         live.update(needs(statement))
         kept.append(statement)
     return kept[::-1]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from graphc.ir.arrays import Reduction, fixed_size
 from graphc.ir.graph import walk
 from graphc.ir.leaves import numpy_dtype
 from graphc.ir.node import Dim, Node
-from graphc.llvm.formulas import Buffer, Total, buffer_of, loads
+from graphc.llvm.formulas import Buffer, Load, Total, buffer_of, loads
 from graphc.llvm.target import Machine
 
 
@@ -33,7 +34,7 @@ class Store(NamedTuple):
     """Whether two elements may go to one place, so that threads cannot share the work."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, frozen=True)
 class Kernel:
     """For each point of `domain`: take the totals over `reduced`, then make the stores."""
 
@@ -41,25 +42,51 @@ class Kernel:
     reduced: tuple[Range, ...]
     stores: list[Store]
 
-    @property
-    def totals(self) -> list[Node]:
-        values = [store.value for store in self.stores]
-        return [node for node in walk(values) if isinstance(node.op, Total)]
-
-    @property
-    def loads(self) -> list[Node]:
+    @cached_property
+    def _formulas(self) -> list[Node]:
+        """All that is evaluated. A store's place is not: only its offset."""
         ends = [end for span in self.domain + self.reduced for end in (span.start, span.stop)]
         used = [x for store in self.stores for x in (*store.place.operands, store.value)]
-        return loads(used + [end for end in ends if isinstance(end, Node)])
+        return walk(used + [end for end in ends if isinstance(end, Node)])
 
-    @property
+    @cached_property
+    def totals(self) -> list[Node]:
+        return [node for node in self._formulas if isinstance(node.op, Total)]
+
+    @cached_property
+    def loads(self) -> list[Node]:
+        return [node for node in self._formulas if isinstance(node.op, Load)]
+
+    @cached_property
     def reads(self) -> list[Buffer]:
         combined = [store.place for store in self.stores if store.combine]
         return list(dict.fromkeys(map(buffer_of, self.loads + combined)))
 
-    @property
+    @cached_property
     def writes(self) -> list[Buffer]:
         return list(dict.fromkeys(buffer_of(store.place) for store in self.stores))
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(self.writes + self.reads))
+
+    def signature(self) -> Hashable:
+        """Equal for kernels that differ only in which buffers they take, and so can share code."""
+        numbers: dict[object, int] = {x: i for i, x in enumerate([*self.buffers, *self._formulas])}
+
+        def entry(node: Node) -> Hashable:
+            op = node.op
+            head = (
+                (numbers[op.buffer], node.dtype, op.buffer.panels) if isinstance(op, Load) else op
+            )
+            return head, *(numbers[operand] for operand in node.operands)
+
+        spans = [
+            [tuple((numbers[x],) if isinstance(x, Node) else x for x in span) for span in group]
+            for group in (self.domain, self.reduced)
+        ]
+        stores = [(entry(s.place), numbers[s.value], s.combine, s.collides) for s in self.stores]
+        return tuple(map(tuple, [map(entry, self._formulas), stores, *spans]))
 
 
 def _buffers(*sizes: Dim) -> list[Buffer]:

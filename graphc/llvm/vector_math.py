@@ -186,6 +186,7 @@ def erf(x: Value) -> Value:
     taylor = [
         (-1) ** k * 2 / math.sqrt(math.pi) / math.factorial(k) / (2 * k + 1) for k in range(terms)
     ]
-    near = size.fma(_polynomial(square, [taylor[0] - 1, *taylor[1:]]), size)
+    scaled = 16 * size  # or the correction to a tiny argument would be flushed to 0
+    near = scaled.fma(_polynomial(square, [taylor[0] - 1, *taylor[1:]]), scaled) / 16
     far = 1 - _exp_plus(-square, 0) * _polynomial(9.6 / (size + 2) - 2.2, _erfc_series(terms - 2))
     return (size < 1).select(near, far).intrinsic("copysign", x)

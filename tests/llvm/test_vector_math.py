@@ -28,7 +28,7 @@ MOST_ULPS = {
     "sigmoid": 3,
     "sin": 2,
     "cos": 2,
-    "erf": 3,
+    "erf": 2,
 }
 """The bounds that docs/guarantees.md states."""
 

@@ -11,6 +11,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from graphc.errors import BackendError, InputError
+from graphc.learning.team import Team
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
@@ -150,6 +151,7 @@ class LearnOptions:
     callbacks: Mapping[str, Callback]
     update_state: bool
     progress: bool | None
+    team: Team
 
     @property
     def needs_trial_losses(self) -> bool:

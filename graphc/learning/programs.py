@@ -11,12 +11,13 @@ from typing import NamedTuple
 from graphc.ir.arrays import filled_with, reduce
 from graphc.ir.elementwise import absolute, cast, minimum, sqrt
 from graphc.ir.example import Checked
-from graphc.ir.leaves import EXAMPLES, Placeholder, as_node, axis_size, placeholder
+from graphc.ir.leaves import EXAMPLES, Placeholder, as_node, placeholder
 from graphc.ir.node import Node
 from graphc.ir.program import Gradient, Output, Program
 from graphc.learning.optimizers import Optimizer
 from graphc.learning.query import Query
-from graphc.passes import Batcher, reached
+from graphc.learning.team import ALONE, Team
+from graphc.passes import reached
 
 LOSS, TRIAL_LOSSES, FAULT = "loss", "trial losses", "fault"
 MAX_GRAD_NORM = "max_grad_norm"
@@ -46,10 +47,12 @@ class Plan(NamedTuple):
 class Forward:
     """A query, batched for minibatches of at most about `examples`; of exactly one if it is 1."""
 
-    def __init__(self, query: Query, examples: int, *, differentiable: bool) -> None:
+    def __init__(
+        self, query: Query, examples: int, team: Team = ALONE, *, differentiable: bool
+    ) -> None:
         self._examples = min(examples, _LARGE_MINIBATCH)
-        self._size = 1 if examples == 1 else axis_size(EXAMPLES)
-        batcher = Batcher(self._size, differentiable=differentiable)
+        self._size, self._team = team.minibatch_size(examples), team
+        batcher = team.batcher(examples, differentiable=differentiable)
         self._losses = None if query.loss is None else batcher.rows(query.loss)
         self._outputs = {
             field.column: Output(batcher.rows(node), field.axis)
@@ -60,7 +63,7 @@ class Forward:
         self._faulted = None
         if (fault := batcher.fault()) is not None and filled_with(fault) != 0:
             self._outputs[FAULT] = Output(fault, EXAMPLES)
-            self._faulted = reduce(fault, "max") > 0
+            self._faulted = team.totals([reduce(fault, "sum")])[0] > 0
         self.parameters: dict[str, Node] = {}
         """The trainable variables that the loss depends on, in the model's order."""
         if differentiable and self._losses is not None:
@@ -94,11 +97,13 @@ class Forward:
         trial_losses: bool,
     ) -> Plan:
         """Parameters of one group share the optimizer's coefficients."""
-        loss = self._loss(reduction)
+        share = self._loss(reduction)
+        slopes = [Gradient()(share, x) for x in self.parameters.values()]
+        loss, *slopes = self._team.totals([share, *slopes])
         outputs = self._outputs | {LOSS: Output(loss)}
         if trial_losses and self._losses is not None:
             outputs[TRIAL_LOSSES] = Output(self._losses, EXAMPLES)
-        gradients = {name: Gradient()(loss, x) for name, x in self.parameters.items()}
+        gradients = dict(zip(self.parameters, slopes, strict=True))
         if clipped and gradients:
             gradients = _clipped(gradients)
         updates, moments = dict(self._states), {}

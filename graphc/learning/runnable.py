@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphc.coercion import as_array
-from graphc.errors import BackendError, InputError
+from graphc.errors import InputError
 from graphc.ir.node import Array
 from graphc.learning import evaluation, explanation
 from graphc.learning.cache import Cache
@@ -37,6 +37,7 @@ from graphc.learning.programs import Forward
 from graphc.learning.query import query_for, read_inputs, read_targets
 from graphc.learning.single import PreparedCall, can_prepare
 from graphc.learning.stepper import group_parameters
+from graphc.learning.team import ALONE
 from graphc.learning.training import Training
 from graphc.model import Model
 from graphc.ragged import Ragged
@@ -210,12 +211,15 @@ class Runnable:
         the composition, and `callbacks` when Python is called: each is a dict of scales. However
         learning ends, the composition holds the weights of the last finished step.
         """
+        where, team = backend(execution_mode, device), ALONE
         if distributed:
-            raise BackendError("distributed learning is not available.")
+            from graphc.learning.distributed import join
+
+            where, team = join(where)
         if max_grad_norm is not None and max_grad_norm != math.inf:
             max_grad_norm = amount("max_grad_norm", max_grad_norm)
         options = LearnOptions(
-            backend=backend(execution_mode, device),
+            backend=where,
             reduction=checked_reduction(reduction),
             epochs=whole("epochs", epochs, 0),
             minibatch_size=whole("minibatch_size", minibatch_size, 1),
@@ -229,7 +233,8 @@ class Runnable:
             batched_results=bool(batched_results),
             callbacks=checked_callbacks(callbacks),
             update_state=bool(update_state),
-            progress=progress,
+            progress=progress if team.leads else False,
+            team=team,
         )
         chosen = self._optimizer if optimizer is None else checked_optimizer(optimizer)
         names = self._default_names()

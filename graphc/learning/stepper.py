@@ -45,7 +45,8 @@ class Stepper:
     ) -> None:
         model = cache.model
         optimizer._check_rates(model)
-        forward = cache.get((query, size), lambda: Forward(query, size, differentiable=True))
+        shape = query, size, options.team
+        forward = cache.get(shape, lambda: Forward(*shape, differentiable=True))
         self._parameters = {name: model.variables[name] for name in forward.parameters}
         members, self._groups = group_parameters(optimizer, self._parameters)
         self._optimizer, self._options = optimizer, options
@@ -89,6 +90,8 @@ class Stepper:
                     f"another call of `learn` is already changing {name!r}. Wait for it to end, "
                     "or learn on a copy.deepcopy of the composition."
                 )
+        arrays = (self._variables[name].array for name in self.compiled.variables)
+        self._options.team.require_same_start(self.compiled, arrays)
 
     def close(self) -> None:
         try:
@@ -99,9 +102,15 @@ class Stepper:
                 if _learners.get(variable) is self:
                     del _learners[variable]
 
+    def agreed(self, steps: Steps) -> Steps:
+        """As many of these steps as all processes will take."""
+        rates = [self._optimizer._rate(key) for key, _ in self._groups]
+        return self._options.team.agreed(steps, rates)
+
     def take(self, steps: Steps) -> dict[str, Array]:
         """The block's outputs. `taken` says how far it got, even if this raises."""
-        block = self.compiled.block(steps, self._scalars(steps))
+        team = self._options.team
+        block = team.block(self.compiled, steps, self._scalars(steps))
         outputs = self.compiled.allocate(block, {})
         self._runner.load(self._variables)
         session, before = self._runner.session, self.taken
@@ -109,7 +118,7 @@ class Stepper:
             session.run(block, outputs)
         finally:
             self.taken = before + session.completed
-        return outputs
+        return team.gathered(self.compiled, steps, outputs)
 
     def _scalars(self, steps: Steps) -> dict[str, float | Array]:
         optimizer, count = self._optimizer, steps.stop - steps.start

@@ -109,7 +109,7 @@ class Training:
                     return
             self._recorder.close(Scale.EPOCH)
             self._end_epoch()
-            if self._stopped:
+            if self._options.team.any(self._stopped):
                 return
 
     def _follow(self, schedule: Schedule) -> None:
@@ -124,7 +124,7 @@ class Training:
                 replaced, self._stepper = self._stepper, self._new_stepper()
                 replaced.close()
                 self._stepper.open()
-            steps = pace.begin(done, pause)
+            steps = self._stepper.agreed(pace.begin(done, pause))
             self._take(steps)
             pace.end(steps)
             done = steps.stop
@@ -135,6 +135,7 @@ class Training:
                 self._arrive(Scale.MINIBATCH)
             if done % schedule.epoch_steps == 0 and schedule is self._schedule:
                 self._end_epoch()
+            self._stopped = self._options.team.any(self._stopped)
 
     def _pause(self, schedule: Schedule) -> int:
         """The number of steps after which something always needs Python."""

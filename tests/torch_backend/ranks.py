@@ -1,0 +1,119 @@
+"""What each rank runs: `python -m tests.torch_backend.ranks SCENARIO FOLDER`."""
+
+import os
+import pickle
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import graphc as gx
+from tests.torch_backend import models
+
+RANK = int(os.environ.get("RANK", 0))
+
+
+def learned(case, **options):
+    """Minibatches of 3, 3 and 1 give two ranks uneven shares, and one of them an empty one."""
+    retain = {"losses": "trial", "outputs": "epoch"}
+    defaults = {"minibatch_size": 3, "epochs": 2, "shuffle": True, "retain": retain}
+    history = case.net.learn(*case[1:], optimizer=gx.Adam(0.05), **defaults | options)
+    outputs = {name: getattr(x, "values", x) for name, x in history.outputs.items()}
+    losses = {"losses": history.losses, "epoch losses": history.epoch_losses}
+    return losses | outputs | case.net.state_dict()
+
+
+def failure(case, **options):
+    try:
+        learned(case, **options)
+    except gx.GraphcError as error:
+        return {"error": f"{type(error).__name__}: {error}", **case.net.state_dict()}
+    return {"error": None}
+
+
+def tagger(**options):
+    inputs = models.recurrent().inputs
+    net = gx.Composition(dtype="float64")
+    tags = net.node("tags", net.add("fc", gx.nn.Linear(3, 3))(net.input("x", ("time", 3))))
+    net.node("rising", tags[1:] > tags[:-1])
+    net.outputs = ["tags", "rising"]
+    targets = {"tags": [x.argmax(1) for x in inputs["x"]]}
+    return learned(models.Case(net, inputs, targets), loss="cross_entropy", **options)
+
+
+def controls(**options):
+    case = models.stateful()
+    options |= {"optimizations_per_minibatch": 2, "max_grad_norm": 0.1, "reduction": "sum"}
+    return learned(case, validation=case[1:], patience=1, **options)
+
+
+def stream(**options):
+    net, inputs, targets = models.noisy()
+    pairs = [(inputs["x"][rows], targets["y"][rows]) for rows in (slice(1), slice(1, 7))]
+    return learned(models.Case(net, pairs, None), minibatch_size=1, shuffle=False, **options)
+
+
+def stopped_by_one_rank(**options):
+    callbacks = {"minibatch": lambda event: event.minibatch == 1 and event.stop()}
+    return learned(models.dense(), callbacks=callbacks if RANK == 0 else None, **options)
+
+
+def diverging(**options):
+    case = models.dense()
+    case.inputs["x"][5] = np.nan
+    return failure(case, shuffle=False, **options)
+
+
+def computed_index(**options):
+    net = gx.Composition(dtype="float64")
+    net.node("y", net.parameter("w", np.ones(5))[gx.astype(net.input("x", ()), "int64")])
+    return failure(models.Case(net, np.arange(7.0), np.zeros(7)), shuffle=False, **options)
+
+
+def compiled(**options):
+    mode = "torch" if options.get("distributed") else options["execution_mode"]
+    return learned(models.dense(), **options | {"execution_mode": mode, "minibatch_size": 5})
+
+
+def family(make):
+    return lambda **options: learned(make(), **options)
+
+
+AS_ONE_PROCESS = {
+    **{name: family(make) for name, make in models.FAMILIES.items()},
+    **{f.__name__: f for f in (tagger, controls, stream, stopped_by_one_rank, compiled)},
+    **{f.__name__: f for f in (diverging, computed_index)},
+}
+
+
+def other_weights(**options):
+    case = models.dense()
+    case.net.load_state_dict({"out.bias": np.full(2, RANK)}, strict=False)
+    return failure(case, **options)
+
+
+def other_data(**options):
+    case = models.dense()
+    case.inputs["x"] += RANK
+    return failure(case, **options)
+
+
+def lose_rank_one(how, **options):
+    def vanish(event):
+        if RANK == 1 and event.minibatch == 1:
+            time.sleep(600 if how == "hangs" else 0)
+            os._exit(3)
+
+    return failure(models.dense(), callbacks={"minibatch": vanish}, shuffle=False, **options)
+
+
+if __name__ == "__main__":
+    scenario, folder = sys.argv[1:]
+    shared = {"distributed": True, "execution_mode": "torch-eager"}
+    if scenario == "all":
+        scenarios = AS_ONE_PROCESS | {f.__name__: f for f in (other_weights, other_data)}
+        results = {name: scenario(**shared) for name, scenario in scenarios.items()}
+    else:
+        results = lose_rank_one(scenario, **shared)
+    Path(folder, f"rank {RANK}").write_bytes(pickle.dumps(results))

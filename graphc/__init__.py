@@ -77,6 +77,8 @@ from graphc.value import Value, asarray
 
 if TYPE_CHECKING:
     from graphc import testing as testing
+    from graphc.psyneulink import from_psyneulink as from_psyneulink
+    from graphc.psyneulink import to_psyneulink as to_psyneulink
     from graphc.torch.importer import from_torch as from_torch
 
 __all__ = [
@@ -161,7 +163,11 @@ __all__ = [
 ]
 
 # These need optional libraries, so their modules are imported on first use.
-_LAZY = {"from_torch": "graphc.torch.importer"}
+_LAZY = {
+    "from_psyneulink": "graphc.psyneulink",
+    "from_torch": "graphc.torch.importer",
+    "to_psyneulink": "graphc.psyneulink",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -33,8 +33,8 @@ class Codegen:
         self._functions: dict[Kernel, str] = {}
         plans = {kernel: plan_kernel(kernel, schedule.machine) for kernel in firsts.values()}
         self.plans = {kernel: plans[first] for kernel, first in self._first_like.items()}
-        total = sum(plan.cycles + 10 for plan in self.plans.values())
-        self.inline = total < _STRAIGHT_LINE_CYCLES and len(kernels) <= _LONGEST_FUNCTION
+        self.cycles = sum(plan.cycles + 10 for plan in self.plans.values())
+        self.inline = self.cycles < _STRAIGHT_LINE_CYCLES and len(kernels) <= _LONGEST_FUNCTION
         self.uses_threads = False
 
         steps = _Frame(self)

@@ -7,11 +7,44 @@ import ctypes
 import os
 import queue
 import threading
+import time
 
 from graphc.llvm import jit
 from graphc.llvm.buffers import aligned_bytes
 from graphc.llvm.runtime import POOL_WORDS, PoolWord, pool_module
 from graphc.llvm.threads import get_num_threads, usable_cores
+
+_WINDOW_SECONDS = 0.03
+_LEAST_SHARE = 0.7
+_SHORTEST_REST, _LONGEST_REST = 0.05, 2.0
+
+
+class _Crowding:
+    """Notices when other processes take the cores, where one thread beats several.
+
+    The calling thread then spends much of its time off the CPU, or waiting for a worker that is.
+    """
+
+    def __init__(self) -> None:
+        self.until = 0.0
+        self._rest = _SHORTEST_REST
+        self._wall = self._cpu = 0.0
+        self.start()
+
+    def start(self) -> None:
+        self._started = time.perf_counter(), time.thread_time()
+
+    def stop(self) -> None:
+        now = time.perf_counter()
+        self._wall += now - self._started[0]
+        self._cpu += time.thread_time() - self._started[1]
+        if self._wall < _WINDOW_SECONDS:
+            return
+        if self._cpu < _LEAST_SHARE * self._wall:
+            self.until, self._rest = now + self._rest, min(4 * self._rest, _LONGEST_REST)
+        else:
+            self._rest = _SHORTEST_REST
+        self._wall = self._cpu = 0.0
 
 
 class Pool:
@@ -24,6 +57,7 @@ class Pool:
         self.address = self._words.ctypes.data
         self._workers: list[tuple[threading.Thread, queue.SimpleQueue[bool]]] = []
         self._owners: dict[None, object] = {}
+        self._crowding = _Crowding()
         self._process = os.getpid()
         atexit.register(self._stop)
 
@@ -31,8 +65,11 @@ class Pool:
         """Wake the workers, unless they are taken. Always follow it with `release`."""
         # More threads than cores would only wait for each other.
         threads = min(get_num_threads(), usable_cores())
-        if threads == 1 or self._owners.setdefault(None, owner) is not owner:
+        if threads == 1 or time.perf_counter() < self._crowding.until:
             return False
+        if self._owners.setdefault(None, owner) is not owner:
+            return False
+        self._crowding.start()
         while len(self._workers) < threads - 1:
             bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
             arguments = (len(self._workers) + 1, bell)
@@ -50,6 +87,7 @@ class Pool:
     def release(self, owner: object) -> None:
         if self._owners.get(None) is owner:
             self._words[PoolWord.ACTIVE] = 0
+            self._crowding.stop()
             del self._owners[None]
 
     def _serve(self, number: int, bell: queue.SimpleQueue[bool]) -> None:

@@ -33,7 +33,8 @@ class PoolWord(IntEnum):
 
 POOL_WORDS = PoolWord.TICKETS + MOST_THREADS * _LINE
 _TASKS_PER_THREAD = 8
-_SPINS, _YIELDS = 500, 2500
+_SPINS = 20_000
+"""About half a millisecond."""
 
 
 @contextmanager
@@ -57,23 +58,17 @@ def flushing_subnormals(fn: Function) -> Iterator[None]:
 
 
 def _wait(fn: Function, waited: Local) -> None:
-    """Spin, then give way to other threads, then sleep."""
+    """Spin, then sleep. Yielding instead would hand a busy process a whole time slice."""
     target, count = fn.module.target, waited.get()
     waited.set(count + 1)
-    on_windows = "windows" in target.triple
-    give_way, sleep, pause = (
-        ("SwitchToThread", "Sleep", 1) if on_windows else ("sched_yield", "usleep", 50)
-    )
-    fn.module.declarations[give_way] = f"declare void @{give_way}()"
-    fn.module.declarations[sleep] = f"declare void @{sleep}(i32)"
     if target.is_x86:
         fn.call("llvm.x86.sse2.pause", [])
     elif target.is_arm:
         fn.call("llvm.aarch64.hint", [fn.constant(1, "i32")])
-    with fn.when(count > _SPINS), fn.either(count > _SPINS + _YIELDS) as otherwise:
-        fn.call(sleep, [fn.constant(pause, "i32")])
-        otherwise()
-        fn.call(give_way, [])
+    sleep, duration = ("Sleep", 1) if "windows" in target.triple else ("usleep", 20)
+    fn.module.declarations[sleep] = f"declare void @{sleep}(i32)"
+    with fn.when(count > _SPINS):
+        fn.call(sleep, [fn.constant(duration, "i32")])
 
 
 def _word(pool: Value, word: Count) -> Value:

@@ -23,17 +23,23 @@ _Poll = ctypes.CFUNCTYPE(ctypes.c_int64)
 _STEP, _STOP, _COUNTDOWN, _POOL = map(int, (Word.STEP, Word.STOP, Word.COUNTDOWN, Word.POOL))
 _FIRST_COUNTDOWN, _LONGEST_COUNTDOWN = 16, 1 << 14
 _POLL_SECONDS = 0.02
+_WAKING_CYCLES = 100_000
 
 
 class NativeProgram:
     def __init__(self, codegen: Codegen) -> None:
         self.schedule, self.memory = codegen.schedule, codegen.memory
-        self.uses_threads = codegen.uses_threads
+        self._uses_threads, self._cycles = codegen.uses_threads, codegen.cycles
         self.has_loops = any(
             isinstance(statement, Repeat) for statement in self.schedule.statements
         )
         self._library = jit.load(codegen.module, ["run"])
         self.entry = _Entry(self._library["run"])
+
+    def wants_threads(self, steps: int) -> bool:
+        """Whether a call may last long enough to repay waking them."""
+        is_open_ended = self.has_loops or any(self.memory.bounds)
+        return self._uses_threads and (is_open_ended or steps * self._cycles > _WAKING_CYCLES)
 
     def start(self) -> NativeSession:
         return NativeSession(self)
@@ -126,8 +132,8 @@ class NativeSession:
         for word, array in arrays.items():
             self._words[word] = array.ctypes.data
         self._bound = list(arrays.values())
-        self._words[_STOP] = block.steps
-        return self._call_with_threads if self._program.uses_threads else self._call
+        self._words[_STOP], self._words[_POOL] = block.steps, 0
+        return self._call_with_threads if self._program.wants_threads(block.steps) else self._call
 
     def _call_with_threads(self) -> None:
         pool = shared_pool()

@@ -36,6 +36,8 @@ def train():
 
 def test_results_are_bit_identical_for_any_number_of_threads(monkeypatch):
     monkeypatch.setattr(pool, "usable_cores", lambda: 64)
+    monkeypatch.setattr(pool, "_LEAST_SHARE", 0)  # use them all, however busy the machine is
+    monkeypatch.setattr(pool.shared_pool()._crowding, "until", 0)
     results = set()
     for count in (1, 2, 3, 7):
         gx.set_num_threads(count)

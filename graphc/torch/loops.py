@@ -16,8 +16,9 @@ from graphc.ir.loops import Live, Round, changes, final, round_rows, terms
 from graphc.ir.node import Node
 from graphc.ir.rows import Gather, Scatter
 from graphc.torch.cotangents import Cotangents, add_rows
+from graphc.torch.devices import upload
 from graphc.torch.kernels import as_rows, gather
-from graphc.torch.lowering import Host, Key, copy_of, node_of
+from graphc.torch.lowering import Host, Key, node_of
 from graphc.torch.stages import Reverse, Stage, Values, reverse_all
 
 
@@ -37,6 +38,11 @@ class Write(NamedTuple):
 
     def rows(self, values: Values) -> Any:
         return ... if self.places is None else values[self.places]
+
+    def addend(self, values: Values) -> Any:
+        """Torch refuses to add a view of a tensor to that tensor."""
+        is_view = isinstance(self.values.op, Gather) and self.values.operands[0] is self.table
+        return values[self.values].clone() if is_view else values[self.values]
 
 
 class Span(NamedTuple):
@@ -95,8 +101,6 @@ class Rounds(Stage):
         if term.op != Scatter("sum"):
             return Write(table, term, None)
         values, index, _ = term.operands
-        if isinstance(values.op, Gather) and values.operands[0] is table:
-            values = copy_of(values)  # torch refuses to add a view of a tensor to that tensor
         return Write(
             table, values, self._span if self._span and index is self._span.rows else index
         )
@@ -128,7 +132,7 @@ class LoopStage(Rounds):
             inner = {**shared, round_: number, size: stop - start, span: slice(start, stop)}
             self._body.run(inner, device)
             for write in self._writes:
-                add_rows(inner[write.table], write.rows(inner), inner[write.values])
+                add_rows(inner[write.table], write.rows(inner), write.addend(inner))
             if self._keeps_rounds:
                 rounds.append(inner)
 
@@ -169,12 +173,12 @@ class IterateStage(Rounds):
 
     def __init__(self, region: Node, plan: Callable[[Sequence[Node], Node], Body]) -> None:
         remaining, self._keep = region.operands[:2]
-        self._first = remaining.operands[0]
+        self._first = Host(remaining.operands[0])  # so that no module depends on how many start
         self._live = Live()(remaining)
         super().__init__(region, plan, [self._first], [self._keep])
 
     def run(self, values: Values, device: torch.device) -> None:
-        self._iterate(self._begin(values), values[self._first], device)
+        self._iterate(self._begin(values), upload(values[self._first], device), device)
 
     def _iterate(self, shared: Values, live: torch.Tensor, device: torch.device) -> None:
         while len(live):

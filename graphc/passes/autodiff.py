@@ -37,9 +37,17 @@ def differentiate(roots: Sequence[Node]) -> list[Node]:
 
 def reached(loss: Node) -> set[Node]:
     """The variables that a gradient flows to, even one that turns out to be zero."""
+    nodes = _upstream([loss])
+    return {n for n in nodes if isinstance(n.op, Placeholder) and n.op.role == "variable"}
+
+
+def _upstream(results: Sequence[Node], binder: Node | None = None) -> set[Node]:
+    """Where cotangents of `results` flow to: anywhere, or up to the edge of `binder`'s loop."""
     increments: dict[Node, Node] = {}
 
     def sources(node: Node) -> Sequence[Node]:
+        if binder is not None and binder not in node.free and node not in results:
+            return ()
         if isinstance(node.op, Final):
             region = node.operands[0]
             increments.update(changes(region))
@@ -49,8 +57,7 @@ def reached(loss: Node) -> set[Node]:
         extra = [increments[node]] if node in increments else []
         return [source for source in (*node.operands, *extra) if is_float(source.dtype)]
 
-    nodes = walk([loss], sources)
-    return {n for n in nodes if isinstance(n.op, Placeholder) and n.op.role == "variable"}
+    return set(walk(results, sources))
 
 
 def _zeros_like(node: Node) -> Node:
@@ -111,7 +118,9 @@ def _backward_loop(
     assert isinstance(old_round.op, Round)
     round_ = Round(fresh_tag(), not old_round.op.reverse)(*old_round.operands)
     finals = {stored: final(forward, stored) for stored in changes(forward)}
-    floats = [stored for stored in finals if is_float(stored.dtype)]
+    # No other table gets a cotangent, not even of zero, which an infinite slope would make NaN.
+    upstream = _upstream([finals[stored] for stored in of_tables], old_round)
+    floats = [stored for stored in finals if stored in upstream]
     replayed = substitute([changes(forward)[t] for t in floats], {old_round: round_, **finals})
 
     adjoints = [table(round_, of_tables.get(t) or _zeros_like(t)) for t in floats]

@@ -1,12 +1,16 @@
 """How time and memory grow, and what start-up, threads and watching cost. All in LLVM mode."""
 
+import compileall
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import measures
 import pytest
 from contenders import CORES, isolated, least_time
+
+import graphc as gx
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +64,7 @@ def test_import(claim):
     def seconds(module):
         return least_time(lambda: subprocess.run([sys.executable, "-c", module], check=True), 9)
 
+    compileall.compile_dir(Path(gx.__file__).parent, quiet=1)  # as installing does, for NumPy too
     bare, numpy, ours = map(seconds, ["pass", "import numpy", "import graphc"])
     claim("`import graphc` over `import numpy`", (ours - bare) / (numpy - bare), at_most=3)
 

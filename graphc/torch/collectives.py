@@ -22,6 +22,7 @@ from graphc.passes import Batcher
 from graphc.passes.frames import Batched, Frame
 from graphc.torch import group
 from graphc.torch.cotangents import Cotangents
+from graphc.torch.devices import upload
 from graphc.torch.loops import IterateStage
 from graphc.torch.stages import Reverse, Stage, Values
 
@@ -99,7 +100,7 @@ class RelayStage(IterateStage):
         keys = [Final(key) for key in relay.handed_on]
         for turn in range(group.size()):
             if turn == group.rank():
-                self._iterate(shared, values[self._first], device)
+                self._iterate(shared, upload(values[self._first], device), device)
             for table, result in self._finals.items():
                 if result.op in keys:
                     group.broadcast(shared[table], turn)

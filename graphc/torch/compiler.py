@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple, TypeAlias
@@ -79,8 +80,8 @@ def _repeated(built: _Built, inputs: Sequence[object], results: Sequence[Tensor]
 class Compiled:
     """A module under `torch.compile(fullgraph=True)`, with every run-time size left open.
 
-    Dynamo would compile again for each combination of sizes that are 0 or 1. Such calls hold
-    almost no work, so they run the module as it is.
+    Dynamo would compile again for each combination of sizes that are 0 or 1, so such calls run
+    the module as it is.
 
     Entering Dynamo costs several times as much as a small step. Only sizes differ between calls, so
     once its guards have chosen the code for some sizes, that code is called directly.
@@ -106,9 +107,12 @@ class Compiled:
 
     def _compile(self) -> Module:
         # Dynamo keeps its results, and counts them against a limit, by code object and globals.
-        # With a copy of both, no module uses up another's share, and all is freed with it.
+        # With a copy of both, no module uses up another's share.
         forward = type(self._module).forward
         own = FunctionType(forward.__code__.replace(), dict(forward.__globals__))
+        # Its results refer back to the code, in a cycle that the garbage collector cannot see.
+        forget = torch._dynamo.eval_frame.remove_from_cache
+        weakref.finalize(self, forget, own.__code__).atexit = False
         return torch.compile(own, fullgraph=True, dynamic=False, backend=_inductor)
 
     def __call__(self, device: torch.device, *given: Any) -> Sequence[Tensor]:

@@ -71,6 +71,9 @@ class TorchSession:
         taken, variables = self._state
         return int(variables[_APPLIED]) if taken and _APPLIED in variables else taken
 
+    def rewind(self) -> None:
+        self._state = (0, self._state[1])
+
     def write(self, variables: Mapping[str, Array]) -> None:
         with plain_settings(self._device):
             for name, array in variables.items():
@@ -86,7 +89,12 @@ class TorchSession:
         return partial(self._run, block, outputs, self._copied_rows)
 
     def run(self, block: Block, outputs: Mapping[str, Array]) -> None:
-        self._run(block, outputs, self._residents.rows)
+        try:
+            self._run(block, outputs, self._residents.rows)
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+                raise MemoryError(str(error).splitlines()[0]) from error
+            raise
 
     def _copied_rows(self, column: Column, dtype: str) -> Tensor:
         return upload(column.take(dtype), self._device)
@@ -105,8 +113,8 @@ class TorchSession:
                     self._deliver(block, first, results, outputs)
 
     def _begin(self) -> None:
+        self.rewind()
         variables = self._state[1]
-        self._state = (0, variables)
         if _HALTED in self._program.updates:
             variables[_HALTED] = torch.zeros((), dtype=torch.bool, device=self._device)
             variables[_APPLIED] = torch.zeros((), dtype=torch.int64, device=self._device)

@@ -50,6 +50,7 @@ def assigned(x):
     y = x.clone()
     y[:, 0] = 1
     y[..., 1::2] *= x[..., :2]
+    y[y > 2] = 0.5
     return y.relu_()
 
 
@@ -100,6 +101,9 @@ ARRAYS = {
     "any": lambda x: (x > 1).any(1) ^ (x > -1).all(1),
     "norms": lambda x: F.normalize(x.relu() * 0, dim=1) * 1e-12 + x.norm(1, 1, True),
     "cosine": lambda x: F.cosine_similarity(x, x.sin(), dim=2),
+    "spread and mean": lambda x: sum(torch.std_mean(x, 1)),
+    "stacked before examples": lambda x: torch.stack([x, x.sin()]).sum(0),
+    "bilinear": lambda x: F.bilinear(x, x.sin(), torch.arange(32.0).double().view(2, 4, 4) / 32),
     "log_softmax": lambda x: x.log_softmax(1),
     "gather": lambda x: x.gather(2, x.argmin(2, keepdim=True)) + x[:, [2, 0, 0]],
     "own row": lambda x: x[torch.arange(x.shape[0]), x[..., 0].argmax(1)],
@@ -116,6 +120,11 @@ def test_ops(table):
 
     torch.manual_seed(0)
     assert_imports(Of(forward, fc=nn.Linear(2, 4)), 2 * draw(5, 3, 2))
+
+
+def test_len_is_the_number_of_examples():
+    module = Of(lambda module, x: module.fc(x.view(len(x), -1)), fc=nn.Linear(6, 2))
+    assert_imports(module, draw(5, 3, 2))
 
 
 def test_norms():
@@ -169,7 +178,9 @@ def test_training_mode_follows_the_call_and_the_module_is_left_alone():
     def forward(module, x):
         return module.drop(x * module.weight) * (3 if module.training else 1)
 
-    module = Of(forward, drop=nn.Dropout(0.5), weight=nn.Parameter(torch.ones(200))).eval()
+    module = Of(
+        forward, drop=nn.Dropout(0.5, inplace=True), weight=nn.Parameter(torch.ones(200))
+    ).eval()
     before, ones = copy.deepcopy(module.state_dict()), torch.ones(1, 200)
     net = gx.from_torch(module, {"pixels": ones})
     assert (net.inputs, net.outputs, net.dtype) == (["pixels"], ["output"], "float32")
@@ -190,6 +201,15 @@ def test_several_inputs_and_results():
     assert found == {"output_0": [3], "output_1": [10]}
 
 
+def test_a_result_that_another_reads_is_an_output_too():
+    class Both(nn.Module):
+        def forward(self, x):
+            hidden = x.tanh()
+            return {"hidden": hidden, "y": hidden * 2}
+
+    assert assert_imports(Both(), draw(3, 2)).outputs == ["hidden", "y"]
+
+
 @pytest.mark.parametrize(
     "fn",
     [
@@ -204,6 +224,8 @@ def test_several_inputs_and_results():
         lambda x: x + torch.arange(x.shape[0])[:, None],
         lambda x: x[x.argmax(1)],
         lambda x: x.view(4, -1),
+        lambda x: x / len(x),
+        lambda x: torch.cat([x, -x]).view(-1, 2, 3),
     ],
 )
 def test_mixing_examples_is_refused(fn):

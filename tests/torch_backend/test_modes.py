@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import graphc as gx
-from graphc.torch import compiler, devices
+from graphc.torch import devices
 from tests.torch_backend import models
 from tests.torch_backend.models import FAMILIES, assert_close
 
@@ -75,7 +76,13 @@ def without_inductor(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda f, **kw: compile_(f, **kw | {"backend": "eager"}))
 
 
-@pytest.mark.parametrize("family", ["branching", "settling", "stateful", "attention", "trees"])
+def test_a_step_with_state_is_compiled_around_its_updates(without_inductor):
+    before = graphs()
+    assert_learns_as_numpy(models.stateful, "torch")
+    assert graphs() - before == 2
+
+
+@pytest.mark.parametrize("family", ["branching", "settling", "attention", "trees"])
 def test_every_region_traces_as_one_graph(family, without_inductor):
     assert_learns_as_numpy(FAMILIES[family], "torch")
 
@@ -84,18 +91,30 @@ def test_a_long_tail_of_single_rows(without_inductor):
     assert_learns_as_numpy(lambda: models.recurrent((100, 2, 3)), "torch")
 
 
-def test_many_models_compile_and_are_freed(without_inductor):
-    before = graphs()
+def test_many_models_compile_and_are_freed(without_inductor, monkeypatch):
+    before, compile_, codes = graphs(), torch.compile, []
+
+    def watched(function, **options):
+        codes.append(weakref.ref(function.__code__))
+        return compile_(function, **options)
+
+    monkeypatch.setattr(torch, "compile", watched)
     for width in range(2, 14):
         net = gx.Composition()
         net.node("y", net.input("x", width) * 2.0)
         assert net.run(np.ones((3, width)), execution_mode="torch")["y"].sum() == 6 * width
-        (compiled,) = [x for x in gc.get_objects() if type(x) is compiler.Compiled][-1:]
-        module = weakref.ref(compiled._module)
-        del net, compiled
-        gc.collect()
-        assert module() is None
     assert graphs() - before == 12
+    for _ in range(3):  # each pass frees what the last one's finalizers let go of
+        gc.collect()
+    assert [code() for code in codes[1:-1]] == [None] * 10  # torch keeps its first
+
+
+def test_threads_share_a_model(without_inductor):
+    net, inputs, _ = models.attention()
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda _: net.run(inputs, execution_mode="torch"), range(6)))
+    for found in results:
+        assert_close(found, net.run(inputs, execution_mode="numpy"))
 
 
 def test_the_recompile_limit_is_no_error(without_inductor):

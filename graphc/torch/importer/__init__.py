@@ -53,9 +53,14 @@ def from_torch(module: nn.Module, example_batch: Mapping[str, Any] | Tensor) -> 
             f"the module returns {learned} in training mode, but {ran} in evaluation mode. "
             "Wrap it in a module that returns the same names and shapes in both."
         )
-    for name, value in learned.items():
-        is_same = value._node is ran[name]._node
-        net.node(name, value if is_same else ops.where(ops.training(), value, ran[name]))
+    results = {
+        name: x if x._node is ran[name]._node else ops.where(ops.training(), x, ran[name])
+        for name, x in learned.items()
+    }
+    for name, value in results.items():
+        net.node(name, value)
+    if net.outputs != list(learned):  # one result is computed from another
+        net.outputs = list(learned)
     return net
 
 

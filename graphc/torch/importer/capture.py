@@ -7,6 +7,8 @@ import inspect
 import operator
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -130,7 +132,13 @@ def _export(module: nn.Module, inputs: Mapping[str, Tensor]) -> ExportedProgram:
     shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
     for tensor in (*args, *kwargs.values()):
         shapes[tensor] = {0: Dim.AUTO}
-    return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)  # type: ignore[arg-type]
+    export = partial(torch.export.export, module, args, kwargs, dynamic_shapes=shapes)  # type: ignore[arg-type]
+    program = export(strict=False)
+    if not program.range_constraints:
+        # Python's `len(x)` fixes the number of examples, unless Dynamo does the tracing.
+        with suppress(Exception):
+            return export(strict=True)
+    return program
 
 
 def _is_same(a: ExportedProgram, b: ExportedProgram) -> bool:

@@ -59,6 +59,7 @@ class Site:
     def __init__(self, node: fx.Node, weights: Weights) -> None:
         self.node = node
         self.weights = weights
+        self.name = getattr(node.target, "__name__", "").partition(".")[0]
 
     @property
     def result(self) -> Tensor:
@@ -96,9 +97,14 @@ class Site:
                 raise self.mixes()
             return inner or 1
         inners = {inner for _, _, inner in batched if inner is not None}
-        if len(inners) > 1 or any(per_example(fake)[at] != size for fake, at, _ in batched):
+        sizes = [per_example(fake)[at] for fake, at, _ in batched]
+        inner = next(iter(inners), None)
+        if self.name == "cat" and any(part < size for part in sizes):  # as in a decomposed `stack`
+            inner = inner or 1
+            sizes = [part for part in sizes if part % inner]
+        if len(inners) > 1 or any(part != size for part in sizes):
             raise self.mixes()
-        return next(iter(inners), None)
+        return inner
 
     def mixes(self) -> TraceError:
         return TraceError(

@@ -43,8 +43,7 @@ def replay(
 
 
 def _apply(site: Site, known: Mapping[fx.Node, Any]) -> Traced | list[Traced | None]:
-    node = site.node
-    name = getattr(node.target, "__name__", "").partition(".")[0]
+    node, name = site.node, site.name
     if (name not in RULES and name not in POINTWISE) or site.result.is_complex():
         raise site.unsupported()
     operands = {x: known[x] for x in node.all_input_nodes if x in known}
@@ -52,7 +51,7 @@ def _apply(site: Site, known: Mapping[fx.Node, Any]) -> Traced | list[Traced | N
         [(x.meta["val"], traced.inner) for x, traced in operands.items()],
         reshapes=name in _RESHAPES,
     )
-    counts = _counts_examples(site, name, operands)
+    counts = _counts_examples(site, operands)
 
     def argument(x: fx.Node) -> Value | int:
         if x in operands:
@@ -82,8 +81,9 @@ def _apply(site: Site, known: Mapping[fx.Node, Any]) -> Traced | list[Traced | N
     return [None if value is None else traced(value, fake) for value, fake in pairs]
 
 
-def _counts_examples(site: Site, name: str, operands: Mapping[fx.Node, Traced]) -> bool:
+def _counts_examples(site: Site, operands: Mapping[fx.Node, Traced]) -> bool:
     """Whether the result is `arange(examples)`. Its one use is as in `x[arange(examples), i]`."""
+    name = site.name
     counters = [x for x, traced in operands.items() if traced.counts_examples]
     if name == "arange" and batch_axis(site.result) is not None:
         if site.shape != (1,) or site.node.args[0] != 0:

@@ -129,6 +129,16 @@ def _index(site: Site, x: Value, indices: Sequence[Value | None]) -> Value:
     return x[tuple(slice(None) if index is None else index for index in indices)]
 
 
+def _assign_where(
+    site: Site, x: Value, indices: Sequence[Value | None], value: Value, accumulate: bool = False
+) -> Value:
+    """Only `x[mask] = number`."""
+    mask, *others = indices
+    if others or mask is None or mask.dtype != bool or value.ndim or accumulate:
+        raise site.unsupported()
+    return ops.where(mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim)), value, x)
+
+
 def _index_select(site: Site, x: Value, dim: int, index: Value) -> Value:
     site.within_examples([dim])
     return _at(x, dim, index.reshape(-1))
@@ -183,6 +193,17 @@ def _variance(
     site: Site, x: Value, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
 ) -> Value:
     return ops.var(x, _axes(x, dim), keepdim, ddof=1 if correction is None else correction)
+
+
+def _variance_and_mean(site: Site, x: Value, dim: Dims = None, **options: Any) -> list[Value]:
+    return [_variance(site, x, dim, **options), ops.mean(x, _axes(x, dim)).reshape(site.shape)]
+
+
+def _trilinear(site: Site, *arguments: Any) -> Value:
+    a, b, c = (
+        ops.expand_dims(x, new) for x, new in zip(arguments[:3], arguments[3:6], strict=True)
+    )
+    return ops.sum(a * b * c, arguments[6])
 
 
 def _product(site: Site, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
@@ -277,11 +298,15 @@ RULES: dict[str, Rule] = {
     "constant_pad_nd": _pad,
     "diagonal": _diagonal,
     "index": _index,
+    "index_put": _assign_where,
     "index_select": _index_select,
     "gather": _gather,
     "embedding": _embedding,
     **dict.fromkeys(("full", "full_like", "fill"), lambda site, _, value: _filled(site, value)),
-    **dict.fromkeys(("empty", "empty_like", "empty_strided"), lambda site, *_: _filled(site, 0)),
+    **dict.fromkeys(
+        ("empty", "empty_like", "empty_permuted", "empty_strided"),
+        lambda site, *_: _filled(site, 0),
+    ),
     "scalar_tensor": _filled,
     "arange": lambda site, *bounds: np.arange(*bounds),
     **dict.fromkeys(("rand", "rand_like"), lambda site, _: random.uniform(site.shape)),
@@ -299,6 +324,8 @@ RULES: dict[str, Rule] = {
     "argmax": lambda site, x, dim=None, keepdim=False: ops.argmax(x, dim, keepdim),
     "argmin": lambda site, x, dim=None, keepdim=False: ops.argmin(x, dim, keepdim),
     "var": _variance,
+    "var_mean": _variance_and_mean,
+    "_trilinear": _trilinear,
     "prod": _product,
     "linalg_vector_norm": _norm,
     "_softmax": _softmax(ops.softmax),

@@ -1,0 +1,158 @@
+"""A random composition, with its data and the call to make on it."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+from hypothesis import strategies as st
+
+import graphc as gx
+from tests.fuzz.operands import as_float
+from tests.fuzz.regions import write_program
+from tests.fuzz.writer import Input, Writer, weights
+
+WIDTHS = (2, 3, 1, 5, 4, 7, 8, 9, 15, 16, 17, 24, 31, 33, 65)
+WIDE = (3, 16, 33, 64, 65, 97, 130, 260)
+"""With these, or with many examples, operands are packed and sums are shared among threads."""
+LENGTHS = (0, 0, 1, 1, 2, 3, 4, 5, 7, 9, 17)
+OPTIMIZERS = (
+    gx.SGD(0.05),
+    gx.SGD(0.05, momentum=0.9, weight_decay=0.1),
+    gx.Adam(0.05, eps=1e-3),
+    gx.AdamW(0.05, eps=1e-3),
+)
+
+
+def wave(output, target):
+    """A loss for any shape, whose slope differs from element to element."""
+    return gx.sum(gx.sin(output + target)) / 4
+
+
+@dataclass(frozen=True)
+class Case:
+    source: str
+    dtype: str
+    call: str
+    """`run`, `gradients` or `learn`."""
+    options: dict
+    examples: int
+    seed: int
+    inputs: dict
+    targets: dict
+    losses: dict
+    traits: frozenset
+    instruction_set: int
+    """Which of those that this CPU runs to compile for, counting round from its own."""
+
+    def __repr__(self):
+        facts = {name: value for name, value in vars(self).items() if name != "source"}
+        return "\n".join([*(f"# {name}: {value}" for name, value in facts.items()), self.source])
+
+    def compose(self, module=gx, net=None):
+        net = net or gx.Composition(dtype=self.dtype, seed=self.seed)
+        exec(self.source, {"gx": module, "np": np, "weights": weights, "net": net})
+        return net
+
+    def arguments(self):
+        return copy.deepcopy(self.options) | ({"loss": self.losses} if self.losses else {})
+
+    def data(self):
+        """The inputs and the targets, as lists of examples."""
+        rng = np.random.default_rng(self.seed)
+        lengths = {axis: rng.choice(LENGTHS, self.examples) for axis in ("t", "s", "full")}
+        lengths["full"] += 1
+        lengths["s"] *= rng.random() < 0.85  # sometimes no example has a row
+
+        def example(number, shape, contents):
+            shape = [lengths[dim][number] if dim in lengths else dim for dim in shape]
+            if contents == "floats":
+                return rng.standard_normal(shape).astype(self.dtype)
+            if contents == "flags":
+                return rng.random(shape) < 0.5
+            if contents == "children":
+                return rng.integers(-1, np.arange(shape[0])[:, None], shape)
+            return rng.integers(contents.start, contents.stop, shape)
+
+        return [
+            {name: [example(i, *x) for i in range(self.examples)] for name, x in columns.items()}
+            for columns in (self.inputs, self.targets)
+        ]
+
+
+def _as_result(w, x):
+    """A result has at most one ragged axis, and has it first."""
+    if len(x.ragged) > 1:
+        x = w.let(f"gx.{w.choose('sum', 'max')}({x}, {w.choose(*x.ragged)})")
+    if x.ragged and x.ragged[0] > 0:
+        x = w.let(f"gx.transpose({x}, {x.ragged + x.fixed})")
+    return x
+
+
+def _objective(w, x):
+    if x.ragged or not x.elements or w.one_in(2):
+        return wave, Input((), "floats")
+    if x.rank and w.one_in(2):
+        return "cross_entropy", Input(x.shape[:-1], range(x.shape[-1]))
+    return w.choose("mse", "l1"), Input(x.shape, "floats")
+
+
+def _options(w, call, examples):
+    if call == "gradients":
+        return {}
+    # A minibatch that is larger than the data gets the schedule of a large one, and runs quickly.
+    options = {"minibatch_size": w.choose(examples, 1, 2, 3, 8, 70, 1100, 16384)}
+    if examples > 20 and options["minibatch_size"] < 8:
+        options["minibatch_size"] = examples // 2 + 1
+    if call == "learn":
+        options["optimizer"] = w.choose(*OPTIMIZERS)
+        options["max_grad_norm"] = w.choose(None, None, 0.3)
+        options["epochs"] = 1 if 2 * options["minibatch_size"] < examples else 2
+        options["optimizations_per_minibatch"] = 1 + w.one_in(6)
+        options["shuffle"] = w.one_in(4)
+        options["retain"] = {"losses": "optimization_step", "outputs": w.choose(None, "run")}
+    return options
+
+
+@st.composite
+def cases(draw):
+    def choose(*options):
+        return options[draw(st.integers(0, len(options) - 1))]
+
+    call, dtype = (
+        choose("run", "run", "gradients", "gradients", "learn"),
+        choose("float64", "float32"),
+    )
+    examples = choose(*(3, 2, 1, 4, 5, 7, 9) * 4, 17, 33, 70, 300)
+    widths = choose(*[WIDTHS[:5], WIDTHS[:8], WIDTHS] * 5, WIDE)
+    w = Writer(
+        draw, dtype, widths, most_elements=(300_000 if widths is WIDE else 60_000) // examples
+    )
+    if call != "run":
+        w.traits.add("finite")
+    targets, losses = {}, {}
+
+    def finish(w, x):
+        x, name = _as_result(w, x if call == "run" else as_float(w, x)), w.name("y")
+        w.write(f'net.node("{name}", {x})')
+        if call != "run":
+            losses[name], targets[name] = _objective(w, x)
+
+    results = write_program(w)
+    for x in results:
+        w.attempt(lambda w, x=x: finish(w, x))
+    source = w.source()
+    options, traits = _options(w, call, examples), frozenset(w.traits - {"finite"})
+    seed, instruction_set = w.below(256), w.below(4)
+    return Case(
+        source,
+        dtype,
+        call,
+        options,
+        examples,
+        seed,
+        w.inputs,
+        targets,
+        losses,
+        traits,
+        instruction_set,
+    )

@@ -1,0 +1,178 @@
+"""Checks one case: every way of computing it must agree with the interpreter."""
+
+import os
+from collections import Counter
+from functools import cached_property
+from unittest import mock
+
+import numpy as np
+
+import graphc as gx
+from graphc.llvm import jit
+from graphc.llvm.target import INSTRUCTION_SETS
+from tests.fuzz import plain
+from tests.fuzz.rounding import other_rounding
+from tests.llvm.hostile import hostile_memory
+
+CLOSE_ULPS = 32
+"""Of an array's largest element. A larger difference must be explained by measured rounding."""
+TRIALS, MARGIN = 12, 4
+STEP = 1e-6
+
+
+def _flat(examples):
+    """The rows of a result in one array, whether it is ragged or not."""
+    if isinstance(examples, gx.Ragged):
+        examples = examples.to_list()
+    return np.concatenate([np.ravel(x) for x in examples])
+
+
+def _columns(data, described):
+    return {
+        name: gx.Ragged.from_list(xs) if str in map(type, described[name].shape) else np.stack(xs)
+        for name, xs in data.items()
+    }
+
+
+def _distance(a, b):
+    """The largest difference. NaN equals NaN, and is infinitely far from anything else."""
+    with np.errstate(all="ignore"):
+        gaps = np.abs(np.subtract(a, b, dtype=np.float64))
+    gaps = np.where((a == b) | (a != a) & (b != b), 0, np.where(gaps > 0, gaps, np.inf))
+    return gaps.max(initial=0)
+
+
+def _instruction_sets():
+    names = [""]
+    for name in INSTRUCTION_SETS:
+        with mock.patch.dict(os.environ, GRAPHC_ISA=name):
+            try:
+                jit.target()
+            except gx.BackendError:
+                continue
+        names.append(name)
+    return names
+
+
+class Check:
+    def __init__(self, case):
+        self.case = case
+        self.examples, targets = case.data()
+        self.inputs = _columns(self.examples, case.inputs)
+        self.targets = _columns(targets, case.targets)
+        self.verdicts = Counter()
+        self.net = case.compose()
+        self.start = self.net.state_dict()
+        self.expected = self.observe("numpy")
+
+    def observe(self, mode, **changes):
+        """Everything that the call gives or changes, as arrays by name."""
+        net, options = self.net, self.case.arguments() | changes | {"execution_mode": mode}
+        # One composition serves all modes, which saves tracing it again. So rewind it.
+        net.load_state_dict(self.start)
+        net._model.epochs = net._model.runs = 0
+        try:
+            if self.case.call == "run":
+                results = net.run(self.inputs, outputs=net.nodes, **options)
+                seen = {name: _flat(x) for name, x in results.items()}
+            elif self.case.call == "gradients":
+                loss, gradients = net.gradients(self.inputs, self.targets, **options)
+                seen = {"loss": np.asarray(loss, self.case.dtype)}
+                seen |= {f"gradient of {name}": x for name, x in gradients.items()}
+            else:
+                history = net.learn(self.inputs, self.targets, **options)
+                seen = {"losses": np.asarray(history.losses, self.case.dtype)}
+                seen |= {name: _flat(x) for name, x in history.outputs.items()}
+        except (gx.InputError, gx.DivergenceError) as error:
+            if isinstance(error, gx.InputError) and "may fail" not in self.case.traits:
+                raise
+            seen = {repr(error): np.zeros(0)}
+        return seen | net.state_dict()
+
+    @cached_property
+    def spread(self):
+        """How far each result moves when the interpreter rounds differently."""
+        spread = dict.fromkeys(self.expected, 0)
+        for salt in range(TRIALS):
+            with other_rounding(salt):
+                seen = self.observe("numpy")
+            for name, x in self.expected.items():
+                spread[name] = max(spread[name], _distance(x, seen.get(name, np.inf)))
+        return spread
+
+    def compare(self, label, seen):
+        assert seen.keys() == self.expected.keys(), f"{label}: {[*seen]}, not {[*self.expected]}"
+        verdict = "close"
+        for name, x in self.expected.items():
+            assert (seen[name].shape, seen[name].dtype) == (x.shape, x.dtype), f"{label}: {name}"
+            precision = np.finfo(self.case.dtype)
+            scale = np.abs(x[np.isfinite(x)]).max(initial=0) if x.dtype.kind == "f" else 0
+            gap, close = _distance(x, seen[name]), CLOSE_ULPS * precision.eps * scale
+            if gap <= close + precision.tiny:
+                continue
+            assert gap <= close + MARGIN * self.spread[name], (
+                f"{label}: {name} is off by {gap:.3g} at a scale of {scale:.3g}, "
+                f"where rounding moves it by {self.spread[name]:.3g}"
+            )
+            if gap > 1e-3 * max(scale, 1e-2):
+                verdict = "ill-conditioned"
+            elif verdict == "close":
+                verdict = "within measured rounding"
+        self.verdicts[label, verdict] += 1
+
+    def native(self):
+        names = _instruction_sets()
+        chosen = names[self.case.instruction_set % len(names)]
+        with (
+            mock.patch.dict(os.environ, GRAPHC_ISA=chosen),
+            mock.patch("graphc.llvm.cache.keep"),  # these would crowd out the user's own code
+            hostile_memory(at_end=self.case.seed % 4 > 0),
+        ):
+            self.compare("llvm", self.observe("llvm"))
+
+    def by_example(self):
+        if self.case.traits & plain.UNSUPPORTED:
+            if not self.case.traits & {"state", "may fail"}:
+                self.compare("minibatches of 1", self.observe("numpy", minibatch_size=1))
+            return
+        nodes, variables = plain.run(self.case, self.examples, self.start)
+        seen = {name: _flat(xs) for name, xs in nodes.items()} | variables
+        floats = {n: x.astype(self.case.dtype) for n, x in seen.items() if x.dtype.kind == "f"}
+        self.compare("plain NumPy", seen | floats)
+
+    def finite_differences(self):
+        """Along one random direction. Where the slopes on the two sides differ there is a kink."""
+        rng, net = np.random.default_rng(0), self.net
+        names = [name for name in self.start if f"gradient of {name}" in self.expected]
+        direction = {name: rng.standard_normal(self.start[name].shape) for name in names}
+        slope = sum(np.sum(self.expected[f"gradient of {n}"] * x) for n, x in direction.items())
+
+        def one_sided(step):
+            moved = {name: self.start[name] + step * x for name, x in direction.items()}
+            net.load_state_dict(self.start | moved)
+            options = self.case.arguments() | {"execution_mode": "numpy"}
+            loss, _ = net.gradients(self.inputs, self.targets, **options)
+            return (loss - self.expected["loss"]) / step
+
+        left, right = one_sided(-STEP), one_sided(STEP)
+        gap, bend = abs((left + right) / 2 - slope), abs(left - right)
+        if gap > 1e-7 * max(abs(slope), abs(self.expected["loss"]), 1):
+            noise = MARGIN * self.spread["loss"] / STEP
+            assert gap <= bend + noise, f"differences: {left} and {right}, but the slope is {slope}"
+            self.verdicts["finite differences", "ill-conditioned"] += 1
+        else:
+            self.verdicts["finite differences", "close"] += 1
+
+
+def check(case, compiled_torch=False):
+    """Raises unless all agree. Returns how well each did, as a count by (what, verdict)."""
+    check = Check(case)
+    check.native()
+    for mode in ["torch-eager", "torch"][: 1 + compiled_torch]:
+        check.compare(mode, check.observe(mode))
+    if case.call == "run":
+        check.by_example()
+    is_smooth = case.dtype == "float64" and not case.traits & {"detached", "mixed"}
+    if is_smooth and "loss" in check.expected:
+        check.finite_differences()
+    return check.verdicts

@@ -1,0 +1,49 @@
+"""Measures how far rounding alone can move a result, by making the interpreter round differently.
+
+Cancellation, kinks and ties then show as a wide spread in the results that they touch, and every
+other result is still held to a few ulps.
+"""
+
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import numpy as np
+
+from graphc.ir.arrays import Contract, Reduce
+from graphc.ir.elementwise import Elementwise
+from graphc.ir.rows import Scatter
+
+ULPS = 4
+_ROUNDED = {"add", "sub", "mul", "div", "pow", "sqrt", "exp", "log", "log1p"}
+_ROUNDED |= {"sin", "cos", "tanh", "sigmoid", "erf"}
+
+
+def _noise(x, salt):
+    """In [-1, 1], and a function of the value: what was equal stays equal."""
+    bits = x.astype(np.float64).view(np.uint64) + np.uint64(salt)
+    for factor in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9):
+        bits = (bits ^ bits >> np.uint64(31)) * np.uint64(factor)
+    return bits / 2.0**63 - 1
+
+
+def _disturbed(evaluate, salt):
+    def disturbed(op, *operands):
+        result = np.asarray(evaluate(op, *operands))
+        if result.dtype.kind != "f":
+            return result
+        if isinstance(op, Elementwise):
+            size = np.abs(result) * (op.name in _ROUNDED)
+        else:  # a sum's error goes by the size of its terms
+            size = evaluate(op, *map(np.abs, operands)) * (getattr(op, "kind", "sum") == "sum")
+        error = ULPS * np.finfo(result.dtype).eps * size * _noise(result, salt)
+        return np.asarray(result + np.where(np.isfinite(error), error, 0), result.dtype)
+
+    return disturbed
+
+
+@contextmanager
+def other_rounding(salt):
+    with ExitStack() as stack:
+        for op in (Elementwise, Contract, Reduce, Scatter):
+            stack.enter_context(mock.patch.object(op, "evaluate", _disturbed(op.evaluate, salt)))
+        yield

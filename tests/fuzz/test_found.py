@@ -1,0 +1,71 @@
+"""The shrunk form of each kind of fault that random programs have found."""
+
+import numpy as np
+import pytest
+import torch
+
+import graphc as gx
+from tests.helpers import check, close
+
+
+def test_gradient_passes_a_while_loop_that_meets_weights_only_through_an_outer_carry(mode):
+    net = gx.Composition(dtype="float64")
+    xs, weight = net.input("xs", ("t",)), net.parameter("weight", 0.5)
+
+    def step(carry, x):
+        tripled, _ = gx.while_loop(lambda c: c < 9, lambda c: 3 * c, carry, max_steps=1)
+        return tripled + weight * x, None
+
+    net.node("y", gx.scan(step, 0.0, xs)[0])
+    _, gradients = net.gradients([np.array([1.0, 2.0])], [0.0], execution_mode=mode)
+    close(gradients["weight"], 2 * (5 * 0.5) * 5)  # y is 5 * weight
+
+
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_a_maximum_that_a_loop_stores_keeps_its_gradient(mode, keepdims):
+    """The backward loop may round the product differently, and must still find the winner."""
+
+    def peaks(weight, xs):
+        def step(h, x):
+            return gx.tanh(h + x), gx.max(h @ weight.T, keepdims=keepdims)
+
+        return gx.scan(step, gx.ones(33), xs)[1]
+
+    def reference(layer, xs):
+        h, found = torch.ones(33, dtype=torch.float64), []
+        for x in xs:
+            found.append(layer(h).amax(0, keepdim=keepdims))
+            h = torch.tanh(h + x)
+        return torch.stack(found)
+
+    def build(net):
+        layer = net.add("layer", gx.nn.Linear(33, 17, bias=False))
+        return layer.weight, torch.nn.Linear(33, 17, bias=False)
+
+    check(mode, peaks, reference, ("full", 33), build=build)
+
+
+def test_gradient_passes_a_carry_that_no_step_changes(mode):
+    def kept(start, xs):
+        return gx.scan(lambda carry, x: (carry, None), start, xs)[0]
+
+    check(mode, kept, lambda start, xs: start, (3,), ("t",))
+
+
+def test_a_loop_result_that_takes_no_gradient_cannot_make_one_nan(mode):
+    def total(xs):
+        def step(carry, x):
+            return carry + x, gx.sqrt(x - x)  # whose slope is infinite
+
+        last, zeros = gx.scan(step, 0.0, xs)
+        return last + gx.stop_gradient(gx.sum(zeros))
+
+    check(mode, total, torch.sum, ("t",))
+
+
+def test_gradients_report_an_index_into_an_axis_that_is_empty_in_every_example(mode):
+    net = gx.Composition(dtype="float64")
+    xs = net.input("xs", ("t",)) * net.parameter("weight", 0.5)
+    net.node("y", gx.tanh(xs[::-1] * gx.softmax(xs))[1:][0] + gx.softmax(xs[::2])[-1])
+    with pytest.raises(gx.InputError, match="example 0"):
+        net.gradients([np.zeros(0), np.zeros(0)], [1.0, 2.0], execution_mode=mode)

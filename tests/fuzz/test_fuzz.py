@@ -1,0 +1,80 @@
+"""A seeded sample of random programs, and proof that they reach every op and can see a fault."""
+
+import re
+from unittest import mock
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+
+from graphc.ir import arrays, elementwise, example, leaves, loops, rows
+from graphc.ir.graph import walk
+from graphc.ir.node import Op
+from graphc.learning import compiled
+from graphc.llvm.elementwise import EMITTERS
+from tests.fuzz.campaign import case_at, outcomes
+from tests.fuzz.cases import cases
+from tests.fuzz.compare import Check, check
+
+
+@settings(
+    max_examples=40,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(cases())
+def test_modes_agree_on_what_hypothesis_draws(case):
+    check(case)
+
+
+def test_modes_agree_at_the_start_of_the_campaign():
+    for number, outcome in outcomes(0, range(60)):
+        assert not isinstance(outcome, str), f"{case_at(0, number)}\n{outcome}"
+
+
+def test_programs_reach_every_primitive():
+    modules = arrays, elementwise, example, leaves, loops, rows
+    kinds = {x for m in modules for x in vars(m).values() if isinstance(x, type)}
+    unseen = {x.__name__.lower() for x in kinds if issubclass(x, Op) and not x.__subclasses__()}
+    unseen = unseen - {"elementwise"} | set(elementwise.RULES)
+    for number in range(2000):
+        with mock.patch.object(compiled, "prepare", wraps=compiled.prepare) as prepare:
+            model = Check(case_at(0, number)).net._model
+        batched = [root for call in prepare.call_args_list for root in call.args[0].roots]
+        unseen -= {node.op.label for node in walk([*model.nodes.values(), *batched])}
+        unseen -= {"inorder"} if any(update.scope for update in model.updates) else set()
+        if not unseen:
+            break
+    assert not unseen
+
+
+def _first(call, dtype, pattern):
+    programs = (case_at(0, number) for number in range(2000))
+    return next(
+        case
+        for case in programs
+        if (case.call, case.dtype) == (call, dtype) and not case.traits
+        if re.search(pattern, case.source)
+    )
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-4), ("float64", 1e-12)])
+def test_a_slightly_wrong_kernel_is_caught(dtype, error):
+    case = _first("run", dtype, r'(v\d+) = gx.tanh\(.*\)\nnet.node\("\w+", \1\)')
+    tanh = EMITTERS["tanh"]
+    with (
+        mock.patch.dict(EMITTERS, tanh=lambda x: tanh(x) * (1 + error)),
+        pytest.raises(AssertionError, match=r"llvm: .* is off by"),
+    ):
+        check(case)
+
+
+def test_a_slightly_wrong_slope_is_caught_by_finite_differences():
+    case = _first("gradients", "float64", r'(v\d+) = gx.tanh\(.* @ w.*\)\nnet.node\("\w+", \1\)')
+    wrong = elementwise.RULES["tanh"]._replace(slopes=(lambda g, out, x: g * (1.01 - out * out),))
+    with (
+        mock.patch.dict(elementwise.RULES, tanh=wrong),
+        pytest.raises(AssertionError, match="slope"),
+    ):
+        Check(case).finite_differences()

@@ -149,7 +149,7 @@ class _Sketch:
 
     def _add_update(self, state: Node, result: Node) -> None:
         if _is_state(self._model.variables[name_of(state)]):
-            for source in sources(Named("")(result)):
+            for source in sources(Named("new")(result)):  # the result may itself be a source
                 if not is_role(source, "variable"):
                     self.graph.edge(
                         self._box(source), self._box(state), style="dashed", color=_STATE.color

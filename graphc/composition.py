@@ -117,7 +117,7 @@ class Composition(Runnable):
         return Nested(self._builder, outer, name)
 
     def node(self, name: str, value: ValueLike) -> Value:
-        """Name a value, so that it can be a result or a target. Go on with what this returns."""
+        """Name a value, so that it can be a result or a target, and return it."""
         return self._builder.node(name, value)
 
     def update(self, state: Any, fn: Callable[..., Any], *values: Any) -> None:

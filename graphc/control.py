@@ -200,7 +200,7 @@ def conformed(x: Any, type_: Type) -> Value:
 
 
 def _inside(value: Value) -> Value:
-    return Value(captured(value._node), value._model)
+    return Value(captured(node_in(value, None)), value._model)
 
 
 def _close(op: example.Control, scope: Node, operands: Sequence[Value]) -> list[Value]:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
+from graphc.ir.example import Pool
+from graphc.ir.graph import substitute, walk
 from graphc.ir.node import Array, Node
 
 
@@ -27,6 +30,11 @@ class Variable:
         self.array = array
         self.version = Variable.latest = next(Variable._versions)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A version from another process could pass for one of ours."""
+        vars(self).update(state)
+        self.assign(self.array)
+
 
 @dataclass(frozen=True)
 class Update:
@@ -41,6 +49,14 @@ class Update:
     states: tuple[Node, ...]
     results: tuple[Node, ...]
     scope: Node | None
+
+    def with_results(self, rewritten: Callable[[Node], Node]) -> Update:
+        return Update(self.states, tuple(map(rewritten, self.results)), self.scope)
+
+    def pools(self) -> list[Node]:
+        """The sums over the minibatch that the results read directly."""
+        reached = walk(self.results, lambda x: () if isinstance(x.op, Pool) else x.operands)
+        return [node for node in reached if isinstance(node.op, Pool)]
 
 
 @dataclass(eq=False)
@@ -64,3 +80,25 @@ class Model:
     """Epochs learned so far: the counter that keys shuffling and noise in `learn`."""
     runs: int = 0
     """Calls of `run` and `run_one` so far: the counter that keys their noise."""
+
+    def replace(self, replacements: Mapping[Node, Node]) -> None:
+        """Substitute in every node and update."""
+        roots = [*self.nodes.values(), *(x for update in self.updates for x in update.results)]
+        new = dict(zip(roots, substitute(roots, replacements), strict=True))
+        self.nodes = {name: new[node] for name, node in self.nodes.items()}
+        self.updates = [update.with_results(new.__getitem__) for update in self.updates]
+
+    def upstream(self, roots: Iterable[Node]) -> tuple[list[Update], set[Node]]:
+        """The updates that bear on `roots`, even through other updates, and every node in use."""
+        used = set(walk(roots))
+        kept: set[Update] = set()
+
+        def applies(update: Update) -> bool:
+            # Of a batch norm that is called twice, only a call in use counts.
+            is_in_use = update.scope is not None or used.issuperset(update.pools())
+            return is_in_use and not used.isdisjoint(update.states)
+
+        while new := [update for update in self.updates if update not in kept and applies(update)]:
+            kept.update(new)
+            used.update(walk(x for update in new for x in (*update.states, *update.results)))
+        return [update for update in self.updates if update in kept], used

@@ -23,6 +23,13 @@ from graphc.tracing.sizes import Axis, check_size, format_shape, public_shape
 ValueLike: TypeAlias = "Value | Array | np.generic | float | Sequence[Any]"
 Axes: TypeAlias = int | Sequence[int] | None
 
+_OPS_OF_UFUNCS = {
+    "absolute": "abs",
+    "remainder": "mod",
+    "greater": "less",
+    "greater_equal": "less_equal",
+}
+
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[[Value, ValueLike], Value]:
     def method(self: Value, other: ValueLike) -> Value:
@@ -48,13 +55,13 @@ def _method(name: str) -> Callable[..., Value]:
 class Value:
     """An array that the graph will compute for one example. It behaves as NumPy's arrays do."""
 
-    __slots__ = ("_model", "_node")
-    __array_ufunc__ = None  # so that an array on the left of an operator defers to this class
+    __slots__ = ("_model", "_node", "_was_read")
 
     def __init__(self, node: Node, model: Model | None) -> None:
         self._node = node
         self._model = model
         """None until it meets a value of some composition, as for `gx.zeros` and noise."""
+        self._was_read = False
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -169,6 +176,20 @@ class Value:
             "`net.run` gives the numbers",
         )
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        """NumPy calls this for `np.exp(x)`, and for an operator with an array on its left."""
+        name = _OPS_OF_UFUNCS.get(ufunc.__name__, ufunc.__name__)
+        if ufunc in (np.greater, np.greater_equal):
+            operands = operands[::-1]
+        if method != "__call__" or options or not hasattr(graphc.ops, name):
+            self.__array__()
+        return getattr(graphc.ops, name)(*operands)
+
+    def __array_function__(self, function: Any, *arguments: Any) -> Any:
+        if function not in (np.shape, np.ndim):
+            self.__array__()
+        return getattr(self, function.__name__)
+
     def __repr__(self) -> str:
         return f"Value({describe(self)})"
 
@@ -228,6 +249,7 @@ def owner(values: Iterable[Value], model: Model | None = None) -> Model | None:
 def node_in(value: Value, model: Model | None) -> Node:
     """The value's node as a part of `model`'s graph."""
     owner([value], model)
+    value._was_read = True
     return numbered(value._node, model) if model and not value._model else value._node
 
 

@@ -1,5 +1,8 @@
 """Names, weights, state, selection and nesting."""
 
+import itertools
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -44,6 +47,51 @@ def test_outputs_are_the_nodes_that_no_node_reads():
     assert net.outputs == ["hidden", "plain"]
     net.outputs = None
     assert net.outputs == ["plain", "gated"]
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(["a", "b", "c"])))
+def test_values_may_be_named_after_they_are_used(order):
+    net = gx.Composition(dtype="float64")
+    total = net.state("total", np.zeros(2))
+    a = gx.tanh(net.input("x", 2))
+    b, _ = gx.scan(lambda carry, step: (carry + a * step, None), a, np.arange(3))
+    net.update(total, lambda total, b: total + b, b)
+    values = {"a": a, "b": b, "c": b * 2 + total}
+    for name in order:
+        net.node(name, values[name])
+    net.node("d", values["c"] - 1)
+    assert net.outputs == ["d"]
+    for model in (net, pickle.loads(pickle.dumps(net))):
+        for name, scale in ("a", 4), ("b", 1):
+            model.reset_state()
+            part = model.select(inputs=name)
+            assert part.inputs == [name]
+            found = part.run(X, execution_mode="numpy")["d"]
+            close(found, scale * (X + np.cumsum(X, axis=0)) - 1)
+
+
+def test_a_value_reads_as_its_node_once_it_is_named():
+    net = gx.Composition(dtype="float64")
+    x = net.input("x", ("time",))
+    total, noise, rest, zero = gx.sum(x), gx.random.normal(), gx.length(x) - 1, gx.zeros(())
+    numbered = gx.sum(gx.arange(rest))
+    for name, value in {"total": total, "noise": noise, "rest": rest, "zero": zero, "z": x}.items():
+        net.node(name, value)
+    net.node("y", total + noise + rest + zero + numbered + x[0])
+    assert net.outputs == ["zero", "z", "y"]
+    found = net.run_one([1, 2, 3], outputs=["noise", "y"], execution_mode="numpy")
+    close(found["y"] - found["noise"], 6 + 2 + 1 + 1)
+    gx.Composition().node("zero", zero)
+
+
+def test_computing_the_same_again_reads_no_node():
+    net = gx.Composition()
+    x = net.input("x", 2)
+    mean = gx.mean(x)
+    net.node("sum", gx.sum(x))
+    net.node("mean", mean)
+    net.node("twice", 2 * gx.sum(x))
+    assert net.outputs == ["sum", "mean", "twice"]
 
 
 @pytest.mark.parametrize("name", ["x", "hidden", "fc", "fc.weight", "gain", "", None])

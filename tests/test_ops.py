@@ -1,5 +1,7 @@
 """Every op on fixed shapes, against PyTorch for gradients and NumPy for dtypes and indexing."""
 
+import operator
+
 import numpy as np
 import pytest
 import torch
@@ -263,6 +265,9 @@ def test_shape_errors_give_the_line_and_a_remedy(fn, message):
         (lambda x: float(x), "no Python number"),
         (lambda x: range(x.astype(int)), "gx.scan"),
         (lambda x: np.asarray(x), "NumPy cannot read"),
+        (lambda x: np.mean(x), "gx.sum"),
+        (lambda x: np.arctan(x), "NumPy cannot read"),
+        (lambda x: np.add(1, x, out=np.zeros(())), "NumPy cannot read"),
         (lambda x: np.ones(3)[x.astype(int)], "gx.asarray"),
         (lambda x: x + gx.Composition().input("x", ()), "two compositions"),
     ],
@@ -270,3 +275,13 @@ def test_shape_errors_give_the_line_and_a_remedy(fn, message):
 def test_python_cannot_look_inside_a_value(fn, message):
     with pytest.raises(gx.TraceError, match=message):
         fn(gx.Composition().input("x", ()))
+
+
+def test_numpy_on_the_left_and_its_ufuncs():
+    left = np.array([1.0, 2.0, 5.0])
+    names = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
+    names += ["lt", "le", "gt", "ge", "eq", "ne"]
+    cases = [lambda m, x, name=name: getattr(operator, name)(left, x) for name in names]
+    cases += [lambda m, x: np.float32(2) > x, lambda m, x: np.exp(np.abs(-x)) * np.ndim(x)]
+    cases += [lambda m, x: (left > 1) & (x > 1) | np.False_ ^ (x > 2)]
+    check_values("numpy", cases, x=((3,), [[3.0, 2.0, 0.5]]))

@@ -189,3 +189,18 @@ def test_shape_errors(fn, message):
 def test_python_cannot_count_a_ragged_axis(fn, call):
     with pytest.raises(gx.TraceError, match=call):
         fn(gx.Composition().input("x", ("time", 3)))
+
+
+def test_a_ragged_size_is_its_length_in_arithmetic():
+    cases = [
+        lambda m, x: x[x.shape[0] - 1] + x[x.shape[0] // 2],
+        lambda m, x: x * (2 * x.shape[0] + x.shape[0] * x.shape[0]),
+        lambda m, x: x / x.shape[0] ** 0.5 + 1 / x.shape[0],
+        lambda m, x: x * (x.shape[0] > 1),
+        lambda m, x: m.sum(m.ones(x.shape[0] + 1)),
+    ]
+    check_values("numpy", cases, x=(("t",), [[1.0, 2.0, 4.0], [3.0]]))
+    axis = gx.Composition().input("x", ("t",)).shape[0]
+    assert "<" + axis + ">" == "<t>"
+    with pytest.raises(gx.TraceError, match="cond"):
+        bool(axis > 2)

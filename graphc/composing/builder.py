@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphc.coercion import as_array
+from graphc.composing.naming import LateNames
 from graphc.control import conformed
 from graphc.errors import InputError
 from graphc.ir.elementwise import is_a, stop_gradient
@@ -21,7 +22,7 @@ from graphc.ops.arguments import as_tuple, parse_shape
 from graphc.tracing.blame import shape_error
 from graphc.tracing.dtypes import KINDS, parse_dtype
 from graphc.tracing.scopes import captured, check_nesting, region, require_top_level
-from graphc.tracing.sizes import check_size, ragged_axes
+from graphc.tracing.sizes import check_size, lowest_length, ragged_axes
 from graphc.tracing.trees import leaves, leaves_like, rebuilt
 from graphc.value import Value, ValueLike, asarray, describe, is_number, node_in
 
@@ -43,6 +44,13 @@ def is_role(node: Node, role: str) -> bool:
     return isinstance(node.op, Placeholder) and node.op.role == role
 
 
+def _has_name(node: Node) -> bool:
+    """Whether it is an input, a node, a weight or a state."""
+    if is_a(node, "stop_gradient"):
+        return is_role(node.operands[0], "variable")
+    return isinstance(node.op, Named) or is_role(node, "data") or is_role(node, "variable")
+
+
 class Builder:
     """Keeps a model well formed. A call that raises leaves it as it was."""
 
@@ -53,6 +61,11 @@ class Builder:
         self.layers = dict.fromkeys(layers)
         self.chosen_outputs = None if outputs is None else list(outputs)
         self._axes = {axis for node in model.inputs.values() for axis in ragged_axes(node.shape)}
+        self._late_names = LateNames(model)
+        self._survey()
+
+    def _survey(self) -> None:
+        model = self.model
         self._known: set[Node] = set()  # so that each op is checked once, however often it is read
         self._read: set[Node] = set()  # what some node reads
         self._admit([*model.nodes.values(), *update_roots(model.updates)])
@@ -162,13 +175,24 @@ class Builder:
                 f"the node `{name}` is {describe(value)}, but a result has one ragged axis, first",
                 "Reduce over the others or transpose; a value inside the graph needs no name",
             )
-        inner = captured(node_in(value, self.model))
-        named = Named(name)(inner)
+        model, was_read = self.model, value._was_read
+        given = captured(node_in(value, model))
+        inner = self._late_names.resolve(given)
+        named, is_in_use = Named(name)(inner), inner in self._known
         self._admit([named])
         self._mark_read([inner])
-        self.model.nodes[name] = named
-        self.model.revision += 1
-        return Value(named, self.model)
+        model.nodes[name] = named
+        model.revision += 1
+        is_constant = value._model is None and given is value._node  # other models may use it too
+        if is_constant or _has_name(inner):
+            return Value(named, model)
+        if was_read and lowest_length(inner) is None:  # shapes hold lengths, which stay as they are
+            if is_in_use:
+                model.replace({inner: named, named: named})
+                self._survey()
+            self._late_names.add(name, rewritten=is_in_use)
+        value._node, value._model = named, model
+        return value
 
     def update(self, state: Any, fn: Callable[..., Any], values: Sequence[Any]) -> None:
         require_top_level("`update`")
@@ -182,6 +206,7 @@ class Builder:
         self.record([Update(tuple(states), tuple(results), scope)])
 
     def record(self, updates: Sequence[Update]) -> None:
+        updates = [update.with_results(self._late_names.resolve) for update in updates]
         self._admit(update_roots(updates))
         self.model.updates += updates
         self.model.revision += 1

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from graphc.composing.builder import Builder, is_role, name_of, update_roots
+from graphc.composing.builder import Builder, is_role, name_of
 from graphc.errors import InputError
 from graphc.ir.elementwise import cast
-from graphc.ir.example import NOISE_KEY, Pool
-from graphc.ir.graph import substitute, walk
+from graphc.ir.example import NOISE_KEY
+from graphc.ir.graph import walk
 from graphc.ir.leaves import axis_size, placeholder
 from graphc.ir.node import IRError, Node, is_float
-from graphc.model import Model, Update
+from graphc.model import Model
 from graphc.tracing.sizes import Axis, ragged_axes
 
 
@@ -29,7 +30,7 @@ def select(source: Builder, inputs: Any, outputs: Any) -> Builder:
     if not wanted:
         raise InputError("The selection is empty: the composition has no nodes.")
 
-    updates, used = _updates_for(cut.updates, [cut.nodes[name] for name in wanted])
+    updates, used = cut.upstream(cut.nodes[name] for name in wanted)
     variables = {name_of(node) for node in used if is_role(node, "variable")}
     # An update may need more than the outputs do. Calls that update state will ask for it.
     names = [*(chosen or []), *_needed(cut.inputs, used, chosen or [])]
@@ -57,24 +58,12 @@ def _cut_at(model: Model, names: Sequence[str]) -> Model:
             inputs[name] = placeholder("data", f"input:{name}", dtype, shape)
             replacements |= {**axes, node: cast(inputs[name], node.dtype)}
     nodes = {name: node for name, node in model.nodes.items() if name not in names}
-    roots = [*nodes.values(), *update_roots(model.updates)]
+    cut = replace(model, inputs=inputs, nodes=nodes)
     try:
-        new = dict(zip(roots, substitute(roots, replacements), strict=True))
+        cut.replace(replacements)
     except IRError as error:
         raise InputError(f"The composition cannot be cut at {list(names)}: {error}.") from None
-    return Model(
-        model.dtype,
-        model.seed,
-        inputs,
-        {name: new[node] for name, node in nodes.items()},
-        updates=[
-            Update(update.states, tuple(new[result] for result in update.results), update.scope)
-            for update in model.updates
-        ],
-        draws=model.draws,
-        epochs=model.epochs,
-        runs=model.runs,
-    )
+    return cut
 
 
 def _needed(inputs: Mapping[str, Node], used: set[Node], given: Iterable[str]) -> list[str]:
@@ -124,23 +113,3 @@ def _reachable(cut: Model, chosen: Sequence[str], wanted: Sequence[str] | None) 
         raise InputError(f"The selection from {list(chosen)} is empty: {reason}.")
     read = set(walk(node.operands[0] for node in ready.values()))
     return [name for name, node in ready.items() if node not in read]
-
-
-def _updates_for(
-    updates: Sequence[Update], outputs: Sequence[Node]
-) -> tuple[list[Update], set[Node]]:
-    """The updates of the states that the outputs read, even indirectly, and every node in use."""
-    used = set(walk(outputs))
-    kept: set[Update] = set()
-
-    def applies(update: Update) -> bool:
-        if update.scope is None:  # of a batch norm that is called twice, only the selected call
-            reached = walk(update.results, lambda n: () if isinstance(n.op, Pool) else n.operands)
-            if any(isinstance(node.op, Pool) and node not in used for node in reached):
-                return False
-        return not used.isdisjoint(update.states)
-
-    while new := [update for update in updates if update not in kept and applies(update)]:
-        kept.update(new)
-        used.update(walk(update_roots(new)))
-    return [update for update in updates if update in kept], used

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphc.ir.elementwise import where
-from graphc.ir.example import Carry, InOrder, Pool, new_scope, results
+from graphc.ir.example import Carry, InOrder, new_scope, results
 from graphc.ir.graph import substitute, walk
 from graphc.ir.leaves import placeholder
 from graphc.ir.node import Node
@@ -24,7 +24,7 @@ def next_states(
     """
     if not model.updates:
         return {}
-    computed, read = set(walk(asked)), set(walk(model.nodes.values()))
+    (_, computed), read = model.upstream(asked), set(walk(model.nodes.values()))
     ordered = [
         update
         for update in model.updates
@@ -34,7 +34,7 @@ def next_states(
     computed.update(walk(result for update in ordered for result in update.results))
     current: dict[Node, Node] = {}
     for update in model.updates:
-        if training and update.scope is None and computed.issuperset(pools := _pools(update)):
+        if training and update.scope is None and computed.issuperset(pools := update.pools()):
             # The pooled values saw the states as they were before the step.
             new = substitute(update.results, current | {pool: pool for pool in pools})
             current.update(zip(update.states, new, strict=True))
@@ -42,11 +42,6 @@ def next_states(
     for state, value in _interleaved(ordered, current).items():
         current[state] = where(is_last, value, current.get(state, state)) if repeated else value
     return current
-
-
-def _pools(update: Update) -> list[Node]:
-    reached = walk(update.results, lambda x: () if isinstance(x.op, Pool) else x.operands)
-    return [node for node in reached if isinstance(node.op, Pool)]
 
 
 def _interleaved(updates: Sequence[Update], current: dict[Node, Node]) -> dict[Node, Node]:

@@ -40,7 +40,7 @@ class Layer:
         raise NotImplementedError(f"{type(self).__name__} must define `forward`")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if type(self).build is not Layer.build:
+        if self._has_own_names():
             self._home()
         return self.forward(*args, **kwargs)
 
@@ -75,7 +75,7 @@ class Layer:
         return self
 
     def _attach(self, builder: Builder, name: str) -> Self:
-        if self._added_to is not None:
+        if self._added_to is not None and self._has_own_names():
             raise InputError(
                 f"This layer was already added, as {self._added_as!r}. To share its weights, call "
                 "it again, or nest its composition; for separate ones, make a new layer."
@@ -89,6 +89,10 @@ class Layer:
             self._added_to = None
             raise
         return self
+
+    def _has_own_names(self) -> bool:
+        """A layer that declares nothing, as `Dropout`, can serve any composition."""
+        return type(self).build is not Layer.build
 
     def _home(self) -> Builder:
         if self._added_to is None:

@@ -147,5 +147,5 @@ def _with_checked_indices(model: Model, rows: dict[Node, Dim]) -> Model:
     return replace(
         model,
         nodes={name: new[node] for name, node in model.nodes.items()},
-        updates=[replace(u, results=tuple(new[x] for x in u.results)) for u in model.updates],
+        updates=[update.with_results(new.__getitem__) for update in model.updates],
     )

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import graphc  # for `graphc.asarray`, which is built on this module
 from graphc.ir.arrays import filled_with, fixed_size
 from graphc.ir.elementwise import Elementwise, is_a, maximum
 from graphc.ir.graph import walk
@@ -27,8 +28,17 @@ _MOST_LENGTH_OPS = 1000
 _LONGEST_DERIVED = 8 * MAX_ELEMENTS  # so that arithmetic on lengths never overflows
 
 
+def _on_length(method: str) -> Any:
+    def operator(axis: Axis, other: Any) -> Any:
+        if type(other) is str:
+            return getattr(str, method)(axis, other) if hasattr(str, method) else NotImplemented
+        return getattr(graphc.asarray(axis), method)(other)
+
+    return operator
+
+
 class Axis(str):
-    """A ragged axis in a value's shape. It equals its name, and ops accept it as a size."""
+    """A ragged axis in a value's shape. It equals its name, and in arithmetic it is its length."""
 
     _size: Node
 
@@ -36,6 +46,15 @@ class Axis(str):
         axis = super().__new__(cls, _label(size))
         axis._size = size
         return axis
+
+    __add__, __radd__ = _on_length("__add__"), _on_length("__radd__")
+    __sub__, __rsub__ = _on_length("__sub__"), _on_length("__rsub__")
+    __mul__, __rmul__ = _on_length("__mul__"), _on_length("__rmul__")
+    __truediv__, __rtruediv__ = _on_length("__truediv__"), _on_length("__rtruediv__")
+    __floordiv__, __rfloordiv__ = _on_length("__floordiv__"), _on_length("__rfloordiv__")
+    __mod__, __pow__ = _on_length("__mod__"), _on_length("__pow__")
+    __lt__, __le__ = _on_length("__lt__"), _on_length("__le__")
+    __gt__, __ge__ = _on_length("__gt__"), _on_length("__ge__")
 
     def __index__(self) -> NoReturn:
         raise trace_error(

@@ -109,3 +109,16 @@ def test_batch_norm_used_twice_updates_twice_in_every_step(mode):
         theirs(2 * theirs(x) + x)
     for name, tensor in theirs.state_dict().items():
         close(net.state_dict()[f"norm.{name}"], tensor.numpy())
+
+
+def test_an_update_runs_when_its_state_is_read_through_another(mode):
+    net = gx.Composition()
+    speed, place, other = (net.state(name, 0.0) for name in ("speed", "place", "other"))
+    x = net.input("x", ())
+    net.update(speed, lambda speed: speed + x)
+    net.update(place, lambda place: place + speed)
+    net.update(other, lambda other: other + place)
+    net.node("where", place)
+    net.node("rest", speed + other)
+    assert net.run([1, 2, 3], outputs="where", execution_mode=mode)["where"].tolist() == [0, 0, 1]
+    assert net.state_dict() == {"speed": 6, "place": 4, "other": 0}

@@ -190,3 +190,10 @@ def test_a_layer_that_fails_to_build_leaves_nothing_behind():
         net.add("layer", Huge())
     assert net.state_dict() == {}
     net.add("layer", gx.nn.Linear(1, 1))
+
+
+def test_a_layer_without_weights_may_be_added_anywhere():
+    dropout = gx.nn.Dropout(1.0)
+    for net in gx.Composition(), gx.Composition():
+        net.node("y", net.add("b", dropout)(net.add("a", dropout)(net.input("x", ()))))
+        assert net.gradients([3], [2], execution_mode="numpy")[0] == 4

@@ -202,12 +202,12 @@ def test_several_inputs_and_results():
 
 
 def test_a_result_that_another_reads_is_an_output_too():
-    class Both(nn.Module):
+    class Both(nn.Linear):
         def forward(self, x):
-            hidden = x.tanh()
+            hidden = super().forward(x)
             return {"hidden": hidden, "y": hidden * 2}
 
-    assert assert_imports(Both(), draw(3, 2)).outputs == ["hidden", "y"]
+    assert assert_imports(Both(2, 2), draw(3, 2)).outputs == ["hidden", "y"]
 
 
 @pytest.mark.parametrize(

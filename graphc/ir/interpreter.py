@@ -108,6 +108,9 @@ class InterpreterSession:
     def completed(self) -> int:
         return self._state[0]
 
+    def rewind(self) -> None:
+        self._state = (0, self._state[1])
+
     def write(self, variables: Mapping[str, Array]) -> None:
         for name, array in variables.items():
             if node := self._variables.get(name):
@@ -121,7 +124,7 @@ class InterpreterSession:
 
     def run(self, block: Block, outputs: Mapping[str, Array]) -> None:
         program = self._program
-        self._state = (0, self._state[1])
+        self.rewind()
         data = {node: block.data[name].take(node.dtype) for name, node in self._data.items()}
         for step in range(block.steps):
             rows = {axis: slice(*ends[step : step + 2]) for axis, ends in block.bounds.items()}

@@ -106,6 +106,9 @@ class Session(Protocol):
     def completed(self) -> int:
         """How many steps of the latest block were applied, even if `run` raised."""
 
+    def rewind(self) -> None:
+        """Set `completed` to 0, which `run` may be interrupted too early to do."""
+
     def write(self, variables: Mapping[str, Array]) -> None:
         """Copy in some of the program's variables. Those that passes have removed are skipped."""
 
@@ -116,7 +119,7 @@ class Session(Protocol):
         """Take the block's steps, or those up to a halt.
 
         `outputs` has a contiguous array to fill for each of the program's outputs: rows along its
-        axis, cut by `block.bounds`, or one entry a step.
+        axis, cut by `block.bounds`, or one entry a step. It may raise `MemoryError`.
         """
 
     def bind(self, block: Block, outputs: Mapping[str, Array]) -> Callable[[], object]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from graphc.errors import InputError
+from graphc.errors import BackendError, InputError
 from graphc.ir.arrays import fixed_size
 from graphc.ir.example import NOISE_KEY
 from graphc.ir.interpreter import InterpretedProgram
@@ -179,6 +179,15 @@ class Runner:
         if changed:
             self.session.write({name: variables[name].array for name in changed})
             known.update(changed)
+
+    def run(self, block: Block, outputs: Mapping[str, Array]) -> None:
+        try:
+            self.session.run(block, outputs)
+        except MemoryError as error:
+            raise BackendError(
+                "one step needs more memory than this machine can give. Use a smaller "
+                "minibatch_size, or shorter examples."
+            ) from error
 
     def store(self, variables: Mapping[str, Variable]) -> None:
         """Read back what the steps changed. What the user has changed since is left as it is."""

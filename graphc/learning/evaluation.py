@@ -99,7 +99,7 @@ def _evaluate(
         block, rows_in = compiled.block(steps, {}), schedule.data.rows_in
         parts = {name: x[rows_in(axis, steps.examples)] for name, (axis, x) in into.items()}
         outputs = compiled.allocate(block, parts)
-        runner.session.run(block, outputs)
+        runner.run(block, outputs)
         if runner.session.completed < block.steps:
             compiled.raise_fault(steps, runner.session.completed, outputs)
         pace.end(steps)
@@ -144,7 +144,7 @@ def differentiate(
     runner, block = compiled.acquire(), compiled.block(step, {})
     outputs = compiled.allocate(block, {})
     runner.load(cache.model.variables)
-    runner.session.run(block, outputs)
+    runner.run(block, outputs)
     compiled.raise_fault(step, 0, outputs)
     compiled.release(runner)
     return outputs

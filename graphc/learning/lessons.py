@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,6 @@ from graphc.learning.objective import Loss, trace_objective
 from graphc.learning.options import LearnOptions
 from graphc.learning.query import (
     Query,
-    has_rows,
     query_for,
     read_inputs,
     read_targets,
@@ -47,7 +47,8 @@ class Lesson:
             if not first:
                 raise InputError("the iterable of minibatches is empty.")
             self._begun = itertools.chain(first, stream)
-            given, wanted = self._read(first[0], "each minibatch")
+            hint = "Without `targets`, `learn` takes an iterable of such pairs."
+            given, wanted = self._read(first[0], "each minibatch", hint)
         else:
             given, wanted = self._read((inputs, targets), "the data")
 
@@ -107,12 +108,17 @@ class Lesson:
         if not first:
             raise InputError("the iterable gave no minibatches when it was read again.")
 
-    def _read(self, pair: Any, what: str) -> tuple[dict[str, Examples], dict[str, Examples]]:
+    def is_last(self, number: int) -> bool:
+        """Whether the stream is known to end with this minibatch, without reading on."""
+        stream = self._stream
+        return not isinstance(stream, Iterator) and operator.length_hint(stream) == number + 1
+
+    def _read(
+        self, pair: Any, what: str, hint: str = ""
+    ) -> tuple[dict[str, Examples], dict[str, Examples]]:
         if not isinstance(pair, list | tuple) or len(pair) != 2:
-            raise InputError(
-                f"{what} must be a pair (inputs, targets), not {type(pair).__name__}. Without "
-                "`targets`, `learn` takes an iterable of such pairs."
-            )
+            problem = f"{what} must be a pair (inputs, targets), not {type(pair).__name__}."
+            raise InputError(f"{problem} {hint}".strip())
         model = self._model
         return read_inputs(model, pair[0]), read_targets(model, pair[1], self._output_names)
 
@@ -144,12 +150,11 @@ def _filled(data: Dataset, where: str) -> Dataset:
 
 
 def available(cache: Cache, names: tuple[str, ...], given: Collection[str]) -> list[str]:
-    """Those of `names` that can be computed from the given inputs and brought to the host."""
+    """Those of `names` that can be computed from the given inputs."""
 
     def is_available(model: Model, name: str) -> bool:
-        node = model.nodes[name]
-        required = required_inputs(model, [node])
-        return has_rows(node) and all(any(x in given for x in choices) for choices in required)
+        required = required_inputs(model, [model.nodes[name]])
+        return all(any(x in given for x in choices) for choices in required)
 
     def find() -> list[str]:
         return [name for name in dict.fromkeys(names) if is_available(cache.model, name)]

@@ -12,7 +12,7 @@ from graphc.ir.arrays import fixed_size, reshape
 from graphc.ir.elementwise import cast
 from graphc.ir.graph import walk
 from graphc.ir.leaves import placeholder
-from graphc.ir.node import DType, Node, Type
+from graphc.ir.node import Node, Type
 from graphc.ir.printer import format_graph
 from graphc.learning.cache import Cache
 from graphc.learning.data import Examples
@@ -20,12 +20,11 @@ from graphc.learning.options import unknown
 from graphc.model import Model
 from graphc.nn import losses
 from graphc.ragged import Ragged
+from graphc.tracing.dtypes import KINDS
 from graphc.value import Value
 
 LossFunction: TypeAlias = Callable[[Value, Value], Value]
 Loss: TypeAlias = str | LossFunction | Mapping[str, str | LossFunction]
-
-_DTYPE_OF_KIND: dict[str, DType] = {"f": "float", "i": "int64", "u": "int64", "b": "bool"}
 
 
 class Objective(NamedTuple):
@@ -85,7 +84,7 @@ def _target_type(name: str, output: Node, fn: LossFunction, data: Examples | Non
     if data is None or fn in losses.BY_NAME.values():
         return Type("float", output.shape)
     # A user's function may take a target of any type, so the data decides.
-    dtype, rank = _DTYPE_OF_KIND[data.dtype.kind], _rank(data)
+    dtype, rank = KINDS[data.dtype.kind], _rank(data)
     ragged_output = bool(output.shape) and isinstance(output.shape[0], Node)
     by_row = rank == output.rank or rank == output.rank - 1 > 0
     if isinstance(data, Ragged):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ Coefficients: TypeAlias = dict[str, float | Array]
 class Slot:
     """What an optimizer remembers of one parameter."""
 
+    name: str
     steps: int = 0
     moments: dict[str, Variable] = field(default_factory=dict)
 
@@ -50,6 +52,12 @@ class Optimizer:
         self.weight_decay = amount("weight_decay", weight_decay)
         self.rates = {name: amount(f"rates[{name!r}]", x) for name, x in (rates or {}).items()}
         self._slots: dict[Variable, Slot] = {}
+        self._copied: dict[str, Variable] = {}
+        """In a copy, the parameters that were copied with it, by name."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._copied = {slot.name: parameter for parameter, slot in self._slots.items()}
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={x!r}" for name, x in self._arguments().items())
@@ -64,8 +72,19 @@ class Optimizer:
         """Equal for two optimizers exactly when their steps are the same program."""
         return repr([type(self), *(getattr(self, name) for name in self._settings)])
 
-    def _slot(self, parameter: Variable) -> Slot:
-        return self._slots.get(parameter) or self._slots.setdefault(parameter, Slot())
+    def _slot(self, name: str, parameter: Variable) -> Slot:
+        slot = self._find(name, parameter) or Slot(name)
+        return self._slots.setdefault(parameter, slot)
+
+    def _find(self, name: str, parameter: Variable) -> Slot | None:
+        """A copy that was made apart from its composition knows a weight by its name and value."""
+        if parameter in self._slots:
+            return self._slots[parameter]
+        known = self._copied.get(name)
+        if known is None or known.array.dtype != parameter.array.dtype:
+            return None
+        is_same = np.array_equal(known.array, parameter.array)
+        return copy.deepcopy(self._slots[known]) if is_same else None
 
     def _rate_key(self, name: str) -> str | None:
         matches = [key for key in self.rates if _covers(key, name)]
@@ -229,8 +248,7 @@ def checked_optimizer(optimizer: object) -> Optimizer:
 def optimizer_state(optimizer: Optimizer, model: Model) -> tuple[dict[str, Any], dict[str, Array]]:
     """A JSON description, and the moments of `model`'s parameters as `<moment>:<parameter>`."""
     kind = next(cls.__name__ for cls in type(optimizer).__mro__ if cls in _KINDS.values())
-    known = optimizer._slots
-    slots = {name: known[x] for name, x in model.variables.items() if x in known}
+    slots = {n: slot for n, x in model.variables.items() if (slot := optimizer._find(n, x))}
     steps = {name: slot.steps for name, slot in slots.items()}
     arrays = {
         f"{moment}:{name}": variable.array
@@ -249,7 +267,7 @@ def restore_optimizer(
         for name, steps in description["steps"].items():
             if type(steps) is not int or not 0 <= steps < 2**62:
                 raise ValueError(f"{name!r} has taken {steps!r} steps")
-            optimizer._slot(model.variables[name]).steps = steps
+            optimizer._slot(name, model.variables[name]).steps = steps
         for key, array in arrays.items():
             moment, name = key.split(":", 1)
             parameter = model.variables[name]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import InputError, ShapeError
+from graphc.errors import InputError
 from graphc.ir.arrays import fixed_size
 from graphc.ir.graph import substitute, walk
 from graphc.ir.interpreter import Interpreter
@@ -43,12 +43,6 @@ class Query:
         states = (
             next_states(model, asked, training=training, repeated=repeated) if update_state else {}
         )
-        for name, node in [*results.items(), *targets.items()]:
-            if not has_rows(node):
-                raise ShapeError(
-                    f"{name!r} has a ragged axis that is not its first, so it cannot be a result "
-                    "or a target. Transpose it, or reduce that axis away."
-                )
         roots = [*asked, *results.values(), *targets.values(), *states, *states.values()]
 
         # A length such as that of `x[1:]` becomes an axis of its own, measured on the host.
@@ -129,11 +123,6 @@ def read_inputs(model: Model, inputs: Any) -> dict[str, Examples]:
 def read_targets(model: Model, targets: Any, outputs: Collection[str]) -> dict[str, Examples]:
     named = by_name(targets, "target", model.nodes, outputs)
     return {name: as_examples(data, f"target {name!r}") for name, data in named.items()}
-
-
-def has_rows(node: Node) -> bool:
-    """Whether the host can hold it: as an array, or as a `Ragged`."""
-    return all(isinstance(dim, int) for dim in node.shape[1:])
 
 
 def required_inputs(model: Model, roots: Sequence[Node]) -> list[list[str]]:

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from graphc.errors import DivergenceError, GraphcError
+from graphc.errors import GraphcError
 from graphc.ir.node import Array
 from graphc.learning.cache import Cache
 from graphc.learning.compiled import Compiled
@@ -30,10 +30,10 @@ def group_parameters(
 ) -> tuple[dict[str, int], list[tuple[str | None, int]]]:
     """Each parameter's group, and each group's key in `rates` and number of steps so far."""
     groups: dict[tuple[str | None, int], int] = {}
-    members = {
-        name: groups.setdefault((optimizer._rate_key(name), optimizer._slot(x).steps), len(groups))
-        for name, x in parameters.items()
-    }
+    members = {}
+    for name, parameter in parameters.items():
+        group = optimizer._rate_key(name), optimizer._slot(name, parameter).steps
+        members[name] = groups.setdefault(group, len(groups))
     return members, list(groups)
 
 
@@ -65,15 +65,20 @@ class Stepper:
         self._variables = dict(model.variables)
         for name, (parameter, kind) in self.compiled.plan.moments.items():
             variable = model.variables[parameter]
-            self._variables[name] = optimizer._slot(variable).moment(kind, variable)
+            self._variables[name] = optimizer._slot(parameter, variable).moment(kind, variable)
         self._slots = [
-            (optimizer._slot(x), self._groups[members[name]][1])
+            (optimizer._slot(name, x), self._groups[members[name]][1])
             for name, x in self._parameters.items()
         ]
         self._runner = self.compiled.acquire()
-        self.taken = 0
-        """How many steps have been applied."""
+        self._counted, self._is_counting = 0, False
         self._published = 0
+        self._is_released = False
+
+    @property
+    def taken(self) -> int:
+        """How many steps have been applied, wherever an interrupt has struck."""
+        return self._counted + (self._runner.session.completed if self._is_counting else 0)
 
     @property
     def is_current(self) -> bool:
@@ -94,13 +99,20 @@ class Stepper:
         self._options.team.require_same_start(self.compiled, arrays)
 
     def close(self) -> None:
+        """It may be called again, to finish what an interrupt has cut short."""
         try:
+            self._settle()
             self.publish()
-            self.compiled.release(self._runner)
+            if not self._is_released:
+                self._is_released = True
+                self.compiled.release(self._runner)
         finally:
             for variable in self._variables.values():
                 if _learners.get(variable) is self:
                     del _learners[variable]
+
+    def _settle(self) -> None:
+        self._counted, self._is_counting = self.taken, False
 
     def agreed(self, steps: Steps) -> Steps:
         """As many of these steps as all processes will take."""
@@ -113,11 +125,10 @@ class Stepper:
         block = team.block(self.compiled, steps, self._scalars(steps))
         outputs = self.compiled.allocate(block, {})
         self._runner.load(self._variables)
-        session, before = self._runner.session, self.taken
-        try:
-            session.run(block, outputs)
-        finally:
-            self.taken = before + session.completed
+        self._runner.session.rewind()
+        self._is_counting = True
+        self._runner.run(block, outputs)
+        self._settle()
         return team.gathered(self.compiled, steps, outputs)
 
     def _scalars(self, steps: Steps) -> dict[str, float | Array]:
@@ -144,10 +155,5 @@ class Stepper:
         arrays = self._runner.session.read(set(names).intersection(self.compiled.updated))
         return self._variables | {name: Variable(array) for name, array in arrays.items()}
 
-    def check_weights(self, step: int) -> None:
-        for name, variable in self._parameters.items():
-            if not np.isfinite(variable.array).all():
-                raise DivergenceError(
-                    f"the weight {name!r} is not finite after step {step}. Lower the learning "
-                    "rate, set `max_grad_norm`, or look for an infinite slope, as of sqrt at 0."
-                )
+    def diverged_weights(self) -> list[str]:
+        return [name for name, x in self._parameters.items() if not np.isfinite(x.array).all()]

@@ -28,8 +28,8 @@ from graphc.learning.stepper import Stepper
 from graphc.ragged import Ragged, segment_of
 
 _REMEDY = (
-    "Lower the learning rate, set `max_grad_norm`, or look for a log, a root or a division outside "
-    "its domain."
+    "Lower the learning rate, set `max_grad_norm`, or look for a log, a root or a division at or "
+    "beyond the edge of its domain."
 )
 
 
@@ -92,11 +92,15 @@ class Training:
                 else:
                     self._follow(self._schedule)
         finally:
-            self._stepper.close()
+            try:
+                self._stepper.close()
+            except KeyboardInterrupt:  # half of the weights must not be left behind
+                self._stepper.close()
+                raise
         self._recorder.close(Scale.EPOCH)
         self._recorder.close(Scale.RUN)
         if self._steps:
-            self._stepper.check_weights(self._steps - 1)
+            self._check_weights()
             self._arrive(Scale.RUN)
         return self._recorder.history
 
@@ -106,7 +110,9 @@ class Training:
                 self._epoch, self._minibatch = epoch, number
                 self._follow(self._scheduled(data, 1, self._first_epoch + epoch, first))
                 if self._stopped:
-                    return
+                    if not self._lesson.is_last(number):
+                        return
+                    break
             self._recorder.close(Scale.EPOCH)
             self._end_epoch()
             if self._options.team.any(self._stopped):
@@ -121,8 +127,9 @@ class Training:
                 self._call(BEFORE_MINIBATCH, self._recorder.spans[Scale.MINIBATCH].latest)
             if not self._stepper.is_current:
                 self._stepper.publish()
-                replaced, self._stepper = self._stepper, self._new_stepper()
-                replaced.close()
+                successor = self._new_stepper()
+                self._stepper.close()
+                self._stepper = successor
                 self._stepper.open()
             steps = self._stepper.agreed(pace.begin(done, pause))
             self._take(steps)
@@ -171,14 +178,25 @@ class Training:
             self._bar.show(self._steps, f"loss={outputs[LOSS].mean():.4g}")
 
     def _divergence(self, steps: Steps, step: int, outputs: Mapping[str, Array]) -> DivergenceError:
-        schedule = steps.schedule
-        self._locate(schedule, steps.start + step)
-        examples = steps.indices[slice(*steps.bounds[step : step + 2])]
-        cause = _bad_data(schedule.data, examples, schedule.first_example)
+        self._locate(steps.schedule, steps.start + step)
+        # Behind `tanh`, say, an infinity spoils its own step's gradients but not its loss.
+        before = _bad_step(steps, step - 1) if step else self._bad_latest_step()
+        cause = _bad_step(steps, step) or before
         return DivergenceError(
             f"the loss is {outputs[LOSS][step]} at step {self._steps} (epoch {self._epoch}, "
             f"minibatch {self._minibatch}), which was not applied. " + (cause or _REMEDY)
         )
+
+    def _check_weights(self) -> None:
+        for name in self._stepper.diverged_weights()[:1]:
+            problem = f"the weight {name!r} is not finite after step {self._steps - 1}."
+            raise DivergenceError(f"{problem} {self._bad_latest_step() or _REMEDY}")
+
+    def _bad_latest_step(self) -> str:
+        if self._latest is None:
+            return ""
+        steps, _ = self._latest
+        return _bad_step(steps, steps.stop - steps.start - 1)
 
     def _end_epoch(self) -> None:
         options, watched = self._options, self._recorder.spans[Scale.EPOCH].latest
@@ -238,6 +256,11 @@ class Training:
 
     def _stop(self) -> None:
         self._stopped = True
+
+
+def _bad_step(steps: Steps, step: int) -> str:
+    examples = steps.indices[slice(*steps.bounds[step : step + 2])]
+    return _bad_data(steps.schedule.data, examples, steps.schedule.first_example)
 
 
 def _bad_data(data: Dataset, examples: Array, first_example: int) -> str:

@@ -51,20 +51,17 @@ def _watch_signals(caught: list[BaseException]) -> Generator[int, None, None]:
     It is a generator so that it is already inside `try` when a handler raises.
     """
     countdown, last = _FIRST_COUNTDOWN, time.perf_counter()
-    while True:
-        try:
-            while True:
-                yield countdown
-                before, last = last, time.perf_counter()
-                is_early = last - before < _POLL_SECONDS
-                countdown = (
-                    min(2 * countdown, _LONGEST_COUNTDOWN) if is_early else countdown // 4 + 1
-                )
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            caught.append(error)
-            yield 0
+    try:
+        while True:
+            yield countdown
+            before, last = last, time.perf_counter()
+            is_early = last - before < _POLL_SECONDS
+            countdown = min(2 * countdown, _LONGEST_COUNTDOWN) if is_early else countdown // 4 + 1
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        caught.append(error)
+        yield 0
 
 
 class NativeSession:
@@ -88,15 +85,21 @@ class NativeSession:
             View(buffer, memory[plan.offsets[buffer] :]).write(node.op.array)
 
         self._caught: list[BaseException] = []
-        if program.has_loops:
-            watcher = _watch_signals(self._caught)
-            next(watcher)
-            self._poll = _Poll(watcher.__next__)
-            self._words[Word.POLL] = ctypes.cast(self._poll, ctypes.c_void_p).value or 0
+        self._poll: object = None
+
+    def _watch(self) -> None:
+        watcher = _watch_signals(self._caught)
+        next(watcher)
+        poll = _Poll(watcher.__next__)
+        self._words[Word.POLL] = ctypes.cast(poll, ctypes.c_void_p).value or 0
+        self._poll = poll
 
     @property
     def completed(self) -> int:
         return self._words[_STEP]
+
+    def rewind(self) -> None:
+        self._words[_STEP] = 0
 
     def write(self, variables: Mapping[str, Array]) -> None:
         for name, array in variables.items():
@@ -107,7 +110,6 @@ class NativeSession:
         return {name: self._variables[name].read() for name in names}
 
     def run(self, block: Block, outputs: Mapping[str, Array]) -> None:
-        self._words[_STEP] = 0
         try:
             self.bind(block, outputs)()
         finally:
@@ -147,10 +149,13 @@ class NativeSession:
     def _call(self) -> None:
         words = self._words
         words[_STEP], words[_COUNTDOWN] = 0, _FIRST_COUNTDOWN
+        if self._program.has_loops and self._poll is None:
+            self._watch()
         while status := self._program.entry(self._address):
             if status == Status.HALTED:
                 return
             if status == Status.INTERRUPTED:
+                self._poll = None
                 raise self._caught.pop()
             self._grow(words[Word.TOP])
 

@@ -130,6 +130,26 @@ def test_data_that_is_not_finite_is_named(mode, spoiled):
     same_weights(net.state_dict(), by_hand(START, X, Y, size=2)[1].weights)
 
 
+@pytest.mark.parametrize("example", [3, 6])
+@pytest.mark.parametrize("callbacks", [None, {"minibatch": id}])
+def test_an_infinity_that_spoils_only_gradients_is_named(mode, example, callbacks):
+    x = X.copy()
+    x[example, 1] = np.inf
+    with pytest.raises(gx.DivergenceError, match=f"input 'x' of example {example} holds inf"):
+        mlp().learn(x, Y, minibatch_size=2, callbacks=callbacks, execution_mode=mode)
+
+
+@pytest.mark.parametrize("mode", ["numpy", "torch-eager"])
+def test_a_step_too_large_for_the_machine_is_refused(mode):
+    """No address space holds 2**46 pairs."""
+    net = gx.Composition()
+    x = net.input("x", ("time",))
+    net.node("y", gx.max(gx.outer(x, x)))
+    with pytest.raises(gx.BackendError, match="minibatch_size"):
+        net.run([np.zeros(2**23, np.float32)], execution_mode=mode)
+    assert net.run([[2, 3]], execution_mode=mode)["y"] == 9
+
+
 def test_a_rate_that_is_too_high(mode):
     """Each step multiplies the weight by -2**20, so the fifth loss, 2**160, overflows."""
     net = constant(1.0, "float32")

@@ -163,3 +163,17 @@ def test_a_callback_may_change_the_optimizer(mode):
 def test_bad_arguments(make):
     with pytest.raises(gx.InputError):
         make()
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_an_optimizer_that_is_copied_apart_keeps_its_moments(copied):
+    net, optimizer = mlp(), gx.Adam(0.1)
+
+    def losses(net, optimizer):
+        return net.learn(*data(), optimizer=optimizer, execution_mode="numpy").losses
+
+    first = losses(net, optimizer)
+    twin, spare = copied(net), copied(optimizer)
+    second = losses(net, optimizer)
+    close(losses(mlp(), spare), first)
+    close(losses(twin, spare), second)

@@ -1,11 +1,14 @@
 """Ctrl-C, threads, and training that goes on in another process."""
 
 import _thread
+import inspect
+import itertools
 import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -14,6 +17,19 @@ import graphc as gx
 from tests.learning.models import close, data, identical, mlp, same_weights
 
 X, Y = data(7)
+
+
+@contextmanager
+def interrupted():
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    timer = threading.Timer(0.5, _thread.interrupt_main)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            yield
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, handler)
 
 
 def test_ctrl_c_leaves_the_weights_and_moments_of_a_finished_step(mode):
@@ -25,21 +41,61 @@ def test_ctrl_c_leaves_the_weights_and_moments_of_a_finished_step(mode):
     options = {"loss": "l1", "optimizer": optimizer, "execution_mode": mode}
     net.learn([0], [-1e15], **options)
 
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    timer = threading.Timer(0.5, _thread.interrupt_main)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            timer.start()
-            net.learn([0], [-1e15], epochs=10**12, retain={"losses": None}, **options)
-    finally:
-        timer.cancel()
-        signal.signal(signal.SIGINT, handler)
+    with interrupted():
+        net.learn([0], [-1e15], epochs=10**12, retain={"losses": None}, **options)
 
     steps = net.state_dict()["steps"]
     assert net.state_dict()["w"] == -steps
     assert [slot.steps for slot in optimizer._slots.values()] == [steps]
     net.learn([0], [-1e15], **options)
     assert net.run([0], update_state=False, execution_mode=mode)["y"] == -steps - 1
+
+
+def interrupting(countdown):
+    """A profile function that raises where Python would run a signal's handler."""
+
+    def profile(frame, event, argument):
+        nonlocal countdown
+        is_ours = frame.f_code.co_filename.startswith(gx.__path__[0])
+        if event == "call" and is_ours and not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            countdown -= 1
+            if not countdown:
+                raise KeyboardInterrupt
+
+    return profile
+
+
+@pytest.mark.parametrize("mode", ["numpy", "llvm"])
+def test_ctrl_c_may_come_at_any_call(mode):
+    net = gx.Composition(dtype="float64")
+    net.node("y", net.parameter("v", 0.0) + net.parameter("w", 0.0))
+    optimizer = gx.Adam(1.0, betas=(0, 0), eps=0)
+    options = {"loss": "l1", "optimizer": optimizer, "execution_mode": mode}
+    options |= {"callbacks": {"minibatch": id}, "sync": {"parameters": None}}
+    net.learn({}, [-1e15] * 2, **options)
+    for countdown in itertools.count(1):
+        sys.setprofile(interrupting(countdown))
+        try:
+            net.learn({}, [-1e15] * 2, **options)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        (steps,) = {slot.steps for slot in optimizer._slots.values()}
+        assert net.state_dict() == {"v": -steps, "w": -steps}, countdown
+    assert countdown > 100
+
+
+def test_ctrl_c_ends_a_run_and_leaves_the_state(mode):
+    net = gx.Composition(dtype="float64")
+    x, count = net.input("x", ()), net.state("count", 0.0)
+    net.update(count, lambda count: count + 1)
+    net.node("y", gx.while_loop(lambda c: c < x, lambda c: c + 1, 0.0, max_steps=10**15)[0] + count)
+    assert net.run([2], execution_mode=mode)["y"] == 2
+    with interrupted():
+        net.run([1, 1e15], execution_mode=mode)
+    assert net.run([2], execution_mode=mode)["y"] == 3
 
 
 def test_threads_may_run_one_model(mode):

@@ -46,14 +46,6 @@ def test_only_the_needed_inputs_are_required(mode):
         net.run([1], execution_mode=mode)
 
 
-def test_a_result_has_one_ragged_axis_first():
-    net = gx.Composition()
-    x = net.input("x", ("time", 2))
-    with pytest.raises(gx.ShapeError, match="scores"):
-        net.node("scores", x @ x.T)
-        net.run([[[1, 2]]], execution_mode="numpy")
-
-
 def test_run_one_gives_results_to_keep(mode):
     net = mlp()
     examples = [X[0], {"x": X[1]}, X[2], X[3].tolist(), torch.tensor(X[4]), X[5], {"x": X[6]}]

@@ -190,6 +190,14 @@ def test_stop_ends_after_the_current_minibatch(net, mode, moment, feed):
     same_weights(net.state_dict(), steps[-1].weights)
 
 
+@pytest.mark.parametrize("feed", ["arrays", "iterable"])
+def test_stopping_at_an_epochs_last_minibatch_ends_that_epoch(net, feed):
+    epochs = []
+    callbacks = {"minibatch": lambda e: e.minibatch == 2 and e.stop(), "epoch": epochs.append}
+    history = learn(net, "numpy", feed, callbacks=callbacks, validation=(X, Y))
+    assert len(epochs) == len(history.epoch_losses) == len(history.validation_losses) == 1
+
+
 def test_a_failing_callback_loses_no_training(net, mode):
     with pytest.raises(ZeroDivisionError):
         learn(net, mode, sync={"parameters": None}, callbacks={"epoch": lambda event: 1 / 0})

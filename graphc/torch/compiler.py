@@ -50,7 +50,10 @@ _latest: list[_Built] = []
 
 def _inductor(graph: fx.GraphModule, examples: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
     """The default backend, with each call noted in `_latest`."""
-    code = torch._dynamo.lookup_backend("inductor")(graph, list(examples))
+    from torch._inductor import config  # slow to import, and torch-eager has no use for it
+
+    with config.patch(size_asserts=False):  # Dynamo's guards have checked them
+        code = torch._dynamo.lookup_backend("inductor")(graph, list(examples))
 
     def noted(*arguments: Any) -> Sequence[Tensor]:
         _latest.append(_Built(code, arguments, code(*arguments)))
@@ -65,7 +68,8 @@ def _repeated(built: _Built, inputs: Sequence[object], results: Sequence[Tensor]
     results_at = {id(x): i for i, x in enumerate(built.results)}
     if not all(id(x) in results_at for x in results):
         return None
-    code, order = built.code, [results_at[id(x)] for x in results]
+    code = getattr(built.code, "__wrapped__", built.code)  # the wrapper only switches Dynamo off
+    order = [results_at[id(x)] for x in results]
     sources = [
         (inputs_at[id(x)], None) if id(x) in inputs_at else (None, x) for x in built.arguments
     ]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar, overload
 
 import numpy as np
 
+from graphc.arguments import Names
 from graphc.composing.builder import Builder
 from graphc.composing.nesting import Nested
 from graphc.composing.outputs import Outputs
@@ -29,7 +30,6 @@ from graphc.saving.checkpoint import Checkpoint, decode, encode
 from graphc.value import Value, ValueLike
 
 SomeLayer = TypeVar("SomeLayer", bound=Layer)
-Names = str | Iterable[str] | None
 
 
 class Composition(Runnable):

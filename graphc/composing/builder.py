@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphc.arguments import as_names
 from graphc.coercion import as_array
 from graphc.composing.naming import LateNames
 from graphc.control import conformed
@@ -84,8 +85,7 @@ class Builder:
     def known_names(self, names: Any, *, inputs: bool) -> list[str]:
         """One name or several, each of a node, or if allowed of an input."""
         known = {**(self.model.inputs if inputs else {}), **self.model.nodes}
-        many = isinstance(names, Iterable) and not isinstance(names, str | Value)
-        chosen = list(names) if many else [names]
+        chosen = as_names(names)
         for name in chosen:
             if not isinstance(name, str) or name not in known:
                 kind = "input or node" if inputs else "node"

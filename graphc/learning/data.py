@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from graphc.arguments import unknown
 from graphc.coercion import UnevenError, as_array, is_tensor
 from graphc.errors import InputError
 from graphc.ir.leaves import EXAMPLES, lengths_column
 from graphc.ir.node import Array
-from graphc.learning.options import unknown
 from graphc.ragged import Ragged, offsets_of, rows_of, segment_of
 
 Examples: TypeAlias = Array | Ragged

@@ -18,7 +18,7 @@ from graphc.ir.leaves import EXAMPLES, placeholder
 from graphc.ir.node import Array, Dim, Node
 from graphc.ir.program import Block
 from graphc.learning.compiled import Compiled
-from graphc.learning.options import Backend, ExecutionMode
+from graphc.learning.options import Backend
 from graphc.learning.schedule import Steps
 from graphc.learning.team import Team
 from graphc.passes import Batcher
@@ -31,7 +31,7 @@ _WHOLE_SIZE = "examples of all ranks"
 
 def join(backend: Backend) -> tuple[Backend, Team]:
     """The backend, with this process's own device, and its team."""
-    if backend.mode not in (ExecutionMode.TORCH, ExecutionMode.TORCH_EAGER):
+    if not backend.mode._uses_torch:
         raise BackendError(
             f"`distributed=True` needs execution_mode 'torch' or 'torch-eager', not "
             f"{backend.mode.value!r}."

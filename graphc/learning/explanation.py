@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from graphc.arguments import unknown
 from graphc.ir.leaves import Placeholder
 from graphc.ir.printer import format_graph, format_program
 from graphc.ir.program import Program
-from graphc.learning.options import unknown
 from graphc.learning.query import Query
 from graphc.passes import prepare
 

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from graphc.arguments import unknown
 from graphc.errors import InputError, ShapeError
 from graphc.ir.arrays import fixed_size, reshape
 from graphc.ir.elementwise import cast
@@ -16,7 +17,6 @@ from graphc.ir.node import Node, Type
 from graphc.ir.printer import format_graph
 from graphc.learning.cache import Cache
 from graphc.learning.data import Examples
-from graphc.learning.options import unknown
 from graphc.model import Model
 from graphc.nn import losses
 from graphc.ragged import Ragged

@@ -10,10 +10,10 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
+from graphc.arguments import amount, unknown
 from graphc.errors import InputError
 from graphc.ir.elementwise import maximum, sqrt
 from graphc.ir.node import Array, Node
-from graphc.learning.options import amount, unknown
 from graphc.model import Model, Variable
 
 Lookup: TypeAlias = Callable[[str], Node]

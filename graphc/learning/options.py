@@ -2,38 +2,14 @@
 
 from __future__ import annotations
 
-import difflib
-import math
-import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple, Self, TypeAlias
 
+from graphc.arguments import unknown
 from graphc.errors import BackendError, InputError
 from graphc.learning.team import Team
-
-
-def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
-    """The error for a name that is not among `known`."""
-    names = list(known)
-    close = difflib.get_close_matches(str(name), names, 1)
-    listed = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
-    hint = f" Did you mean {close[0]!r}?" if close else ""
-    return InputError(f"unknown {what} {name!r}.{hint} The choices are: {listed or 'none'}.")
-
-
-def whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise InputError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
-
-
-def amount(name: str, value: Any, below: float = math.inf) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < below:
-        limit = "finite" if below == math.inf else f"below {below}"
-        raise InputError(f"`{name}` must be a number, at least 0 and {limit}, not {value!r}.")
-    return float(value)
 
 
 class _Choice(StrEnum):
@@ -57,6 +33,10 @@ class ExecutionMode(_Choice):
     TORCH_EAGER = "torch-eager"
     NUMPY = "numpy"
 
+    @property
+    def _uses_torch(self) -> bool:
+        return self in (ExecutionMode.TORCH, ExecutionMode.TORCH_EAGER)
+
 
 class LearningScale(_Choice):
     """The spans of learning, from the shortest to the longest. A trial is one example."""
@@ -75,7 +55,7 @@ class Backend(NamedTuple):
 
 def backend(execution_mode: object, device: object) -> Backend:
     mode = ExecutionMode._parse(execution_mode, "execution mode")
-    if mode in (ExecutionMode.TORCH, ExecutionMode.TORCH_EAGER):
+    if mode._uses_torch:
         return Backend(mode, None if device is None else _device_name(device))
     if device is not None and str(device) != "cpu":
         raise BackendError(

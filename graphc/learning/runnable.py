@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from graphc.arguments import Names, amount, as_names, unknown, whole
 from graphc.coercion import as_array
 from graphc.errors import InputError
 from graphc.ir.node import Array
@@ -25,13 +26,10 @@ from graphc.learning.options import (
     ExecutionMode,
     LearnOptions,
     Scales,
-    amount,
     backend,
     checked_callbacks,
     checked_reduction,
     scales,
-    unknown,
-    whole,
 )
 from graphc.learning.programs import Forward
 from graphc.learning.query import query_for, read_inputs, read_targets
@@ -42,7 +40,6 @@ from graphc.learning.training import Training
 from graphc.model import Model
 from graphc.ragged import Ragged
 
-Names: TypeAlias = str | Iterable[str] | None
 Mode: TypeAlias = ExecutionMode | str
 
 _RETAINED_BY_DEFAULT = {"losses": "minibatch", "outputs": None, "targets": None}
@@ -124,7 +121,7 @@ class Runnable:
     ) -> dict[str, Array]:
         """`run` for one example, with no axis of examples in or out."""
         if outputs is not None:
-            outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+            outputs = as_names(outputs)
         key = outputs, update_state, execution_mode, device
         try:
             pool = self._prepared[key]
@@ -290,7 +287,7 @@ class Runnable:
         if outputs is None:
             names = self._default_names()
         else:
-            names = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+            names = as_names(outputs)
             for name in names:
                 if not isinstance(name, str) or not (name in model.nodes or name in model.inputs):
                     raise unknown("node", name, model.nodes)

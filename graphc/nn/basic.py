@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from graphc import ops, random
+from graphc.arguments import whole, within
 from graphc.coercion import as_array
 from graphc.errors import InputError
 from graphc.ir.rows import gather
-from graphc.nn.layer import Layer, number_argument, size_argument
+from graphc.nn.layer import Layer
 from graphc.ops.arguments import is_integer
 from graphc.ops.indexing import checked, integers
 from graphc.ops.products import linear
@@ -20,8 +21,8 @@ class Linear(Layer):
     """`x @ weight.T + bias`: `[..., in_features]` to `[..., out_features]`."""
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
-        self.in_features = size_argument("in_features", in_features)
-        self.out_features = size_argument("out_features", out_features)
+        self.in_features = whole("in_features", in_features)
+        self.out_features = whole("out_features", out_features)
         self._has_bias = bias
 
     def build(self) -> None:
@@ -43,8 +44,8 @@ class Embedding(Layer):
     def __init__(
         self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None
     ) -> None:
-        rows = self.num_embeddings = size_argument("num_embeddings", num_embeddings)
-        self.embedding_dim = size_argument("embedding_dim", embedding_dim)
+        rows = self.num_embeddings = whole("num_embeddings", num_embeddings)
+        self.embedding_dim = whole("embedding_dim", embedding_dim)
         if padding_idx is not None and not (
             is_integer(padding_idx) and -rows <= padding_idx < rows
         ):
@@ -92,7 +93,7 @@ class Dropout(Layer):
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         """`inplace` is accepted as in PyTorch; a value has no memory that could be overwritten."""
-        self.p = number_argument("p", p, 0, 1)
+        self.p = within("p", p, 0, 1)
 
     def forward(self, x: ValueLike) -> Value:
         (x,) = promoted(x, at_least="float")

@@ -11,7 +11,6 @@ import numpy as np
 from graphc.composing.builder import Builder
 from graphc.errors import InputError
 from graphc.ir.node import Array
-from graphc.ops.arguments import is_integer
 from graphc.tracing.blame import shape_error, trace_error
 from graphc.tracing.sizes import check_size
 from graphc.value import Value, ValueLike, asarray, describe
@@ -122,15 +121,3 @@ class Layer:
                 "Features lie on the last axis; reshape the value, or change the layer's size",
             )
         return x
-
-
-def size_argument(name: str, size: Any) -> int:
-    if not is_integer(size) or size < 0:
-        raise InputError(f"`{name}` must be an int of 0 or more, not {size!r}.")
-    return int(size)
-
-
-def number_argument(name: str, number: Any, lowest: float, highest: float) -> float:
-    if not isinstance(number, int | float | np.number) or not lowest <= float(number) <= highest:
-        raise InputError(f"`{name}` must be a number from {lowest} to {highest}, not {number!r}.")
-    return float(number)

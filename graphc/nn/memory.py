@@ -8,8 +8,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from graphc import ops
+from graphc.arguments import whole, within
 from graphc.errors import InputError
-from graphc.nn.layer import Layer, number_argument, size_argument
+from graphc.nn.layer import Layer
 from graphc.tracing.blame import shape_error
 from graphc.tracing.sizes import check_size
 from graphc.value import Value, ValueLike, asarray, describe
@@ -37,25 +38,23 @@ class EpisodicMemory(Layer):
         decay: float = 0.0,
         normalize: bool = True,
     ) -> None:
-        self.capacity = size_argument("capacity", capacity)
-        if not self.capacity:
-            raise InputError("`capacity` must be at least 1.")
+        self.capacity = whole("capacity", capacity, 1)
         if not isinstance(fields, Mapping) or not isinstance(weights, Mapping) or "store" in fields:
             raise InputError('`fields` and `weights` are dicts by name, and no field is "store".')
-        self.fields = {name: size_argument(f"fields[{name!r}]", n) for name, n in fields.items()}
+        self.fields = {name: whole(f"fields[{name!r}]", n) for name, n in fields.items()}
         if unknown := [name for name in weights if name not in fields]:
             raise InputError(f"`weights` names {unknown}, but the fields are {list(fields)}.")
         keys = {
-            name: number_argument(f"weights[{name!r}]", weight, 0, math.inf)
+            name: within(f"weights[{name!r}]", weight, 0, math.inf)
             for name, weight in weights.items()
             if weight is not None
         }
         if not 0 < sum(keys.values()) < math.inf:
             raise InputError("`weights` must give at least one field a finite weight above 0.")
         self.weights = {name: w / sum(keys.values()) for name, w in keys.items() if w}
-        self.gain = number_argument("gain", gain, -math.inf, math.inf)
-        self.threshold = number_argument("threshold", threshold, -math.inf, math.inf)
-        self.decay = number_argument("decay", decay, 0, 1)
+        self.gain = within("gain", gain, -math.inf, math.inf)
+        self.threshold = within("threshold", threshold, -math.inf, math.inf)
+        self.decay = within("decay", decay, 0, 1)
         self.normalize = normalize
 
     def build(self) -> None:

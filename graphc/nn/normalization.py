@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphc import ops
+from graphc.arguments import whole, within
 from graphc.ir.example import Pool
 from graphc.model import Update
-from graphc.nn.layer import Layer, number_argument, size_argument
+from graphc.nn.layer import Layer
 from graphc.ops.arguments import as_tuple
 from graphc.ops.reductions import count
 from graphc.tracing.scopes import require_top_level
@@ -29,9 +30,9 @@ class LayerNorm(Layer):
         bias: bool = True,
     ) -> None:
         sizes = as_tuple(normalized_shape)
-        self.normalized_shape = tuple(size_argument("normalized_shape", size) for size in sizes)
+        self.normalized_shape = tuple(whole("normalized_shape", size) for size in sizes)
         check_size(self.normalized_shape)
-        self.eps = number_argument("eps", eps, 0, math.inf)
+        self.eps = within("eps", eps, 0, math.inf)
         self.elementwise_affine = elementwise_affine
         self._has_bias = bias and elementwise_affine
 
@@ -64,10 +65,10 @@ class BatchNorm(Layer):
         affine: bool = True,
         track_running_stats: bool = True,
     ) -> None:
-        self.num_features = size_argument("num_features", num_features)
+        self.num_features = whole("num_features", num_features)
         check_size((self.num_features,))
-        self.eps = number_argument("eps", eps, 0, math.inf)
-        self.momentum = None if momentum is None else number_argument("momentum", momentum, 0, 1)
+        self.eps = within("eps", eps, 0, math.inf)
+        self.momentum = None if momentum is None else within("momentum", momentum, 0, 1)
         self.affine = affine
         self.track_running_stats = track_running_stats
 

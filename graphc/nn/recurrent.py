@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import ClassVar
 
 from graphc import ops
+from graphc.arguments import whole
 from graphc.errors import InputError
-from graphc.nn.layer import Layer, size_argument
+from graphc.nn.layer import Layer
 from graphc.ops.products import linear
 from graphc.tracing.blame import shape_error
 from graphc.value import Value, ValueLike
@@ -16,8 +17,8 @@ class _Cell(Layer):
     _gates: ClassVar[int]
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
-        self.input_size = size_argument("input_size", input_size)
-        self.hidden_size = size_argument("hidden_size", hidden_size)
+        self.input_size = whole("input_size", input_size)
+        self.hidden_size = whole("hidden_size", hidden_size)
         self.bias = bias
 
     def build(self) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from graphc.composition import Composition
+from graphc.errors import InputError
 from graphc.ir.node import Array
 from graphc.learning import evaluation
 from graphc.learning.data import Examples
@@ -41,9 +42,9 @@ class Course:
         self.net = copy.deepcopy(net)
         self._inputs, self._targets = inputs, targets
         self.options = dict(options)
-        if (optimizer := self.options.pop("optimizer", None)) is not None:
-            state = optimizer_state(checked_optimizer(optimizer), net._model)
-            self.net.optimizer = restore_optimizer(*state, self.net._model)
+        self._original = checked_optimizer(self.options.pop("optimizer", None) or net.optimizer)
+        state = optimizer_state(self._original, net._model)
+        self.net.optimizer = restore_optimizer(*state, self.net._model)
         self._device = self.options.pop("device", None)
         self._first_epoch = net._model.epochs
         pairs = inputs if targets is None else [(inputs, targets)]
@@ -67,7 +68,13 @@ class Course:
         retain = {**(self.options.get("retain") or {}), "losses": STEP}
         options = {"progress": False, **self.options, **self._where(mode)}
         options |= {"callbacks": callbacks, "sync": sync, "retain": retain}
-        return self.net.learn(self._inputs, self._targets, **options).losses
+        losses = self.net.learn(self._inputs, self._targets, **options).losses
+        if self._original._arguments() != self.net.optimizer._arguments():
+            raise InputError(
+                "a callback changed the optimizer, which has no effect on the copies that "
+                "`assert_equivalent` trains. Check each learning rate in a call of its own."
+            )
+        return losses
 
     def steps(self) -> Iterator[Steps]:
         """The steps that `learn` takes, one at a time, unless it stops early."""
@@ -104,8 +111,7 @@ class Course:
         return Probe(*evaluation.loss_and_gradients(cache.model, outputs), nodes)
 
     def _where(self, mode: ExecutionMode) -> dict[str, Any]:
-        is_torch = mode in (ExecutionMode.TORCH, ExecutionMode.TORCH_EAGER)
-        return {"execution_mode": mode, "device": self._device if is_torch else None}
+        return {"execution_mode": mode, "device": self._device if mode._uses_torch else None}
 
 
 def rows(examples: Examples) -> Array:

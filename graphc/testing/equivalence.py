@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from graphc.arguments import amount
 from graphc.composition import Composition
 from graphc.errors import DivergenceError, InputError
 from graphc.ir.node import Array
 from graphc.learning.history import Event
-from graphc.learning.options import ExecutionMode, amount, backend
+from graphc.learning.options import ExecutionMode, backend
 from graphc.testing.course import Course, Probe
 
 if TYPE_CHECKING:
@@ -48,6 +49,10 @@ def assert_equivalent(
     chosen = [backend(mode, None).mode for mode in ([modes] if isinstance(modes, str) else modes)]
     if not chosen:
         raise InputError("`modes` must name at least one execution mode.")
+    if "execution_mode" in learn_options:
+        raise InputError("`assert_equivalent` takes `modes`, not `execution_mode`.")
+    if not any(mode._uses_torch for mode in chosen):
+        backend(chosen[0], learn_options.get("device"))  # refuses one that no mode would use
     default_rtol, default_atol = _TOLERANCES[net.dtype.name]
     tolerance = _Tolerance(
         default_rtol if rtol is None else amount("rtol", rtol),

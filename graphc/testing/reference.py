@@ -205,6 +205,7 @@ def _sequences(outputs: Batch, lengths: list[int]) -> list[Tensor]:
 
 
 def _shaped(outputs: Tensor, count: int, shape: tuple[Any, ...]) -> Tensor:
-    if outputs.shape == (count, *shape) or (outputs.shape, shape) == ((count,), (1,)):
+    is_one_number = shape in ((), (1,)) and outputs.shape in ((count,), (count, 1))
+    if is_one_number or outputs.shape == (count, *shape):
         return outputs.reshape(count, *shape)
     raise InputError(f"the reference returned {tuple(outputs.shape)}, not {(count, *shape)}.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -85,7 +86,8 @@ class Residents:
         if key not in copies:
             # Most of the memory is left for the other columns and for the steps themselves.
             fits = 0 < source.size * np.dtype(dtype).itemsize < free_bytes(self._device) // 4
-            owner = weakref.ref(source, lambda _: copies.pop(key, None))
+            # A callback that is written in Python could swallow a Ctrl-C.
+            owner = weakref.ref(source, partial(copies.pop, key))
             copies[key] = owner, self._copy(source, dtype) if fits else None
         return copies[key][1]
 

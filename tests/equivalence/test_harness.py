@@ -100,3 +100,21 @@ def test_minibatches_from_a_generator_and_early_stopping(dtype):
     pairs = ((case.inputs[i : i + 3], case.targets[i : i + 3]) for i in (0, 3))
     options = {"epochs": 9, "patience": 1, "min_delta": 100, "modes": ["numpy"]}
     assert "4 steps" in check(case._replace(inputs=pairs, targets=None), **options)
+
+
+def test_an_option_that_would_have_no_effect_is_refused():
+    case, optimizer = classifier("float64"), gx.SGD(0.1)
+    with pytest.raises(gx.InputError, match="`modes`"):
+        check(case, modes=["numpy"], execution_mode="llvm")
+    with pytest.raises(gx.BackendError, match="cuda"):
+        check(case, modes=["numpy"], device="cuda")
+    callbacks = {"epoch": lambda event: setattr(optimizer, "lr", 0.01)}
+    with pytest.raises(gx.InputError, match="callback changed the optimizer"):
+        check(case, modes=["numpy"], optimizer=optimizer, callbacks=callbacks)
+
+
+def test_a_reference_may_give_a_scalar_node_as_a_column():
+    net = gx.Composition()
+    net.node("y", net.add("0", gx.nn.Linear(2, 1))(net.input("x", 2))[0])
+    options = {"reference": nn.Sequential(nn.Linear(2, 1)), "modes": "numpy", "minibatch_size": 2}
+    assert "1 steps" in gx.testing.assert_equivalent(net, np.eye(2), [3, 4], **options)

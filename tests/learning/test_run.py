@@ -128,3 +128,12 @@ def test_weights_that_only_an_unused_part_of_a_loop_reads(mode):
     assert net.run([[1, 2]], execution_mode=mode)["y"] == 3
     net.learn([[1, 2]], [0], optimizer=gx.SGD(0.5, weight_decay=1), execution_mode=mode)
     assert net.state_dict() == {"used": 1 - 0.5 * (18 + 1), "unused": 3, "fixed": 2}
+
+
+def test_outputs_are_given_by_name():
+    net = gx.Composition()
+    y = net.node("y", net.input("x", ("time",)))
+    for wrong in (y, [y], 0):
+        for call in (net.run, net.run_one):
+            with pytest.raises(gx.InputError, match="unknown node"):
+                call([], outputs=wrong)

@@ -1,0 +1,48 @@
+"""Checks of plain arguments: names, counts and amounts."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from graphc.errors import InputError
+from graphc.value import Value
+
+Names: TypeAlias = str | Iterable[str] | None
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`."""
+    names = list(known)
+    close = difflib.get_close_matches(str(name), names, 1)
+    listed = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return InputError(f"unknown {what} {name!r}.{hint} The choices are: {listed or 'none'}.")
+
+
+def whole(name: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def amount(name: str, value: Any, below: float = math.inf) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < below:
+        limit = "finite" if below == math.inf else f"below {below}"
+        raise InputError(f"`{name}` must be a number, at least 0 and {limit}, not {value!r}.")
+    return float(value)
+
+
+def within(name: str, value: Any, lowest: float, highest: float) -> float:
+    if not isinstance(value, numbers.Real) or not lowest <= float(value) <= highest:
+        raise InputError(f"`{name}` must be a number from {lowest} to {highest}, not {value!r}.")
+    return float(value)
+
+
+def as_names(names: Any) -> tuple[Any, ...]:
+    """One name stands for a tuple of one. So does a value, which would iterate over its rows."""
+    is_one = isinstance(names, (str, Value)) or not hasattr(names, "__iter__")
+    return (names,) if is_one else tuple(names)

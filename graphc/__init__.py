@@ -17,7 +17,7 @@ from graphc.errors import (
 from graphc.learning.history import History
 from graphc.learning.optimizers import SGD, Adam, AdamW, Optimizer
 from graphc.learning.options import ExecutionMode, LearningScale
-from graphc.llvm.threads import set_num_threads
+from graphc.llvm.threads import get_num_threads, set_num_threads
 from graphc.ops import (
     abs,
     all,
@@ -116,6 +116,7 @@ __all__ = [
     "expand_dims",
     "fold",
     "gelu",
+    "get_num_threads",
     "leaky_relu",
     "length",
     "load",

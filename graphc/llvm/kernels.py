@@ -51,6 +51,27 @@ def _kind(total: Node) -> Reduction:
     return "sum" if total.op.kind == "dot" else total.op.kind
 
 
+class _Spill:
+    """A tile's totals on the stack, where a loop over its rows can index them."""
+
+    def __init__(self, fn: Function, total: Node, plan: Plan) -> None:
+        self._total, self._kind, self._plan = total, KINDS[total.dtype], plan
+        self._start = fn.stack(self._kind, plan.tile.rows * plan.tile.vectors * plan.lanes)
+
+    def _at(self, row: Count, vector: int) -> Value:
+        return self._start.at(
+            (row * self._plan.tile.vectors + vector) * self._plan.lanes, self._kind
+        )
+
+    def write(self, row: int, totals: list[Totals]) -> None:
+        for vector, found in enumerate(totals):
+            self._at(row, vector).store(found[self._total])
+
+    def read(self, row: Count, panel: list[Vector]) -> list[Totals]:
+        places = [(self._at(row, i), vector.width) for i, vector in enumerate(panel)]
+        return [{self._total: place.load(self._kind, width, width)} for place, width in places]
+
+
 class KernelEmitter:
     def __init__(
         self,
@@ -136,36 +157,21 @@ class KernelEmitter:
         """Tiles down a panel."""
         assert self.plan.row is not None
         fn, axis, height = self.fn, AXES[self.plan.row], self.plan.tile.rows
-        if not self.plan.spills:
-            for top in fn.range(first, stop, height, unroll=2 if height == 1 else 1):
-                for rows in self._row_tiles(top, 1 if height == 1 else _least(stop - top, height)):
-                    tile = [{**outer, axis: row} for row in rows]
-                    for positions, totals in zip(tile, self._reduce(tile, panel), strict=True):
-                        self._finish(positions, panel, totals)
-            return
-
-        (total,) = self.totals
-        kind, lanes = KINDS[total.dtype], self.plan.lanes
-        spilled = fn.stack(kind, height * self.panel_width)
-
-        def place(row: Count, vector: int) -> Value:
-            return spilled.at(row * self.panel_width + vector * lanes, kind)
-
-        for top in fn.range(first, stop, height):
-            count = _least(stop - top, height)
+        spill = _Spill(fn, self.totals[0], self.plan) if self.plan.spills else None
+        for top in fn.range(first, stop, height, unroll=2 if height == 1 else 1):
+            count = 1 if height == 1 else _least(stop - top, height)
             for rows in self._row_tiles(top, count):
-                found = self._reduce([{**outer, axis: row} for row in rows], panel)
-                for i, vectors in enumerate(found):
-                    for j, totals in enumerate(vectors):
-                        place(i, j).store(totals[total])
-            for row in fn.range(0, count):
-                found = [
-                    [
-                        {total: place(row, j).load(kind, v.width, v.width)}
-                        for j, v in enumerate(panel)
-                    ]
-                ]
-                self._finish({**outer, axis: Position(top + row)}, panel, found[0])
+                tile = [{**outer, axis: row} for row in rows]
+                for i, totals in enumerate(self._reduce(tile, panel)):
+                    if spill:
+                        spill.write(i, totals)
+                    else:
+                        self._finish(tile[i], panel, totals)
+            if spill:
+                for row in fn.range(0, count):
+                    self._finish(
+                        {**outer, axis: Position(top + row)}, panel, spill.read(row, panel)
+                    )
 
     def _row_tiles(self, top: Count, count: Count) -> Iterator[list[Position]]:
         """A full tile or a short one. Where `count` is neither, the last row is computed again."""

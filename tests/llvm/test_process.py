@@ -77,10 +77,12 @@ def test_subnormal_results_are_flushed_but_the_callers_mode_is_unchanged():
     assert tiny / np.float32(4) > 0
 
 
-def test_a_signal_ends_an_endless_loop_and_the_model_still_works():
+def test_a_signal_ends_an_endless_loop_and_the_model_still_works(request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a runner may ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     net = gx.Composition(dtype="float64")
     drift = net.input("drift", ())
-    net.node("steps", gx.while_loop(lambda x: x < 1, lambda x: x + drift, 0.0, max_steps=10**15)[1])
+    net.node("steps", gx.while_loop(lambda x: x < 1, lambda x: x + drift, 0.0, max_steps=10**10)[1])
     net.run([0.25, 0.5])
     timer = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):

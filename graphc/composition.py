@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from graphc.composing.outputs import Outputs
 from graphc.composing.selection import select
 from graphc.composing.summary import summarize
 from graphc.composing.weights import load_weights
-from graphc.drawing import Drawing, draw
 from graphc.errors import InputError
 from graphc.ir.node import Array
 from graphc.learning.optimizers import optimizer_state, restore_optimizer
@@ -25,9 +24,11 @@ from graphc.learning.runnable import Runnable
 from graphc.model import Model
 from graphc.nn.layer import Layer
 from graphc.ops.arguments import is_integer
-from graphc.saving import files
-from graphc.saving.checkpoint import Checkpoint, decode, encode
 from graphc.value import Value, ValueLike
+
+if TYPE_CHECKING:  # saving and drawing load on first use, which keeps `import graphc` quick
+    from graphc.drawing import Drawing
+    from graphc.saving.checkpoint import Checkpoint
 
 SomeLayer = TypeVar("SomeLayer", bound=Layer)
 
@@ -156,16 +157,22 @@ class Composition(Runnable):
 
         An existing file is replaced atomically. `gx.load` reads it back.
         """
-        files.write_atomically(path, encode(self._checkpoint()))
+        from graphc.saving import files
+
+        files.write_atomically(path, self.__getstate__())
 
     def draw(self, path: str | os.PathLike[str] | None = None) -> Drawing:
         """A picture of the inputs, nodes and weights, which a notebook shows inline.
 
         With a `path` it is also written there, in the format that the suffix names.
         """
+        from graphc.drawing import draw
+
         return draw(self._model, self.outputs, path)
 
     def _checkpoint(self) -> Checkpoint:
+        from graphc.saving.checkpoint import Checkpoint
+
         optimizer = optimizer_state(self.optimizer, self._model)
         return Checkpoint(self._builder, self._sync, self._retain, *optimizer)
 
@@ -174,11 +181,15 @@ class Composition(Runnable):
         self.optimizer = restore_optimizer(saved.optimizer, saved.moments, self._model)
 
     def __getstate__(self) -> bytes:
+        from graphc.saving.checkpoint import encode
+
         return encode(self._checkpoint())
 
     def __setstate__(self, state: bytes) -> None:
+        from graphc.saving import checkpoint, files
+
         with files.refusing("The pickled composition"):
-            self._resume(decode(state))
+            self._resume(checkpoint.decode(state))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Composition:
         """Nodes are immutable, so only the tables that hold them are copied."""
@@ -204,9 +215,11 @@ class Composition(Runnable):
 
 def load(path: str | os.PathLike[str]) -> Composition:
     """The composition that `save` wrote. The file is verified, and no code in it is run."""
+    from graphc.saving import checkpoint, files
+
     net = Composition.__new__(Composition)
     with files.refusing(repr(os.fspath(path))):
-        net._resume(decode(files.read(path)))
+        net._resume(checkpoint.decode(files.read(path)))
     return net
 
 

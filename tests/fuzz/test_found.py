@@ -1,4 +1,4 @@
-"""The shrunk form of each kind of fault that random programs have found."""
+"""The smallest form of faults that random programs, or reading the passes, have turned up."""
 
 import numpy as np
 import pytest

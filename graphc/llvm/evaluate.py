@@ -159,6 +159,12 @@ class Evaluator:
         scalars = [address.load(kind) for address in addresses]
         return scalars[0] if step == 0 else self.fn.pack(scalars, point.width)
 
+    def prefetch(self, place: Node, point: Point, ahead: Count) -> None:
+        """Start to fetch what lies `ahead` elements past `place`. No address can fault."""
+        address = self._addresses(place, point.lane(0))[0][0].at(ahead, KINDS[place.dtype])
+        to_read, into_l2, as_data = (self.fn.constant(flag, "i32") for flag in (0, 2, 1))
+        self.fn.call("llvm.prefetch.p0", [address, to_read, into_l2, as_data])
+
     def store(self, store: Store, value: Value, point: Point) -> None:
         addresses, step = self._addresses(store.place, point)
         if step == 1:

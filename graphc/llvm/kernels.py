@@ -251,11 +251,20 @@ class KernelEmitter:
         sums = [self._accumulators(point.width) for point in points]
         for step in self._steps(self.kernel.reduced, points[0].positions):
             evaluator = self.new_evaluator()
+            self._fetch_ahead(evaluator, points[0], step)
             for point, totals in zip(points, sums, strict=True):
                 here = point._replace(positions={**point.positions, **step})
                 for total, local in totals.items():
                     local.set(self._advance(evaluator, here, total, local.get()))
         return [{total: local.get() for total, local in totals.items()} for totals in sums]
+
+    def _fetch_ahead(self, evaluator: Evaluator, corner: Point, step: Positions) -> None:
+        """One address a step, which in the course of a tile covers the next tile's rows."""
+        if self.plan.streamed is not None:
+            axis, depth = REDUCED_AXES[0], self.kernel.reduced[0].expected
+            start = corner._replace(positions={**corner.positions, axis: Position(0)})
+            ahead = (step[axis].base + depth) * self.plan.tile.rows
+            evaluator.prefetch(self.totals[0].operands[self.plan.streamed], start, ahead)
 
     def _across(self, point: Point) -> Totals:
         """Each column has a vector along the last reduced axis, whose lanes are combined last."""

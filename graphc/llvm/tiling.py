@@ -23,6 +23,8 @@ from graphc.llvm.statements import Kernel, Range
 from graphc.llvm.target import Machine
 
 _FMA_LATENCY = 4
+_LONG_ROW = 128
+"""Elements. Shorter rows are close enough together for the CPU to prefetch by itself."""
 _CHAINS = 8
 """Independent sums that keep two pipelined units busy."""
 _L1_BYTES, _L2_BYTES = 32 << 10, 512 << 10
@@ -78,6 +80,8 @@ class Plan:
     tile: Tile = Tile(1, 1)  # noqa: RUF009
     spills: bool = False
     """Whether totals pass through the stack, so that one row's stores serve for the whole tile."""
+    streamed: int | None = None
+    """Which factor of a product is long rows laid end to end, to be fetched a tile ahead."""
     row: int | None = None
     outer: tuple[int, ...] = ()
     by_panel: bool = False
@@ -165,6 +169,18 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     return replace(plan, outer=tuple(others), by_panel=not others)
 
 
+def _streamed(kernel: Kernel, row: Node, machine: Machine) -> int | None:
+    depth = kernel.reduced[0].stop
+    if len(kernel.reduced) > 1 or not isinstance(depth, int) or depth < _LONG_ROW:
+        return None
+    for position, factor in enumerate(kernel.totals[0].operands):
+        if isinstance(factor.op, Load):
+            steps = [stride(factor.operands[0], x, machine.lanes) for x in (row, REDUCED_AXES[0])]
+            if steps == [depth, 1]:
+                return position
+    return None
+
+
 def _product(
     kernel: Kernel, plan: Plan, vectors: int, writes_panels: bool, machine: Machine
 ) -> Plan:
@@ -190,6 +206,7 @@ def _product(
     return replace(
         plan,
         tile=tile,
+        streamed=_streamed(kernel, AXES[plan.row], machine),
         spills=tile.rows > 1 and (epilogue > 6 or isinstance(kernel.domain[plan.row].stop, Node)),
         outer=outer,
         by_panel=True,

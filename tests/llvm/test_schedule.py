@@ -58,7 +58,9 @@ def test_arithmetic_is_generated_vector_code():
     text = learning_step(perceptron((64, 32, 10)), "llvm", minibatch_size=32)
     assert f"<{jit.target().vector_bytes // 4} x float>" in text
     called = re.findall(r"^declare .*@([\w.]+)\(", text, re.MULTILINE)
-    assert all(re.match(r"llvm\.(fma|fabs|copysign|memset|x86|aarch64)", name) for name in called)
+    assert all(
+        re.match(r"llvm\.(fma|fabs|copysign|memset|prefetch|x86|aarch64)", name) for name in called
+    )
     assert not re.search(r"\b(fast|nnan|ninf)\b", text)
 
 

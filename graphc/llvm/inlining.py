@@ -5,9 +5,18 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from graphc.ir.arrays import Broadcast, Contract, Reduce, Reshape, Slice, Transpose, fixed_size
+from graphc.ir.arrays import (
+    Broadcast,
+    Contract,
+    Reduce,
+    Reshape,
+    Slice,
+    Transpose,
+    fixed_size,
+    reduce,
+)
 from graphc.ir.elementwise import Cast, Elementwise
-from graphc.ir.graph import walk
+from graphc.ir.graph import rewrite, walk
 from graphc.ir.leaves import Constant, Iota
 from graphc.ir.node import Dim, Node
 from graphc.ir.rows import Gather, Indices, Scatter, Window
@@ -22,6 +31,7 @@ _CHEAP, _CHEAP_BEYOND_CACHE = 3, 48
 """The most instructions that are repeated for a second use."""
 _SHORTEST_PRODUCT = 16
 _DEEPEST = 40
+_LONG_INNER_SUM = 64
 CHUNK = 256
 """The rows of a long sum that are added up together. It fixes the order, whatever the threads."""
 
@@ -54,6 +64,23 @@ def summed_in_chunks(node: Node, sizes: Sizes) -> bool:
         return False
     may_be_long = sizes(dims[0]) > 4 * CHUNK or not (sizes.is_bounded(dims[0]) or node.free)
     return may_be_long and fixed_size(node.shape) <= CHUNK * CHUNK
+
+
+def nest_long_sums(roots: Sequence[Node]) -> list[Node]:
+    """Sum long inner axes on their own: one running total of them all would lose its low digits."""
+
+    def rule(node: Node, operands: list[Node]) -> Node:
+        if not isinstance(node.op, Reduce) or node.op.kind != "sum":
+            return node.with_operands(operands)
+        (x,), axes = operands, list(node.op.axes)
+        inner: list[int] = []
+        while len(axes) > 1:
+            inner.append(axes.pop())
+            if fixed_size(x.shape[axis] for axis in inner) >= _LONG_INNER_SUM:
+                x, inner = reduce(x, "sum", inner), []
+        return reduce(x, "sum", axes + inner)
+
+    return rewrite(roots, rule)
 
 
 def stored_nodes(roots: Sequence[Node], sizes: Sizes) -> set[Node]:

@@ -35,6 +35,7 @@ from graphc.llvm.formulas import (
 from graphc.llvm.fusion import Fuser
 from graphc.llvm.inlining import (
     CHUNK,
+    nest_long_sums,
     stored_nodes,
     summed_dims,
     summed_in_chunks,
@@ -60,7 +61,7 @@ def make_schedule(program: Program, target: Target) -> Schedule:
     element_bytes = 8 if dtypes["float64"] > dtypes["float32"] else 4
     machine = Machine(element_bytes, target.vector_bytes // element_bytes, target.registers)
     sizes = Sizes(program.examples)
-    roots, layouts = choose_layouts(program.roots, sizes, machine)
+    roots, layouts = choose_layouts(nest_long_sums(program.roots), sizes, machine)
     return _Scheduler(program.transformed(lambda _: roots), sizes, layouts, machine).schedule
 
 

@@ -69,3 +69,11 @@ def test_gradients_report_an_index_into_an_axis_that_is_empty_in_every_example(m
     net.node("y", gx.tanh(xs[::-1] * gx.softmax(xs))[1:][0] + gx.softmax(xs[::2])[-1])
     with pytest.raises(gx.InputError, match="example 0"):
         net.gradients([np.zeros(0), np.zeros(0)], [1.0, 2.0], execution_mode=mode)
+
+
+def test_a_sum_over_several_long_axes_keeps_its_digits(mode):
+    net = gx.Composition()
+    net.node("y", net.input("x", (65, 130)) * net.parameter("w", 1.0))
+    x = np.full((40, 65, 130), 0.3, np.float32)
+    _, gradients = net.gradients(x, x, loss=lambda y, _: gx.sum(y), execution_mode=mode)
+    np.testing.assert_allclose(gradients["w"], 65 * 130 * 0.3, 2e-6)

@@ -41,13 +41,15 @@ class View:
 
     def __init__(self, buffer: Buffer, memory: Array) -> None:
         self._shape = tuple(fixed_size([dim]) for dim in buffer.shape)
+        self._padded = tuple(fixed_size([dim]) for dim in buffer.padded_shape)
         self._panels = buffer.panels
         self._flat = memory[: buffer.row_bytes].view(buffer.dtype)
 
     def _pairs(self, array: Array) -> list[tuple[Array, Array]]:
         """Matching parts of the buffer and of `array`."""
         if self._panels is None:
-            return [(self._flat[: array.size].reshape(self._shape), array)]
+            padded = self._flat[: fixed_size(self._padded)].reshape(self._padded)
+            return [(padded[(*map(slice, self._shape), ...)], array)]
         axis, width = self._panels
         matrix = array.T if axis else array
         whole, depth = len(matrix) // width, matrix.shape[1]

@@ -48,6 +48,13 @@ class Point(NamedTuple):
     length: int = 1
     width: int = 1
     """The size of the vectors that hold them. The other lanes hold no meaning."""
+    extent: int = 0
+    """The size of `axis`, if it is fixed."""
+
+    def reach(self, buffer: Buffer) -> int:
+        """How many adjacent elements to load or store: a whole vector, if the rest is padding."""
+        fits = self.length < self.width <= self.length + buffer.spare_after(self.extent)
+        return self.width if fits else self.length
 
     def lane(self, number: int) -> Point:
         if self.axis is None:
@@ -155,7 +162,7 @@ class Evaluator:
         addresses, step = self._addresses(place, point)
         kind = KINDS[place.dtype]
         if step == 1:
-            return addresses[0].load(kind, point.length, point.width)
+            return addresses[0].load(kind, point.reach(buffer_of(place)), point.width)
         scalars = [address.load(kind) for address in addresses]
         return scalars[0] if step == 0 else self.fn.pack(scalars, point.width)
 
@@ -168,10 +175,11 @@ class Evaluator:
     def store(self, store: Store, value: Value, point: Point) -> None:
         addresses, step = self._addresses(store.place, point)
         if step == 1:
+            reach = point.reach(buffer_of(store.place))
             if store.combine:
-                old = addresses[0].load(value.kind, point.length, point.width)
+                old = addresses[0].load(value.kind, reach, point.width)
                 value = combine(store.combine, old, value)
-            addresses[0].store(value.splat(point.width), point.length)
+            addresses[0].store(value.splat(point.width), reach)
             return
         for lane in range(point.length):
             address, scalar = addresses[lane if step != 0 else 0], value.lane(lane)

@@ -6,7 +6,7 @@ nodes are interned, a formula's `free` set is the axes that it varies along.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
@@ -32,14 +32,41 @@ class Buffer:
     dtype: DType
     shape: Shape
     panels: Panels | None = None
+    padding: int = 0
+    """Unused elements after each run along the innermost axis. Panels bring their own."""
+
+    @property
+    def innermost(self) -> int | None:
+        """The axis along which elements are adjacent."""
+        long = [axis for axis, dim in enumerate(self.shape) if dim != 1]
+        return self.panels.axis if self.panels else max(long, default=None)
+
+    @property
+    def padded_shape(self) -> Shape:
+        def padded(size: int) -> int:
+            return size + (-size % self.panels.width if self.panels else self.padding)
+
+        return tuple(
+            padded(dim) if axis == self.innermost and isinstance(dim, int) else dim
+            for axis, dim in enumerate(self.shape)
+        )
+
+    @property
+    def layout(self) -> Hashable:
+        """All that a kernel's code depends on, besides the offsets of its elements."""
+        return self.panels, self.padding, *(dim for dim in self.shape if isinstance(dim, int))
+
+    def spare_after(self, count: int) -> int:
+        """How many unused elements follow `count` adjacent ones: none, unless they are a run."""
+        axis = self.innermost
+        if axis is None or self.shape[axis] != count:
+            return 0
+        return fixed_size([self.padded_shape[axis]]) - count
 
     @property
     def row_bytes(self) -> int:
         """Its size, or where its rows are counted at run time, the size of one."""
-        sizes = [dim if isinstance(dim, Node) else max(dim, 1) for dim in self.shape]
-        if self.panels:
-            axis, width = self.panels
-            sizes[axis] = -(-fixed_size([sizes[axis]]) // width) * width
+        sizes = [dim if isinstance(dim, Node) else max(dim, 1) for dim in self.padded_shape]
         return fixed_size(sizes) * numpy_dtype(self.dtype).itemsize
 
     @property
@@ -48,7 +75,7 @@ class Buffer:
 
     def __getitem__(self, index: Sequence[Node]) -> Node:
         if self.panels is None:
-            return Load(self)(row_major(index, self.shape))
+            return Load(self)(row_major(index, self.padded_shape))
         axis, width = self.panels
         across, along = index[axis], index[1 - axis]
         if fixed_size([self.shape[axis]]) <= width:

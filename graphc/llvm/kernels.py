@@ -14,7 +14,7 @@ from graphc.llvm.elementwise import combine
 from graphc.llvm.evaluate import Evaluator, Point, Position
 from graphc.llvm.formulas import AXES, REDUCED_AXES, Buffer, Total
 from graphc.llvm.statements import Kernel, Range
-from graphc.llvm.tiling import Plan, domain_of
+from graphc.llvm.tiling import Plan, domain_of, partial_sums
 
 Positions = Mapping[Node, Position]
 Totals = dict[Node, Value]
@@ -40,6 +40,10 @@ def _least(a: Count, b: Count) -> Count:
     if isinstance(a, Value):
         return a.at_most(b)
     return b.at_most(a) if isinstance(b, Value) else min(a, b)
+
+
+def _fixed(size: Count) -> int:
+    return size if isinstance(size, int) else 0
 
 
 def _parts(length: Count, size: int) -> Count:
@@ -196,7 +200,8 @@ class KernelEmitter:
 
     def _point(self, positions: Positions, vector: Vector) -> Point:
         at = {**positions, self.column_axis: vector.start}
-        return Point(at, self.column_axis, vector.length, vector.width)
+        extent = _fixed(self.extents[self.plan.column])
+        return Point(at, self.column_axis, vector.length, vector.width, extent)
 
     def _finish(self, positions: Positions, panel: list[Vector], totals: list[Totals]) -> None:
         evaluator, points = self.new_evaluator(), [self._point(positions, v) for v in panel]
@@ -219,7 +224,7 @@ class KernelEmitter:
         if not self.totals:
             found: list[Totals] = [{} for _ in points]
         else:
-            found = [self._across(points[0])] if self.plan.across else self._along(points)
+            found = [self._across(points[0])] if self.plan.across else self._along(points, panel)
         return [found[i : i + len(panel)] for i in range(0, len(found), len(panel))]
 
     def _accumulators(self, width: int) -> dict[Node, Local]:
@@ -246,24 +251,41 @@ class KernelEmitter:
             return terms[0].fma(terms[1], so_far)
         return combine(_kind(total), so_far, terms[0])
 
-    def _along(self, points: list[Point]) -> list[Totals]:
+    def _along(self, points: list[Point], panel: list[Vector]) -> list[Totals]:
         """Each lane has a total of its own."""
-        sums = [self._accumulators(point.width) for point in points]
-        for step in self._steps(self.kernel.reduced, points[0].positions):
-            evaluator = self.new_evaluator()
-            self._fetch_ahead(evaluator, points[0], step)
-            for point, totals in zip(points, sums, strict=True):
-                here = point._replace(positions={**point.positions, **step})
-                for total, local in totals.items():
-                    local.set(self._advance(evaluator, here, total, local.get()))
-        return [{total: local.get() for total, local in totals.items()} for totals in sums]
+        (*outer, last), tile = self.kernel.reduced, self.plan.tile
+        # An example's bits must not depend on whether it falls in a short tile.
+        vectors = len(panel) if _fixed(self.extents[self.plan.column]) else tile.vectors
+        ways = partial_sums(self.kernel, tile.rows * vectors)
+        parts = [[self._accumulators(point.width) for point in points] for _ in range(ways)]
+
+        def advance(step: Positions, k: Count, count: int) -> None:
+            for way, sums in enumerate(parts[:count]):
+                evaluator, at = self.new_evaluator(), {**step, axis: Position(k, way)}
+                self._fetch_ahead(evaluator, points[0], at)
+                for point, totals in zip(points, sums, strict=True):
+                    here = point._replace(positions={**point.positions, **at})
+                    for total, local in totals.items():
+                        local.set(self._advance(evaluator, here, total, local.get()))
+
+        axis = REDUCED_AXES[len(outer)]
+        start, stop = (self.new_evaluator().count(end, points[0].positions) for end in last[:2])
+        rest = _fixed(stop - start) % ways
+        for step in self._steps(outer, points[0].positions):
+            for k in self.fn.range(start, stop - rest, ways, unroll=2):
+                advance(step, k, ways)
+            advance(step, stop - rest, rest)
+        return [
+            {total: _joined([part[total].get() for part in sums], _kind(total)) for total in sums[0]}
+            for sums in zip(*parts, strict=True)
+        ]
 
     def _fetch_ahead(self, evaluator: Evaluator, corner: Point, step: Positions) -> None:
         """One address a step, which in the course of a tile covers the next tile's rows."""
         if self.plan.streamed is not None:
             axis, depth = REDUCED_AXES[0], self.kernel.reduced[0].expected
             start = corner._replace(positions={**corner.positions, axis: Position(0)})
-            ahead = (step[axis].base + depth) * self.plan.tile.rows
+            ahead = (step[axis].base + (step[axis].offset + depth)) * self.plan.tile.rows
             evaluator.prefetch(self.totals[0].operands[self.plan.streamed], start, ahead)
 
     def _across(self, point: Point) -> Totals:
@@ -280,7 +302,8 @@ class KernelEmitter:
         def advance(step: Positions, k: Count, count: int) -> None:
             evaluator = self.new_evaluator()
             for column, totals in zip(columns, sums, strict=True):
-                here = Point({**column.positions, **step, axis: Position(k)}, axis, count, width)
+                at = {**column.positions, **step, axis: Position(k)}
+                here = Point(at, axis, count, width, _fixed(length))
                 for total, local in totals.items():
                     new = self._advance(evaluator, here, total, local.get())
                     if count < width:
@@ -301,6 +324,14 @@ class KernelEmitter:
             total: _transposed_totals([totals[total].get() for totals in sums], _kind(total))
             for total in self.totals
         }
+
+
+def _joined(values: list[Value], kind: str) -> Value:
+    """Pairwise, which keeps the chain of dependent operations short."""
+    if len(values) == 1:
+        return values[0]
+    half = len(values) // 2
+    return combine(kind, _joined(values[:half], kind), _joined(values[half:], kind))
 
 
 def _transposed_totals(vectors: list[Value], kind: str) -> Value:

@@ -62,6 +62,20 @@ def choose_layouts(
     return [new[root] for root in roots], layouts
 
 
+def row_padding(size: int, machine: Machine) -> int:
+    """What lets a row end with a whole vector. A long row also keeps the next one aligned."""
+    rest = size % machine.lanes
+    if not rest or 3 * (machine.lanes - rest) <= size:
+        return -size % machine.lanes
+    return (1 << (rest - 1).bit_length()) - rest
+
+
+def reshaped_in_place(roots: Sequence[Node]) -> set[Node]:
+    """The nodes whose memory is also read in another shape, and so can hold no padding."""
+    reshapes = (node for node in walk(roots) if isinstance(node.op, Reshape))
+    return {node.operands[0] for node in reshapes if not keeps_long_axes(node)}
+
+
 def _is_matrix(node: Node) -> bool:
     return node.rank == 2 and all(isinstance(dim, int) and dim > 1 for dim in node.shape)
 

@@ -11,6 +11,7 @@ from graphc.ir.arrays import (
     Contract,
     Reduce,
     Reduction,
+    fixed_size,
     full,
     identity,
 )
@@ -18,7 +19,7 @@ from graphc.ir.elementwise import minimum
 from graphc.ir.graph import dependencies, schedule, walk
 from graphc.ir.leaves import Constant, Iota, Placeholder, as_node, constant
 from graphc.ir.loops import Final, Iterate, Live, Loop, Round, changes, terms
-from graphc.ir.node import Dim, DType, Node, Shape
+from graphc.ir.node import Dim, DType, Node, Shape, is_float
 from graphc.ir.program import Program
 from graphc.ir.rows import Depths, Indices, Owners, Ranks, Scatter, Window
 from graphc.llvm.elements import Elements, Index, shifted
@@ -40,7 +41,7 @@ from graphc.llvm.inlining import (
     summed_dims,
     summed_in_chunks,
 )
-from graphc.llvm.layouts import choose_layouts
+from graphc.llvm.layouts import choose_layouts, reshaped_in_place, row_padding
 from graphc.llvm.sizes import ROWS_PER_EXAMPLE, Sizes
 from graphc.llvm.statements import (
     Halt,
@@ -71,6 +72,7 @@ class _Scheduler:
     ) -> None:
         self.sizes, self.layouts = sizes, layouts
         self.stored = stored_nodes(program.roots, sizes)
+        self.reshaped = reshaped_in_place(program.roots)
         self.elements = Elements()
         self.buffers = self.elements.buffers
         self.tables: dict[Node, dict[Node, Buffer]] = {}
@@ -91,7 +93,10 @@ class _Scheduler:
         commits = {}
         for variable, value in program.updates.items():
             old = self.buffers[variable]
-            commits[self.copied(value, "new", old.panels)] = old[axes_for(value.shape)]
+            new = self.new_buffer("new", value.dtype, value.shape)
+            new.panels, new.padding = old.panels, old.padding
+            self.copy(value, new)
+            commits[new] = old[axes_for(value.shape)]
         statements, early = self.fuser.finish(kept | set(flags), commits)
         statements[early:early] = [Halt(flags)] if flags else []
         self.schedule.statements = statements
@@ -108,12 +113,20 @@ class _Scheduler:
             if node in self.stored and node not in self.buffers:
                 self.define(node)
 
-    def new_buffer(
-        self, name: str, dtype: DType, shape: Shape, panels: Panels | None = None
-    ) -> Buffer:
+    def new_buffer(self, name: str, dtype: DType, shape: Shape) -> Buffer:
         assert all(isinstance(dim, int) for dim in shape[1:]), "only rows vary in a batched value"
         self.count += 1
-        return Buffer(f"{name}{self.count}", dtype, tuple(map(self.elements.size, shape)), panels)
+        return Buffer(f"{name}{self.count}", dtype, tuple(map(self.elements.size, shape)))
+
+    def buffer_for(self, node: Node) -> Buffer:
+        buffer = self.new_buffer(node.op.label, node.dtype, node.shape)
+        buffer.panels = self.layouts.get(node)
+        is_callers = isinstance(node.op, Placeholder) and node.op.role != "variable"
+        can_pad = is_float(node.dtype) and not is_callers and node not in self.reshaped
+        if can_pad and buffer.innermost is not None:
+            run = fixed_size([buffer.shape[buffer.innermost]])
+            buffer.padding = row_padding(run, self.schedule.machine)
+        return buffer
 
     def ranges(self, shape: Sequence[Dim]) -> tuple[Range, ...]:
         return tuple(Range(0, self.elements.size(d), self.sizes(d)) for d in shape if d != 1)
@@ -124,8 +137,8 @@ class _Scheduler:
     def copy(self, node: Node, buffer: Buffer, combine: Reduction | None = None) -> None:
         self.each(node.shape, lambda i: Store(buffer[i], self.elements.at(node, i), combine))
 
-    def copied(self, node: Node, name: str, panels: Panels | None = None) -> Buffer:
-        buffer = self.new_buffer(name, node.dtype, node.shape, panels)
+    def copied(self, node: Node, name: str) -> Buffer:
+        buffer = self.new_buffer(name, node.dtype, node.shape)
         self.copy(node, buffer)
         return buffer
 
@@ -137,7 +150,7 @@ class _Scheduler:
             region = node.operands[0]
             self.buffers[node] = self.tables[region][op.table_of(region)]
             return None
-        buffer = self.new_buffer(op.label, node.dtype, node.shape, self.layouts.get(node))
+        buffer = self.buffer_for(node)
         match op:
             case Placeholder(role="variable"):
                 self.schedule.variables[op.name] = buffer

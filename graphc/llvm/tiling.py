@@ -55,7 +55,7 @@ def register_tile(rows: int, columns: int, machine: Machine) -> Tile:
         )
         # Loads are never quite free. An even tile also divides the usual widths.
         loaded = 1 / tile.rows + 1 / tile.vectors
-        return total * (1 + 0.1 * loaded) * (1.06 if tile.vectors == 3 else 1), -tile.rows, loaded
+        return total * (1 + 0.1 * loaded) * (1.06 if tile.vectors == 3 and vectors % 3 else 1), -tile.rows, loaded
 
     candidates = [
         Tile(r, v)
@@ -88,6 +88,19 @@ class Plan:
     block: int = 1
     panels_first: bool = False
     """Whether a panel's blocks are consecutive units, so that a thread keeps the same panels."""
+
+
+def partial_sums(kernel: Kernel, points: int) -> int:
+    """Into how many interleaved parts to split each total, where `points` of them are in flight.
+
+    Each step of a sum waits for the one before, so a few long sums leave the core idle.
+    """
+    start, stop, _ = kernel.reduced[-1]
+    if not isinstance(start, int) or not isinstance(stop, int):
+        return 1
+    wanted = -(-_CHAINS // (points * len(kernel.totals)))
+    is_short = _instructions(x for total in kernel.totals for x in total.operands) <= _CHAINS
+    return max(min(wanted, math.isqrt(stop - start)), 1) if is_short else 1
 
 
 def domain_of(kernel: Kernel) -> tuple[Range, ...]:

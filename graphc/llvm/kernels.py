@@ -276,7 +276,10 @@ class KernelEmitter:
                 advance(step, k, ways)
             advance(step, stop - rest, rest)
         return [
-            {total: _joined([part[total].get() for part in sums], _kind(total)) for total in sums[0]}
+            {
+                total: _joined([part[total].get() for part in sums], _kind(total))
+                for total in sums[0]
+            }
             for sums in zip(*parts, strict=True)
         ]
 

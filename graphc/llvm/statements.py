@@ -76,7 +76,9 @@ class Kernel:
 
         def entry(node: Node) -> Hashable:
             op = node.op
-            head = (numbers[op.buffer], node.dtype, op.buffer.layout) if isinstance(op, Load) else op
+            head = (
+                (numbers[op.buffer], node.dtype, op.buffer.layout) if isinstance(op, Load) else op
+            )
             return head, *(numbers[operand] for operand in node.operands)
 
         spans = [

@@ -55,7 +55,11 @@ def register_tile(rows: int, columns: int, machine: Machine) -> Tile:
         )
         # Loads are never quite free. An even tile also divides the usual widths.
         loaded = 1 / tile.rows + 1 / tile.vectors
-        return total * (1 + 0.1 * loaded) * (1.06 if tile.vectors == 3 and vectors % 3 else 1), -tile.rows, loaded
+        return (
+            total * (1 + 0.1 * loaded) * (1.06 if tile.vectors == 3 and vectors % 3 else 1),
+            -tile.rows,
+            loaded,
+        )
 
     candidates = [
         Tile(r, v)

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from graphc.ir.arrays import Reduction, identity
 from graphc.ir.node import Node
-from graphc.llvm.builder import KINDS, Count, Function, Local, Value
+from graphc.llvm.builder import BYTES, KINDS, Count, Function, Local, Value
 from graphc.llvm.elementwise import combine
 from graphc.llvm.evaluate import Evaluator, Point, Position
 from graphc.llvm.formulas import AXES, REDUCED_AXES, Buffer, Total
+from graphc.llvm.memory import ALIGNMENT
 from graphc.llvm.statements import Kernel, Range
 from graphc.llvm.tiling import Plan, domain_of, partial_sums
 
@@ -258,23 +259,29 @@ class KernelEmitter:
         vectors = len(panel) if _fixed(self.extents[self.plan.column]) else tile.vectors
         ways = partial_sums(self.kernel, tile.rows * vectors)
         parts = [[self._accumulators(point.width) for point in points] for _ in range(ways)]
+        is_full = len(points) == tile.rows * len(panel)
+        stride = ways * max(self.plan.unroll // ways if is_full else 1, 1)
+        axis = REDUCED_AXES[len(outer)]
 
         def advance(step: Positions, k: Count, count: int) -> None:
-            for way, sums in enumerate(parts[:count]):
-                evaluator, at = self.new_evaluator(), {**step, axis: Position(k, way)}
-                self._fetch_ahead(evaluator, points[0], at)
-                for point, totals in zip(points, sums, strict=True):
+            for i in range(count):
+                evaluator, at = self.new_evaluator(), {**step, axis: Position(k, i)}
+                self._fetch_ahead(evaluator, points[0], at[axis])
+                for point, totals in zip(points, parts[i % ways], strict=True):
                     here = point._replace(positions={**point.positions, **at})
                     for total, local in totals.items():
                         local.set(self._advance(evaluator, here, total, local.get()))
 
-        axis = REDUCED_AXES[len(outer)]
         start, stop = (self.new_evaluator().count(end, points[0].positions) for end in last[:2])
-        rest = _fixed(stop - start) % ways
+        rest = 0 if stride == 1 else (stop - start) % stride
         for step in self._steps(outer, points[0].positions):
-            for k in self.fn.range(start, stop - rest, ways, unroll=2):
-                advance(step, k, ways)
-            advance(step, stop - rest, rest)
+            for k in self.fn.range(start, stop - rest, stride, unroll=2):
+                advance(step, k, stride)
+            if isinstance(rest, int):
+                advance(step, stop - rest, rest)
+            else:
+                for k in self.fn.range(stop - rest, stop):
+                    advance(step, k, 1)
         return [
             {
                 total: _joined([part[total].get() for part in sums], _kind(total))
@@ -283,13 +290,15 @@ class KernelEmitter:
             for sums in zip(*parts, strict=True)
         ]
 
-    def _fetch_ahead(self, evaluator: Evaluator, corner: Point, step: Positions) -> None:
-        """One address a step, which in the course of a tile covers the next tile's rows."""
-        if self.plan.streamed is not None:
-            axis, depth = REDUCED_AXES[0], self.kernel.reduced[0].expected
-            start = corner._replace(positions={**corner.positions, axis: Position(0)})
-            ahead = (step[axis].base + (step[axis].offset + depth)) * self.plan.tile.rows
-            evaluator.prefetch(self.totals[0].operands[self.plan.streamed], start, ahead)
+    def _fetch_ahead(self, evaluator: Evaluator, corner: Point, step: Position) -> None:
+        """A cache line every few steps, which in the course of a tile covers the next tile."""
+        if self.plan.streamed is None:
+            return
+        factor, height = self.totals[0].operands[self.plan.streamed], self.plan.tile.rows
+        if step.offset % max(ALIGNMENT // (height * BYTES[KINDS[factor.dtype]]), 1) == 0:
+            start = corner._replace(positions={**corner.positions, REDUCED_AXES[0]: Position(0)})
+            depth = self.kernel.reduced[0].expected
+            evaluator.prefetch(factor, start, (step.base + (step.offset + depth)) * height)
 
     def _across(self, point: Point) -> Totals:
         """Each column has a vector along the last reduced axis, whose lanes are combined last."""

@@ -27,6 +27,9 @@ _LONG_ROW = 128
 """Elements. Shorter rows are close enough together for the CPU to prefetch by itself."""
 _CHAINS = 8
 """Independent sums that keep two pipelined units busy."""
+_UNROLLED_FMAS = 64
+_WORTH_UNROLLING = 10_000
+"""Cycles. A quicker kernel would not repay the time to compile it."""
 _L1_BYTES, _L2_BYTES = 32 << 10, 512 << 10
 """Low guesses, true of nearly every CPU. Reading the real sizes would tie the bits to the host."""
 
@@ -86,6 +89,8 @@ class Plan:
     """Whether totals pass through the stack, so that one row's stores serve for the whole tile."""
     streamed: int | None = None
     """Which factor of a product is long rows laid end to end, to be fetched a tile ahead."""
+    unroll: int = 1
+    """The steps that a full tile takes in each pass of its loop."""
     row: int | None = None
     outer: tuple[int, ...] = ()
     by_panel: bool = False
@@ -198,6 +203,12 @@ def _streamed(kernel: Kernel, row: Node, machine: Machine) -> int | None:
     return None
 
 
+def _unrolling(tile: Tile, depth: int) -> int:
+    """Counting costs issue slots, which are short on a narrow core or one that is shared."""
+    steps = min(_UNROLLED_FMAS // (tile.rows * tile.vectors), depth // 4, 8)
+    return 1 << max(steps.bit_length() - 1, 0)
+
+
 def _product(
     kernel: Kernel, plan: Plan, vectors: int, writes_panels: bool, machine: Machine
 ) -> Plan:
@@ -223,6 +234,7 @@ def _product(
     return replace(
         plan,
         tile=tile,
+        unroll=_unrolling(tile, depth) if cycles > _WORTH_UNROLLING and factors <= 4 else 1,
         streamed=_streamed(kernel, AXES[plan.row], machine),
         spills=tile.rows > 1 and (epilogue > 6 or isinstance(kernel.domain[plan.row].stop, Node)),
         outer=outer,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -128,6 +128,18 @@ class Session(Protocol):
         The columns must be whole, contiguous and of the program's dtypes. A later `run` or `bind`
         ends the binding.
         """
+
+
+Borrow: TypeAlias = Callable[[dict[str, Any]], object]
+"""Takes a bound step on the arrays in a dict. A true result means that it did not."""
+
+
+@runtime_checkable
+class Borrower(Protocol):
+    """A session that may be able to read one example where it lies."""
+
+    def borrower(self, inputs: Mapping[str, tuple[str, Array]]) -> Borrow | None:
+        """For each key of the dicts: its column, and that column's one row in the bound block."""
 
 
 class Executable(Protocol):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 import numpy as np
 
@@ -41,19 +42,23 @@ class View:
 
     def __init__(self, buffer: Buffer, memory: Array) -> None:
         self._shape = tuple(fixed_size([dim]) for dim in buffer.shape)
-        self._padded = tuple(fixed_size([dim]) for dim in buffer.padded_shape)
         self._panels = buffer.panels
-        self._flat = memory[: buffer.row_bytes].view(buffer.dtype)
+        flat = memory[: buffer.row_bytes].view(buffer.dtype)
+        if self._panels is None:
+            padded = tuple(fixed_size([dim]) for dim in buffer.padded_shape)
+            unpadded: Any = *map(slice, self._shape), ...
+            self._native = flat[: fixed_size(padded)].reshape(padded)[unpadded]
+        else:
+            axis, width = self._panels
+            self._native = flat.reshape(-1, self._shape[1 - axis], width).transpose(0, 2, 1)
 
     def _pairs(self, array: Array) -> list[tuple[Array, Array]]:
         """Matching parts of the buffer and of `array`."""
         if self._panels is None:
-            padded = self._flat[: fixed_size(self._padded)].reshape(self._padded)
-            return [(padded[(*map(slice, self._shape), ...)], array)]
+            return [(self._native, array)]
         axis, width = self._panels
         matrix = array.T if axis else array
-        whole, depth = len(matrix) // width, matrix.shape[1]
-        panels = self._flat.reshape(-1, depth, width).transpose(0, 2, 1)
+        panels, whole, depth = self._native, len(matrix) // width, matrix.shape[1]
         pairs = [(panels[:whole], matrix[: whole * width].reshape(whole, width, depth))]
         if rest := len(matrix) % width:
             pairs.append((panels[whole, :rest], matrix[whole * width :]))
@@ -64,7 +69,9 @@ class View:
             native[...] = part
 
     def read(self) -> Array:
-        array = np.empty(self._shape, self._flat.dtype)
+        if self._panels is None:
+            return self._native.copy()
+        array = np.empty(self._shape, self._native.dtype)
         for native, part in self._pairs(array):
             part[...] = native
         return array

@@ -8,10 +8,10 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 
 import numpy as np
 
-from graphc.ir.leaves import Constant
+from graphc.ir.leaves import EXAMPLES, Constant
 from graphc.ir.node import Array
-from graphc.ir.program import Block
-from graphc.llvm import jit
+from graphc.ir.program import Block, Borrow
+from graphc.llvm import borrowing, jit
 from graphc.llvm.buffers import View, aligned_bytes, memory_limit
 from graphc.llvm.codegen import Codegen
 from graphc.llvm.memory import MemoryPlan, Status, Word
@@ -33,13 +33,18 @@ class NativeProgram:
         self.has_loops = any(
             isinstance(statement, Repeat) for statement in self.schedule.statements
         )
+        self._is_open_ended = self.has_loops or bool(self.memory.bounds.keys() - {EXAMPLES})
         self._library = jit.load(codegen.module, ["run"])
-        self.entry = _Entry(self._library["run"])
+        self.address = self._library["run"]
+        self.entry = _Entry(self.address)
 
     def wants_threads(self, steps: int) -> bool:
         """Whether a call may last long enough to repay waking them."""
-        is_open_ended = self.has_loops or any(self.memory.bounds)
-        return self._uses_threads and (is_open_ended or steps * self._cycles > _WAKING_CYCLES)
+        return self._uses_threads and (self._is_open_ended or steps * self._cycles > _WAKING_CYCLES)
+
+    @property
+    def is_quick(self) -> bool:
+        return not self._is_open_ended and self._cycles <= _WAKING_CYCLES
 
     def start(self) -> NativeSession:
         return NativeSession(self)
@@ -136,6 +141,17 @@ class NativeSession:
         self._bound = list(arrays.values())
         self._words[_STOP], self._words[_POOL] = block.steps, 0
         return self._call_with_threads if self._program.wants_threads(block.steps) else self._call
+
+    def borrower(self, inputs: Mapping[str, tuple[str, Array]]) -> Borrow | None:
+        if not self._program.is_quick:
+            return None
+        arrays, block = self._program.memory.arrays, self._block.ctypes.data
+        words = {port.name: word for port, word in arrays.items() if port.role == "data"}
+        places = {
+            key: (row, block + 8 * words.get(column, Word.UNREAD))
+            for key, (column, row) in inputs.items()
+        }
+        return borrowing.borrower(self._program.address, block, places)
 
     def _call_with_threads(self) -> None:
         pool = shared_pool()

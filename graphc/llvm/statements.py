@@ -148,7 +148,8 @@ def flatten(statements: Sequence[Statement]) -> Iterator[Statement]:
             yield from flatten(statement.body)
 
 
-class Port(NamedTuple):
+@dataclass(eq=False, frozen=True)
+class Port:
     """A buffer that is this step's part of one of the caller's arrays."""
 
     role: str
@@ -157,7 +158,7 @@ class Port(NamedTuple):
     axis: str | None
     buffer: Buffer
 
-    @property
+    @cached_property
     def stride(self) -> int:
         """The bytes of one row along `axis`, or of one step's value."""
         shape = self.buffer.shape if self.axis is None else self.buffer.shape[1:]

@@ -137,3 +137,30 @@ def test_outputs_are_given_by_name():
         for call in (net.run, net.run_one):
             with pytest.raises(gx.InputError, match="unknown node"):
                 call([], outputs=wrong)
+
+
+def test_run_one_reads_any_layout_when_warm(mode):
+    net = gx.Composition()
+    net.input("unused", 2)
+    net.node("y", net.input("x", (2, 3)) * net.input("scale", ()))
+    clean = np.arange(6, dtype=np.float32).reshape(2, 3)
+    misaligned = np.frombuffer(b"\0" + clean.tobytes(), np.float32, offset=1).reshape(2, 3)
+    layouts = [clean, clean, clean.copy("F"), clean, clean[::-1].copy()[::-1], misaligned]
+    layouts += [clean.astype(">f4"), clean.astype(np.int32), np.ma.array(clean), clean]
+    for scale, x in enumerate(layouts):
+        example = {"x": x.copy("K") if x is clean else x, "scale": np.array(scale, np.float32)}
+        example["unused"] = np.zeros(2, np.float32)
+        close(net.run_one(example, execution_mode=mode)["y"], scale * clean)
+    for name, wrong in ("x", clean.T.copy()), ("x", clean.ravel()), ("unused", clean[0]):
+        net.run_one(example, execution_mode=mode)
+        with pytest.raises(gx.InputError, match=repr(name)):
+            net.run_one(example | {name: wrong}, execution_mode=mode)
+
+
+def test_run_one_checks_indices_in_arrays_when_warm(mode):
+    net = gx.Composition()
+    net.node("y", net.parameter("table", [10, 20, 30])[net.input("i", 2, dtype="int64")])
+    for indices, picked in ([0, 1], [10, 20]), ([2, -1], [30, 30]), ([1, 0], [20, 10]):
+        assert net.run_one(np.array(indices), execution_mode=mode)["y"].tolist() == picked
+        with pytest.raises(gx.InputError, match="example 0"):
+            net.run_one(np.array([0, 3]), execution_mode=mode)

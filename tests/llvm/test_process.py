@@ -92,6 +92,7 @@ def test_a_signal_ends_an_endless_loop_and_the_model_still_works(request):
 
 
 def test_a_dropped_model_frees_its_code(monkeypatch):
+    perceptron((2, 2)).run_one(normal(2))  # loads what all models share
     libraries, load = [], session.jit.load
 
     def watched(module, names):

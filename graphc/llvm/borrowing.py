@@ -1,0 +1,156 @@
+"""Runs a quick program on the caller's own arrays, checked natively and never copied.
+
+Python would take longer to check and copy one small example than the program takes to run it. Even
+a call through ctypes would show, so the native code is made a built-in function.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphc.ir.node import Array
+from graphc.ir.program import Borrow
+from graphc.llvm import jit
+from graphc.llvm.builder import Function, Module, Value
+from graphc.llvm.memory import Word
+from graphc.llvm.target import Target
+
+_Address = ctypes.c_void_p
+_NewFunction = ctypes.PYFUNCTYPE(ctypes.py_object, _Address, ctypes.py_object, _Address)
+_TAKES_ONE_ARGUMENT = 0x8
+_CONTIGUOUS_AND_ALIGNED = 0x101
+_DECLINED = -1
+
+
+class _ArrayHeader(ctypes.Structure):
+    """The start of an ndarray. NumPy's C interface compiles these offsets into every extension."""
+
+    _fields_ = (
+        ("counts", ctypes.c_byte * (object.__basicsize__ - 8)),
+        ("type", _Address),
+        ("data", _Address),
+        ("ndim", ctypes.c_int32),
+        ("shape", _Address),
+        ("strides", _Address),
+        ("base", _Address),
+        ("dtype", _Address),
+        ("flags", ctypes.c_int32),
+    )
+
+
+class _Method(ctypes.Structure):
+    """`PyMethodDef`, of Python's stable interface."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("code", _Address),
+        ("flags", ctypes.c_int),
+        ("documentation", ctypes.c_char_p),
+    )
+
+
+def _knows_arrays() -> bool:
+    probe = np.zeros((1, 2, 3))
+    header = _ArrayHeader.from_address(id(probe))
+    found = header.type, header.data, header.ndim, header.dtype, header.flags
+    return found == (id(np.ndarray), probe.ctypes.data, 3, id(probe.dtype), probe.flags.num)
+
+
+def _field(array: Value, name: str, kind: str = "i64") -> Value:
+    return array.at(getattr(_ArrayHeader, name).offset).load(kind)
+
+
+class _Table(np.ndarray[Any, Any]):
+    """Addresses: the fields of `_Fixed`, and then for each input its name, likeness and word."""
+
+    kept_alive: object
+
+
+class _Fixed(NamedTuple):
+    dict_size: Any
+    dict_item: Any
+    to_bool: Any
+    run: Any
+    block: Any
+
+
+def _read(table: Value) -> tuple[_Fixed, Value]:
+    """The fixed part, and the number of inputs."""
+    start, fixed = _field(table, "data", "ptr"), len(_Fixed._fields)
+    count = (_field(table, "shape", "ptr").load("i64") - fixed) // 3
+    return _Fixed(*(start.at(word, "ptr").load("ptr") for word in range(fixed))), count
+
+
+def _inputs(table: Value, count: Value) -> Iterator[list[Value]]:
+    start = _field(table, "data", "ptr").at(len(_Fixed._fields), "ptr")
+    for i in table.fn.range(0, count):
+        yield [start.at(3 * i + part, "ptr").load("ptr") for part in range(3)]
+
+
+def _attempt(module: Module) -> str:
+    fn = Function(module, ["ptr", "ptr"], "i64")
+    table, example = fn.parameters
+    fixed, count = _read(table)
+
+    def require(condition: Value) -> None:
+        with fn.when(~condition):
+            fn.leave(_DECLINED)
+
+    require(fn.call(fixed.dict_size, [example], "i64").eq(count))
+    for name, like, word in _inputs(table, count):
+        array = fn.call(fixed.dict_item, [example, name], "ptr")
+        require(array.ne(Value(fn, "null", "ptr")))
+        for field, kind in ("type", "i64"), ("dtype", "i64"), ("ndim", "i32"):
+            require(_field(array, field, kind).eq(_field(like, field, kind)))
+        flags = _field(array, "flags", "i32")
+        require((flags & _CONTIGUOUS_AND_ALIGNED).eq(_CONTIGUOUS_AND_ALIGNED))
+        for axis in fn.range(0, _field(like, "ndim", "i32").to("i64")):
+            given, wanted = (_field(x, "shape", "ptr").at(axis, "i64") for x in (array, like))
+            require(given.load("i64").eq(wanted.load("i64")))
+        word.store(_field(array, "data"))
+    fixed.block.at(Word.STEP, "i64").store(fn.constant(0, "i64"))
+    fn.leave(fn.call(fixed.run, [fixed.block], "i64"))
+    return module.define(fn, "attempt")
+
+
+def _module(target: Target) -> Module:
+    """A method of the table, which takes the example."""
+    module = Module(target)
+    fn = Function(module, ["ptr", "ptr"], "ptr")
+    status = fn.call(_attempt(module), fn.parameters, "i64")
+    fixed, count = _read(fn.parameters[0])
+    for _, like, word in _inputs(fn.parameters[0], count):
+        word.store(_field(like, "data"))
+    fn.leave(fn.call(fixed.to_bool, [status], "ptr"))
+    module.define(fn, "borrow", export=True)
+    return module
+
+
+@cache
+def _method() -> tuple[_Method, object]:
+    library = jit.load(_module(jit.target()), ["borrow"])
+    return _Method(b"borrow", library["borrow"], _TAKES_ONE_ARGUMENT), library
+
+
+def borrower(run: int, block: int, inputs: Mapping[str, tuple[Array, int]]) -> Borrow | None:
+    """For the code at `run` and the fixed block at `block`. It holds the GIL while it runs.
+
+    Each input has an array that it must be like, and the address of the word that points at that.
+    """
+    if not _knows_arrays():
+        return None
+    python = ctypes.pythonapi
+    calls = python.PyDict_Size, python.PyDict_GetItem, python.PyBool_FromLong
+    size, item, to_bool = (ctypes.cast(call, ctypes.c_void_p).value for call in calls)
+    words = list(_Fixed(size, item, to_bool, run, block))
+    for name, (like, word) in inputs.items():
+        words += [id(name), id(like), word]
+    table, (method, library) = np.array(words, np.uint64).view(_Table), _method()
+    table.kept_alive = dict(inputs), method, library
+    borrow: Borrow = _NewFunction(("PyCFunction_NewEx", python))(ctypes.byref(method), table, None)
+    return borrow

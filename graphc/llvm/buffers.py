@@ -47,7 +47,7 @@ class View:
         if self._panels is None:
             padded = tuple(fixed_size([dim]) for dim in buffer.padded_shape)
             unpadded: Any = *map(slice, self._shape), ...
-            self._native = flat[: fixed_size(padded)].reshape(padded)[unpadded]
+            self._native: Array = flat[: fixed_size(padded)].reshape(padded)[unpadded]
         else:
             axis, width = self._panels
             self._native = flat.reshape(-1, self._shape[1 - axis], width).transpose(0, 2, 1)

@@ -284,10 +284,12 @@ class Function:
         return vector
 
     def join(self, vectors: Sequence[Value]) -> Value:
-        """Vectors of one width end to end, and then some lanes of no meaning."""
+        """Vectors end to end, then lanes of no meaning. Widths are powers of two, widest first."""
         while len(vectors) > 1:
-            pairs = [vectors[i : i + 2] for i in range(0, len(vectors), 2)]
-            vectors = [a.shuffle(range(2 * a.width), *b) for a, *b in pairs]
+            narrow = [x for x in vectors if x.width == vectors[-1].width]
+            pairs = [narrow[i : i + 2] for i in range(0, len(narrow), 2)]
+            joined = [a.shuffle(range(2 * a.width), *b) for a, *b in pairs]
+            vectors = [*vectors[: -len(narrow)], *joined]
         return vectors[0]
 
     def match(self, *operands: Number, width: int = 1) -> list[Value]:

@@ -18,15 +18,13 @@ from graphc.llvm.formulas import (
     InPanel,
     Load,
     Panel,
-    Total,
     buffer_of,
+    computed,
+    is_long_chain,
     known,
-    op_cost,
     stride,
 )
 from graphc.llvm.statements import Store
-
-_COSTLY = 10
 
 
 class Position(NamedTuple):
@@ -103,17 +101,19 @@ class Evaluator:
         """Evaluate the costly functions for several vectors as one wide vector.
 
         LLVM splits each of its operations in place, so that the long dependent chains of the
-        vectors advance together instead of clogging the core one after the other.
+        vectors advance together instead of clogging the core one after the other. The short
+        ends of several rows also come to share a register.
         """
-        width = points[0].width
-        points = [point for point in points if point.width == width > 1]
-        for node in walk(formulas, lambda x: () if isinstance(x.op, Load | Total) else x.operands):
-            is_costly = len(node.operands) == 1 and op_cost(node.op) >= _COSTLY
-            if is_costly and len(points) > 1 and points[0].axis in node.free:
-                parts = [self(node.operands[0], point).splat(width) for point in points]
-                wide = self._emit(node, [self.fn.join(parts)], points[0])
-                for i, point in enumerate(points):
-                    self.assume(node, point, wide.shuffle(range(i * width, (i + 1) * width)))
+        points = sorted(points, key=lambda point: -point.width)
+        if len(points) == 1 or points[0].width == 1:
+            return
+        for node in computed(formulas):
+            if is_long_chain(node) and points[0].axis in node.free:
+                parts = [self(node.operands[0], x).splat(max(x.width, 2)) for x in points]
+                wide, start = self._emit(node, [self.fn.join(parts)], points[0]), 0
+                for point, part in zip(points, parts, strict=True):
+                    self.assume(node, point, wide.shuffle(range(start, start + point.width)))
+                    start += part.width
 
     def _emit(self, node: Node, operands: list[Value], point: Point) -> Value:
         op, fn = node.op, self.fn

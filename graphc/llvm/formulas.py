@@ -206,6 +206,11 @@ def loads(formulas: Iterable[Node]) -> list[Node]:
     return [node for node in walk(formulas) if isinstance(node.op, Load)]
 
 
+def computed(formulas: Iterable[Node]) -> list[Node]:
+    """The nodes of formulas, without the insides of their addresses and totals."""
+    return walk(formulas, lambda x: () if isinstance(x.op, Load | Total) else x.operands)
+
+
 _COSTS = {"div": 4, "sqrt": 5, "exp": 14, "sigmoid": 18, "tanh": 20, "log": 26, "log1p": 32}
 _COSTS |= {"sin": 40, "cos": 40, "erf": 48, "floordiv": 48, "mod": 48, "pow": 100}
 
@@ -215,3 +220,8 @@ def op_cost(op: Op) -> int:
     return (
         _COSTS.get(op.name, 1) if isinstance(op, Elementwise) else int(isinstance(op, Cast | Fma))
     )
+
+
+def is_long_chain(node: Node) -> bool:
+    """Whether it is a function whose many instructions each wait for the one before."""
+    return len(node.operands) == 1 and op_cost(node.op) >= 10

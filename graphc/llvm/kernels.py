@@ -15,11 +15,10 @@ from graphc.llvm.evaluate import Evaluator, Point, Position
 from graphc.llvm.formulas import AXES, REDUCED_AXES, Buffer, Total
 from graphc.llvm.memory import ALIGNMENT
 from graphc.llvm.statements import Kernel, Range
-from graphc.llvm.tiling import Plan, domain_of, partial_sums
+from graphc.llvm.tiling import INTERLEAVED, Plan, domain_of, partial_sums, rows_together
 
 Positions = Mapping[Node, Position]
 Totals = dict[Node, Value]
-_INTERLEAVED = 4
 
 
 class Vector(NamedTuple):
@@ -68,13 +67,17 @@ class _Spill:
             (row * self._plan.tile.vectors + vector) * self._plan.lanes, self._kind
         )
 
-    def write(self, row: int, totals: list[Totals]) -> None:
-        for vector, found in enumerate(totals):
-            self._at(row, vector).store(found[self._total])
+    def write(self, rows: Sequence[Count], totals: list[Totals]) -> None:
+        vectors = len(totals) // len(rows)
+        for i, found in enumerate(totals):
+            self._at(rows[i // vectors], i % vectors).store(found[self._total])
 
-    def read(self, row: Count, panel: list[Vector]) -> list[Totals]:
-        places = [(self._at(row, i), vector.width) for i, vector in enumerate(panel)]
-        return [{self._total: place.load(self._kind, width, width)} for place, width in places]
+    def read(self, rows: Sequence[Count], panel: list[Vector]) -> list[Totals]:
+        return [
+            {self._total: self._at(row, i).load(self._kind, vector.width, vector.width)}
+            for row in rows
+            for i, vector in enumerate(panel)
+        ]
 
 
 class KernelEmitter:
@@ -115,7 +118,7 @@ class KernelEmitter:
             outer = {AXES[axis]: Position(at[axis]) for axis in plan.outer}
             for panel in self._panel(at["panel"]) if plan.by_panel else self._all_panels():
                 if plan.row is None:
-                    self._finish(outer, panel, self._reduce([outer], panel)[0])
+                    self._finish([outer], panel, self._reduce([outer], panel))
                 else:
                     first = at["block"] * plan.block
                     self._rows(outer, panel, first, _least(first + plan.block, self.rows))
@@ -163,70 +166,77 @@ class KernelEmitter:
         assert self.plan.row is not None
         fn, axis, height = self.fn, AXES[self.plan.row], self.plan.tile.rows
         spill = _Spill(fn, self.totals[0], self.plan) if self.plan.spills else None
+
+        def at(top: Count, rows: Sequence[Count]) -> list[Positions]:
+            def position(row: Count) -> Position:
+                return Position(top, row, height) if isinstance(row, int) else Position(top + row)
+
+            return [{**outer, axis: position(row)} for row in rows]
+
         for top in fn.range(first, stop, height, unroll=2 if height == 1 else 1):
             count = 1 if height == 1 else _least(stop - top, height)
-            for rows in self._row_tiles(top, count):
-                tile = [{**outer, axis: row} for row in rows]
-                for i, totals in enumerate(self._reduce(tile, panel)):
-                    if spill:
-                        spill.write(i, totals)
-                    else:
-                        self._finish(tile[i], panel, totals)
+            for rows in self._row_tiles(count):
+                tile = at(top, rows)
+                totals = self._reduce(tile, panel)
+                if spill:
+                    spill.write(rows, totals)
+                else:
+                    self._finish(tile, panel, totals)
             if spill:
-                for row in fn.range(0, count):
-                    self._finish(
-                        {**outer, axis: Position(top + row)}, panel, spill.read(row, panel)
-                    )
+                vectors = sum(vector.width for vector in panel) / self.lanes
+                for rows in self._groups(count, rows_together(self.kernel, vectors, height)):
+                    self._finish(at(top, rows), panel, spill.read(rows, panel))
 
-    def _row_tiles(self, top: Count, count: Count) -> Iterator[list[Position]]:
-        """A full tile or a short one. Where `count` is neither, the last row is computed again."""
+    def _row_tiles(self, count: Count) -> Iterator[Sequence[Count]]:
+        """A full tile, or as many short ones as cover `count` rows."""
         assert self.plan.row is not None
         height = self.plan.tile.rows
-
-        def tile(size: int) -> list[Position]:
-            if isinstance(self.rows, int):
-                return [Position(top, row, height) for row in range(size)]
-            return [Position(top + _least(count - 1, row) if row else top) for row in range(size)]
-
         short = self.kernel.domain[self.plan.row].expected % height
-        if isinstance(self.rows, Value):
-            short = max(short, 2 if height > 3 else 0)
-        if isinstance(count, int) or not short:
-            yield tile(count if isinstance(count, int) else height)
+        if isinstance(count, int) or (isinstance(self.rows, int) and not short):
+            yield range(count if isinstance(count, int) else height)
             return
-        with self.fn.either(count > short) as otherwise:
-            yield tile(height)
+        with self.fn.either(count.eq(height)) as otherwise:
+            yield range(height)
             otherwise()
-            yield tile(short)
+            if isinstance(self.rows, int):
+                yield range(short)
+            else:
+                yield from self._groups(count, max(short, height // 2))
+
+    def _groups(self, count: Count, size: int) -> Iterator[list[Count]]:
+        """`count` rows, `size` at a time. The last row fills up a group that would be short."""
+        for start in self.fn.range(0, count, size):
+            yield [_least(start + i, count - 1) if i else start for i in range(size)]
 
     def _point(self, positions: Positions, vector: Vector) -> Point:
         at = {**positions, self.column_axis: vector.start}
         extent = _fixed(self.extents[self.plan.column])
         return Point(at, self.column_axis, vector.length, vector.width, extent)
 
-    def _finish(self, positions: Positions, panel: list[Vector], totals: list[Totals]) -> None:
-        evaluator, points = self.new_evaluator(), [self._point(positions, v) for v in panel]
+    def _finish(self, rows: Sequence[Positions], panel: list[Vector], totals: list[Totals]) -> None:
+        evaluator = self.new_evaluator()
+        points = [self._point(row, vector) for row in rows for vector in panel]
         formulas = [store.value for store in self.kernel.stores]
         for point, found in zip(points, totals, strict=True):
             for total, value in found.items():
                 varies = self.column_axis in total.free
                 evaluator.assume(total, point, value if varies else value.lane(0))
-        for start in range(0, len(points), _INTERLEAVED):
-            group = points[start : start + _INTERLEAVED]
+        groups = math.ceil(sum(point.width for point in points) / (INTERLEAVED * self.plan.lanes))
+        size = math.ceil(len(points) / groups)
+        for start in range(0, len(points), size):
+            group = points[start : start + size]
             evaluator.interleave(formulas, group)
             for point in group:
                 values = [evaluator(formula, point) for formula in formulas]
                 for store, value in zip(self.kernel.stores, values, strict=True):
                     evaluator.store(store, value, point)
 
-    def _reduce(self, rows: Sequence[Positions], panel: list[Vector]) -> list[list[Totals]]:
+    def _reduce(self, rows: Sequence[Positions], panel: list[Vector]) -> list[Totals]:
         """The totals of each vector of each row."""
         points = [self._point(row, vector) for row in rows for vector in panel]
         if not self.totals:
-            found: list[Totals] = [{} for _ in points]
-        else:
-            found = [self._across(points[0])] if self.plan.across else self._along(points, panel)
-        return [found[i : i + len(panel)] for i in range(0, len(found), len(panel))]
+            return [{} for _ in points]
+        return [self._across(points[0])] if self.plan.across else self._along(points, panel)
 
     def _accumulators(self, width: int) -> dict[Node, Local]:
         def start(total: Node) -> Value:

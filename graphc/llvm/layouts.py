@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphc.ir.arrays import Contract, Reshape
+from graphc.ir.arrays import Contract, Reshape, fixed_size
 from graphc.ir.elementwise import Elementwise
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Placeholder
@@ -80,8 +80,14 @@ def _is_matrix(node: Node) -> bool:
     return node.rank == 2 and all(isinstance(dim, int) and dim > 1 for dim in node.shape)
 
 
+def _wastes_lanes(matrix: Node, axis: int, machine: Machine) -> bool:
+    """Whether its gradient and update take clearly fewer vectors along the other axis."""
+    along, other = (fixed_size([matrix.shape[i]]) for i in (axis, 1 - axis))
+    return -(-other // machine.lanes) * along < 0.85 * -(-along // machine.lanes) * other
+
+
 def _weight_layouts(nodes: list[Node], sizes: Sizes, machine: Machine) -> dict[Node, Panels]:
-    """A weight's first product decides for all that is joined to it by elementwise ops."""
+    """A weight's first suitable product decides for all that is joined to it by elementwise ops."""
     neighbours: dict[Node, list[Node]] = defaultdict(list)
     for node in nodes:
         if isinstance(node.op, Elementwise) and _is_matrix(node):
@@ -100,11 +106,12 @@ def _weight_layouts(nodes: list[Node], sizes: Sizes, machine: Machine) -> dict[N
                 continue
             family = walk([x], lambda member: neighbours[member])
             roles = {member.op.role for member in family if isinstance(member.op, Placeholder)}
-            if roles == {"variable"}:
+            axis, is_learned = labels.index(column), len(family) > 1
+            if roles == {"variable"} and not (is_learned and _wastes_lanes(x, axis, machine)):
                 tile = register_tile(
                     sizes.elements(node.shape[:-1]), sizes(node.shape[-1]), machine
                 )
-                panels = Panels(labels.index(column), tile.vectors * machine.lanes)
+                panels = Panels(axis, tile.vectors * machine.lanes)
                 layouts |= dict.fromkeys(family, panels)
     return layouts
 

@@ -16,12 +16,16 @@ from graphc.llvm.formulas import (
     Load,
     Total,
     buffer_of,
+    computed,
+    is_long_chain,
     op_cost,
     stride,
 )
 from graphc.llvm.statements import Kernel, Range
 from graphc.llvm.target import Machine
 
+INTERLEAVED = 5
+"""Vectors whose long chains of instructions advance together."""
 _FMA_LATENCY = 4
 _LONG_ROW = 128
 """Elements. Shorter rows are close enough together for the CPU to prefetch by itself."""
@@ -112,6 +116,20 @@ def partial_sums(kernel: Kernel, points: int) -> int:
     return max(min(wanted, math.isqrt(stop - start)), 1) if is_short else 1
 
 
+def rows_together(kernel: Kernel, vectors: float, most: int) -> int:
+    """How many rows to finish at once, so as to have chains to interleave. It divides `most`."""
+    has_chain = any(map(is_long_chain, computed(store.value for store in kernel.stores)))
+    if not has_chain or not _may_repeat(kernel):
+        return 1
+    fitting = [n for n in range(2, most + 1) if most % n == 0 and n * vectors <= INTERLEAVED]
+    return max(fitting, default=1)
+
+
+def _may_repeat(kernel: Kernel) -> bool:
+    """Whether it does no harm to store a row twice."""
+    return set(kernel.reads).isdisjoint(kernel.writes)
+
+
 def domain_of(kernel: Kernel) -> tuple[Range, ...]:
     return kernel.domain or (Range(0, 1, 1),)
 
@@ -120,7 +138,7 @@ def _work(formulas: Iterable[Node], axis: Node, span: Range, lanes: int) -> floa
     """Instructions for each element, when vectors of `lanes` run along `axis`."""
     length = max(span.expected, 1)
     total = 0.0
-    for node in walk(formulas, lambda x: () if isinstance(x.op, Load | Total) else x.operands):
+    for node in computed(formulas):
         if not isinstance(node.op, Load):
             total += op_cost(node.op)
         elif stride(node.operands[0], axis, lanes) in (0, 1):
@@ -157,8 +175,7 @@ def _bounding_axes(kernel: Kernel) -> set[Node]:
 
 
 def _instructions(formulas: Iterable[Node]) -> int:
-    nodes = walk(formulas, lambda x: () if isinstance(x.op, Load | Total) else x.operands)
-    return sum(isinstance(node.op, Load) or op_cost(node.op) for node in nodes)
+    return sum(isinstance(node.op, Load) or op_cost(node.op) for node in computed(formulas))
 
 
 def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
@@ -166,7 +183,7 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     domain, totals, axis = domain_of(kernel), kernel.totals, AXES[plan.column]
     others = [number for number in range(len(domain)) if number != plan.column]
     columns = domain[plan.column]
-    vectors = -(-columns.expected // plan.lanes) if isinstance(columns.stop, int) else 1
+    vectors = max(-(-columns.expected // plan.lanes), 1) if isinstance(columns.stop, int) else 1
     places = [store.place for store in kernel.stores]
     writes_panels = any(buffer_of(place).panels for place in places)
 
@@ -188,6 +205,12 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     plan = replace(plan, tile=Tile(1, max(min(vectors, most), 1)))
     if len(others) == 1 and any(isinstance(x.op, InPanel) and axis in x.free for x in walk(places)):
         return replace(plan, row=others[0], by_panel=True, block=256, panels_first=True)
+    is_narrow = isinstance(columns.stop, int) and vectors <= most
+    if others and is_narrow and not plan.across and not _bounding_axes(kernel):
+        tallest = min(domain[others[-1]].expected, 4)
+        if (height := rows_together(kernel, columns.expected / plan.lanes, tallest)) > 1:
+            plan = replace(plan, tile=Tile(height, vectors), row=others[-1], block=8 * height)
+            return replace(plan, outer=tuple(others[:-1]), by_panel=True)
     return replace(plan, outer=tuple(others), by_panel=not others)
 
 
@@ -230,13 +253,14 @@ def _product(
     tiles = math.prod(kernel.domain[n].expected for n in outer) * rows / tile.rows * vectors
     steps = depth * (_step_cycles(*tile) / tile.vectors + (factors - 2) / 2)
     epilogue = _instructions(store.value for store in kernel.stores)
+    is_fixed = isinstance(kernel.domain[plan.row].stop, int)
     cycles = tiles * (steps + tile.rows * epilogue / 2)
     return replace(
         plan,
         tile=tile,
         unroll=_unrolling(tile, depth) if cycles > _WORTH_UNROLLING and factors <= 4 else 1,
         streamed=_streamed(kernel, AXES[plan.row], machine),
-        spills=tile.rows > 1 and (epilogue > 6 or isinstance(kernel.domain[plan.row].stop, Node)),
+        spills=tile.rows > 1 and (epilogue > 6 or not (is_fixed or _may_repeat(kernel))),
         outer=outer,
         by_panel=True,
         block=max(block, tile.rows),

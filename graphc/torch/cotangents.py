@@ -15,6 +15,9 @@ from graphc.ir.loops import Final, Loop, Table, changes
 from graphc.ir.node import Node, is_float
 from graphc.torch.kernels import as_rows
 
+_FEW_ELEMENTS = 4096
+"""Up to here, `index_add_` spends most of its time on sorting the rows and waking threads."""
+
 
 def active_nodes(results: Sequence[Node], leaves: Iterable[Node]) -> set[Node]:
     """The nodes on a differentiable path from `leaves` to `results`.
@@ -49,7 +52,10 @@ def add_rows(table: Tensor, index: Tensor | slice | EllipsisType, values: Tensor
         table[index].add_(values)
     elif table.shape[0]:
         values, index = as_rows(values, index)
-        table.index_add_(0, index, values)
+        if table.is_cpu and values.numel() <= _FEW_ELEMENTS:
+            table.index_put_((index,), values, accumulate=True)
+        else:
+            table.index_add_(0, index, values)
 
 
 class Cotangents:

@@ -12,6 +12,8 @@ from graphc.errors import InputError
 from graphc.value import Value
 
 Names: TypeAlias = str | Iterable[str] | None
+# The built-in types come first, as asking an abstract class is slow.
+_WHOLE, _REAL = (int, numbers.Integral), (float, int, numbers.Real)
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
@@ -24,20 +26,20 @@ def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
 
 
 def whole(name: str, value: Any, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+    if isinstance(value, bool) or not isinstance(value, _WHOLE) or int(value) < least:
         raise InputError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
     return int(value)
 
 
 def amount(name: str, value: Any, below: float = math.inf) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < below:
+    if not isinstance(value, _REAL) or not 0 <= float(value) < below:
         limit = "finite" if below == math.inf else f"below {below}"
         raise InputError(f"`{name}` must be a number, at least 0 and {limit}, not {value!r}.")
     return float(value)
 
 
 def within(name: str, value: Any, lowest: float, highest: float) -> float:
-    if not isinstance(value, numbers.Real) or not lowest <= float(value) <= highest:
+    if not isinstance(value, _REAL) or not lowest <= float(value) <= highest:
         raise InputError(f"`{name}` must be a number from {lowest} to {highest}, not {value!r}.")
     return float(value)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphc.errors import BackendError, InputError
-from graphc.ir.arrays import fixed_size
 from graphc.ir.example import NOISE_KEY
 from graphc.ir.interpreter import InterpretedProgram
 from graphc.ir.leaves import EXAMPLES, Placeholder
@@ -52,8 +53,19 @@ def _axis(column: Node) -> str:
     return column.op.axis
 
 
-def _row_bytes(node: Node, axis: str | None) -> int:
-    return fixed_size(node.shape[axis is not None :]) * np.dtype(node.dtype).itemsize
+class Rows(NamedTuple):
+    """A column's or an output's rows, which run along `axis`, or with none, along the steps."""
+
+    axis: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    bytes_each: int
+
+
+def _rows(node: Node, axis: str | None) -> Rows:
+    shape = tuple(dim for dim in node.shape[axis is not None :] if isinstance(dim, int))
+    dtype = np.dtype(node.dtype)
+    return Rows(axis, shape, dtype, math.prod(shape) * dtype.itemsize)
 
 
 class Compiled:
@@ -67,7 +79,8 @@ class Compiled:
         self.variables = list(variables)
         self.updated = [name for name, node in variables.items() if node in program.updates]
         self.scalars = {name: np.dtype(x.dtype) for name, x in program.placeholders("step").items()}
-        self.columns = program.placeholders("data")
+        self.columns = {n: _rows(x, _axis(x)) for n, x in program.placeholders("data").items()}
+        self.outputs = {name: _rows(*output) for name, output in program.outputs.items()}
         self.ragged_axes = program.placeholders("size").keys() - {EXAMPLES}
         self.seconds_per_byte: float | None = None
         """As last measured. Bytes of data stand for work, so that lengths are allowed for."""
@@ -93,8 +106,8 @@ class Compiled:
         columns = {
             name: Column(steps.noise_keys())
             if name == NOISE
-            else Column(data.columns[name], rows[_axis(node)])
-            for name, node in self.columns.items()
+            else Column(data.columns[name], rows[column.axis])
+            for name, column in self.columns.items()
         }
         by_step = {name: np.full(count, scalars[name], x) for name, x in self.scalars.items()}
         return Block(count, bounds, columns, by_step)
@@ -102,11 +115,10 @@ class Compiled:
     def allocate(self, block: Block, given: Mapping[str, Array]) -> dict[str, Array]:
         """An array for each of a block's outputs, except for those that are `given`."""
         outputs = dict(given)
-        for name, (node, axis) in self.plan.program.outputs.items():
+        for name, (axis, shape, dtype, _) in self.outputs.items():
             if name not in outputs:
                 rows = block.steps if axis is None else block.bounds[axis][-1]
-                row = [dim for dim in node.shape[axis is not None :] if isinstance(dim, int)]
-                outputs[name] = np.empty((rows, *row), node.dtype)
+                outputs[name] = np.empty((rows, *shape), dtype)
         return outputs
 
     def raise_fault(self, steps: Steps, step: int, outputs: Mapping[str, Array]) -> None:
@@ -126,10 +138,10 @@ class Pace:
         self._compiled, self._schedule = compiled, schedule
         data, in_order = schedule.data, not schedule.shuffle and schedule.repeats == 1
         read = copied = 0
-        for name, node in compiled.columns.items():
-            size = data.rows(_axis(node)) * _row_bytes(node, _axis(node))
+        for name, (axis, _, dtype, bytes_each) in compiled.columns.items():
+            size = data.rows(axis) * bytes_each
             column = data.columns.get(name)
-            is_ready = column is not None and column.dtype == node.dtype and column.flags.contiguous
+            is_ready = column is not None and column.dtype == dtype and column.flags.contiguous
             read, copied = read + size, copied + (0 if is_ready and in_order else size)
         # Running on into the next epoch takes a copy, which pays only if epochs are small.
         self._spans_epochs = not in_order or read < _SMALL_EPOCH_BYTES
@@ -137,9 +149,8 @@ class Pace:
             copied = read
         if copied:
             copied += 8 * sum(map(data.rows, (EXAMPLES, *compiled.ragged_axes)))  # the indices
-        for node, axis in compiled.plan.program.outputs.values():
-            rows = schedule.minibatches if axis is None else data.rows(axis)
-            copied += rows * _row_bytes(node, axis)
+        for axis, _, _, bytes_each in compiled.outputs.values():
+            copied += (schedule.minibatches if axis is None else data.rows(axis)) * bytes_each
         self._most = min(BLOCK_STEPS, BLOCK_BYTES * schedule.minibatches // max(1, copied))
         self._step_bytes = (read + data.count) / schedule.minibatches
         self._began = 0.0

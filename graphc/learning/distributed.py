@@ -60,7 +60,7 @@ class Ranks(Team):
         return all_sums(nodes)
 
     def require_same_start(self, compiled: Compiled, variables: Iterable[Array]) -> None:
-        names = [*compiled.plan.program.outputs, *compiled.variables, *compiled.scalars]
+        names = [*compiled.outputs, *compiled.variables, *compiled.scalars]
         found = self._of_all(_checksum(names, []), _checksum([], variables))
         _require_same(found[:, 0], "model, optimizer, `retain`, `sync` and callbacks by trial")
         _require_same(found[:, 1], "weights and state, as they do from one seed or one file")
@@ -101,7 +101,7 @@ class Ranks(Team):
     ) -> dict[str, Array]:
         """Each row comes from one rank, and the others add zeros to it."""
         _, visits = self._share(steps)
-        for name, (_, axis) in compiled.plan.program.outputs.items():
+        for name, (axis, *_) in compiled.outputs.items():
             if axis is not None:
                 lengths = np.ones(steps.bounds[-1], np.int64)
                 if axis != EXAMPLES:

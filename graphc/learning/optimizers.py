@@ -73,8 +73,8 @@ class Optimizer:
         return repr([type(self), *(getattr(self, name) for name in self._settings)])
 
     def _slot(self, name: str, parameter: Variable) -> Slot:
-        slot = self._find(name, parameter) or Slot(name)
-        return self._slots.setdefault(parameter, slot)
+        known = self._slots.get(parameter)
+        return known or self._slots.setdefault(parameter, self._find(name, parameter) or Slot(name))
 
     def _find(self, name: str, parameter: Variable) -> Slot | None:
         """A copy that was made apart from its composition knows a weight by its name and value."""
@@ -87,6 +87,8 @@ class Optimizer:
         return copy.deepcopy(self._slots[known]) if is_same else None
 
     def _rate_key(self, name: str) -> str | None:
+        if not self.rates:
+            return None
         matches = [key for key in self.rates if _covers(key, name)]
         return max(matches, key=len, default=None)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -111,8 +110,7 @@ def checked_reduction(reduction: str) -> str:
     return reduction
 
 
-@dataclass(frozen=True)
-class LearnOptions:
+class LearnOptions(NamedTuple):
     """The checked options of one call of `learn`."""
 
     backend: Backend

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable
 
 import numpy as np
 
@@ -55,7 +54,7 @@ class Stepper:
             "clipped": options.max_grad_norm is not None,
             "trial_losses": options.needs_trial_losses,
         }
-        key = options.reduction, optimizer._formula(), *members.values(), *flags.values()
+        key = options.reduction, self._structure[0], *members.values(), *flags.values()
         self.compiled = cache.get(
             (forward, options.backend, key),
             lambda: Compiled(
@@ -66,10 +65,8 @@ class Stepper:
         for name, (parameter, kind) in self.compiled.plan.moments.items():
             variable = model.variables[parameter]
             self._variables[name] = optimizer._slot(parameter, variable).moment(kind, variable)
-        self._slots = [
-            (optimizer._slot(name, x), self._groups[members[name]][1])
-            for name, x in self._parameters.items()
-        ]
+        slots = map(optimizer._slot, self._parameters, self._parameters.values())
+        self._slots = [(slot, slot.steps) for slot in slots]
         self._runner = self.compiled.acquire()
         self._counted, self._is_counting = 0, False
         self._published = 0
@@ -85,7 +82,7 @@ class Stepper:
         """False once someone has changed the optimizer in a way that needs another program."""
         return self._structure == self._optimizer_structure()
 
-    def _optimizer_structure(self) -> Hashable:
+    def _optimizer_structure(self) -> tuple[str, ...]:
         return self._optimizer._formula(), *self._optimizer.rates
 
     def open(self) -> None:
@@ -143,11 +140,11 @@ class Stepper:
 
     def publish(self) -> None:
         """Copy the backend's weights, states and moments to the model and the optimizer."""
-        if self._published != self.taken:
+        if self._published != (taken := self.taken):
             self._runner.store(self._variables)
             for slot, earlier in self._slots:
-                slot.steps = earlier + self.taken
-            self._published = self.taken
+                slot.steps = earlier + taken
+            self._published = taken
 
     def snapshot(self, names: list[str]) -> dict[str, Variable]:
         """These variables as the next step would find them, without publishing them."""

@@ -16,9 +16,10 @@ from graphc.passes import autodiff
 from graphc.passes.autodiff import reached
 from graphc.passes.batch import Batcher
 from graphc.passes.lift import lift, prune
+from graphc.passes.merge import merge_loops
 from graphc.passes.simplify import simplify
 
-__all__ = ["Batcher", "prepare", "reached", "specialize"]
+__all__ = ["Batcher", "merge_loops", "prepare", "reached", "specialize"]
 
 Pass = Callable[[Sequence[Node]], Sequence[Node]]
 
@@ -44,10 +45,10 @@ def specialize(roots: Sequence[Node], dtype: DType, training: bool) -> list[Node
     return simplify(rewrite(roots, rule))
 
 
-def prepare(program: Program, *, differentiate: bool) -> Program:
+def prepare(program: Program, *, differentiate: bool, then: tuple[Pass, ...] = ()) -> Program:
     """Take a batched program to the form that backends lower, verifying it after each pass."""
     verify_program(program)
-    for run_pass in OPTIMIZE + DIFFERENTIATE if differentiate else OPTIMIZE:
+    for run_pass in OPTIMIZE + (DIFFERENTIATE if differentiate else ()) + then:
         try:
             before, program = program.roots, program.transformed(run_pass)
             if program.roots != before:

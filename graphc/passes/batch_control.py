@@ -51,12 +51,15 @@ def _report(frame: Frame, faults: Node, space: Space) -> None:
 
 
 class _Rounds:
-    """A `Loop` over `items`, each of which is computed in the round that `keys` gives it."""
+    """A `Loop` over `items`, each of which is computed in the round that `keys` gives it.
 
-    def __init__(self, frame: Frame, items: Segments, keys: Node) -> None:
+    `tally` is the same keys in any order. Loops that share it have the same rounds.
+    """
+
+    def __init__(self, frame: Frame, items: Segments, keys: Node, tally: Node) -> None:
         self.frame, self.items = frame, items
-        count = maximum(reduce(keys, "max"), -1) + 1
-        bounds = offsets(scatter(full(keys.shape, 1, "int64"), keys, count))
+        count = maximum(reduce(tally, "max"), -1) + 1
+        bounds = offsets(scatter(full(tally.shape, 1, "int64"), tally, count))
         self.rank = ranks(keys, bounds)
         self.packed = Space(items.size, items, inverse(self.rank))
         self.round = new_round(count, bounds, items.size)
@@ -115,7 +118,7 @@ def _scan(
     """An item's slot holds the carry that it starts from, and the spare holds the last carry."""
     remaining = gather(items.counts, items.up) - 1 - items.position
     done, to_do = (remaining, items.position) if reverse else (items.position, remaining)
-    rounds = _Rounds(frame, items, done)
+    rounds = _Rounds(frame, items, done, items.position)
     start = gather(items.starts, iota(frame.space.size)) + (items.counts - 1 if reverse else 0)
     first = rounds.slot_of(start, items.counts > 0, rounds.spare)
     successor = iota(items.size) + (-1 if reverse else 1)
@@ -158,7 +161,8 @@ def fold(frame: Frame, node: Node, op: Fold) -> list[Batched]:
     bad = cast(~exists & ~eq(local, -1), "int64")
     _report(frame, reduce(bad * frame.code(CHILD_CHECK), "max", [1]), items)
     child = where(exists, local + widen(gather(items.starts, items.up), 2), -1)
-    rounds = _Rounds(frame, items, depths(child))
+    depth = depths(child)
+    rounds = _Rounds(frame, items, depth, depth)
     slots = rounds.this_round(rounds.slot_of(child, exists, widen(items.up + rounds.end, 2)))
 
     stacks, states = halves(rest)

@@ -17,7 +17,7 @@ except ImportError as error:
     ) from error
 
 from graphc.ir.program import Executable, Program
-from graphc.passes import prepare
+from graphc.passes import merge_loops, prepare
 from graphc.torch.compiler import require_compiler
 from graphc.torch.devices import find_device
 from graphc.torch.session import TorchProgram
@@ -32,4 +32,5 @@ def compile_program(
     found = find_device(device)
     if compiled:
         require_compiler(found)
-    return TorchProgram(prepare(program, differentiate=False), compiled=compiled, device=found)
+    prepared = prepare(program, differentiate=False, then=(merge_loops,))
+    return TorchProgram(prepared, compiled=compiled, device=found)

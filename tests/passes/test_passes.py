@@ -19,6 +19,7 @@ from graphc.passes.simplify import simplify
 
 A, B = (placeholder("variable", name, "float64", (4, 4)) for name in "ab")
 TIME = axis_size("time")
+ZEROS = full([4], 0, "float64")
 
 
 def times(matrix, vector):
@@ -29,14 +30,17 @@ def products(nodes):
     return sum(isinstance(node.op, Contract) for node in nodes)
 
 
-def recurrent_loss():
-    """The loss of a minibatch for h = tanh(A x + B h), with a second carry that nothing reads."""
+def recurrence(start=ZEROS, reverse=False):
+    """The last of h = tanh(A x + B h), with a second carry that nothing reads."""
     xs, scope = placeholder("data", "x", "float64", (TIME, 4)), new_scope()
     a, b, rows = (Capture()(scope, node) for node in (A, B, xs))
-    h, unread = (Carry(i)(scope, full([4], 0, "float64")) for i in range(2))
+    h, unread = (Carry(i)(scope, start) for i in range(2))
     new = ew.tanh(times(a, gather(rows, scope)) + times(b, h))
-    last, _ = results(Scan(2, False)(scope, TIME, h, unread, new, ew.exp(unread)))
-    return reduce(passes.Batcher(axis_size(EXAMPLES), differentiable=True).rows(last), "sum")
+    return results(Scan(2, reverse)(scope, TIME, h, unread, new, ew.exp(unread)))[0]
+
+
+def minibatch_sum(node):
+    return reduce(passes.Batcher(axis_size(EXAMPLES), differentiable=True).rows(node), "sum")
 
 
 @pytest.mark.parametrize(
@@ -81,12 +85,23 @@ def test_gradients_add_up_over_uses_and_stop_where_told():
 
 
 def test_input_products_and_weight_gradients_leave_the_loop():
-    loss = recurrent_loss()
+    loss = minibatch_sum(recurrence())
     program = Program({name: Output(Gradient()(loss, w)) for name, w in {"a": A, "b": B}.items()})
     steps = schedule(passes.prepare(program, differentiate=True).roots)
     forward, backward = (step for step in steps if isinstance(step.op, Loop))
     assert len(changes(forward)) == 1
     assert [products(schedule(x.operands, x.operands[0])) for x in (forward, backward)] == [1, 1]
+
+
+def test_loops_are_merged_unless_one_needs_the_other():
+    def loops(node):
+        program = Program({"y": Output(minibatch_sum(node))})
+        merged = passes.prepare(program, differentiate=False, then=(passes.merge_loops,))
+        return sum(isinstance(step.op, Loop) for step in schedule(merged.roots))
+
+    assert loops(recurrence() * recurrence(reverse=True)) == 1
+    assert loops(recurrence(start=recurrence())) == 2
+    assert loops(recurrence(start=recurrence()) + recurrence(start=recurrence(reverse=True))) == 2
 
 
 def test_a_pass_that_breaks_the_program_is_named(monkeypatch):

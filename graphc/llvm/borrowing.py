@@ -16,6 +16,7 @@ import numpy as np
 from graphc.ir.node import Array
 from graphc.ir.program import Borrow
 from graphc.llvm import jit
+from graphc.llvm.buffers import ArrayHeader, knows_headers
 from graphc.llvm.builder import Function, Module, Value
 from graphc.llvm.memory import Word
 from graphc.llvm.target import Target
@@ -25,22 +26,6 @@ _NewFunction = ctypes.PYFUNCTYPE(ctypes.py_object, _Address, ctypes.py_object, _
 _TAKES_ONE_ARGUMENT = 0x8
 _CONTIGUOUS_AND_ALIGNED = 0x101
 _DECLINED = -1
-
-
-class _ArrayHeader(ctypes.Structure):
-    """The start of an ndarray. NumPy's C interface compiles these offsets into every extension."""
-
-    _fields_ = (
-        ("counts", ctypes.c_byte * (object.__basicsize__ - 8)),
-        ("type", _Address),
-        ("data", _Address),
-        ("ndim", ctypes.c_int32),
-        ("shape", _Address),
-        ("strides", _Address),
-        ("base", _Address),
-        ("dtype", _Address),
-        ("flags", ctypes.c_int32),
-    )
 
 
 class _Method(ctypes.Structure):
@@ -54,15 +39,8 @@ class _Method(ctypes.Structure):
     )
 
 
-def _knows_arrays() -> bool:
-    probe = np.zeros((1, 2, 3))
-    header = _ArrayHeader.from_address(id(probe))
-    found = header.type, header.data, header.ndim, header.dtype, header.flags
-    return found == (id(np.ndarray), probe.ctypes.data, 3, id(probe.dtype), probe.flags.num)
-
-
 def _field(array: Value, name: str, kind: str = "i64") -> Value:
-    return array.at(getattr(_ArrayHeader, name).offset).load(kind)
+    return array.at(getattr(ArrayHeader, name).offset).load(kind)
 
 
 class _Table(np.ndarray[Any, Any]):
@@ -142,7 +120,7 @@ def borrower(run: int, block: int, inputs: Mapping[str, tuple[Array, int]]) -> B
 
     Each input has an array that it must be like, and the address of the word that points at that.
     """
-    if not _knows_arrays():
+    if not knows_headers():
         return None
     python = ctypes.pythonapi
     calls = python.PyDict_Size, python.PyDict_GetItem, python.PyBool_FromLong

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,35 @@ from graphc.ir.arrays import fixed_size
 from graphc.ir.node import Array
 from graphc.llvm.formulas import Buffer
 from graphc.llvm.memory import ALIGNMENT
+
+
+class ArrayHeader(ctypes.Structure):
+    """The start of an ndarray. NumPy's C interface compiles these offsets into every extension."""
+
+    _fields_ = (
+        ("counts", ctypes.c_byte * (object.__basicsize__ - 8)),
+        ("type", ctypes.c_void_p),
+        ("data", ctypes.c_void_p),
+        ("ndim", ctypes.c_int32),
+        ("shape", ctypes.c_void_p),
+        ("strides", ctypes.c_void_p),
+        ("base", ctypes.c_void_p),
+        ("dtype", ctypes.c_void_p),
+        ("flags", ctypes.c_int32),
+    )
+
+
+@cache
+def knows_headers() -> bool:
+    probe = np.zeros((1, 2, 3))
+    header = ArrayHeader.from_address(id(probe))
+    found = header.type, header.data, header.ndim, header.dtype, header.flags
+    return found == (id(np.ndarray), probe.ctypes.data, 3, id(probe.dtype), probe.flags.num)
+
+
+def address_of(array: Array) -> int:
+    """`array.ctypes.data`, which makes an import and three objects each time."""
+    return int(ArrayHeader.from_address(id(array)).data if knows_headers() else array.ctypes.data)
 
 
 def memory_limit() -> int:

@@ -12,7 +12,7 @@ from graphc.ir.leaves import EXAMPLES, Constant
 from graphc.ir.node import Array
 from graphc.ir.program import Block, Borrow
 from graphc.llvm import borrowing, jit
-from graphc.llvm.buffers import View, aligned_bytes, memory_limit
+from graphc.llvm.buffers import View, address_of, aligned_bytes, memory_limit
 from graphc.llvm.codegen import Codegen
 from graphc.llvm.memory import MemoryPlan, Status, Word
 from graphc.llvm.pool import shared_pool
@@ -137,7 +137,7 @@ class NativeSession:
             assert array.nbytes >= rows * port.stride, port
             arrays[word] = array
         for word, array in arrays.items():
-            self._words[word] = array.ctypes.data
+            self._words[word] = address_of(array)
         self._bound = list(arrays.values())
         self._words[_STOP], self._words[_POOL] = block.steps, 0
         return self._call_with_threads if self._program.wants_threads(block.steps) else self._call

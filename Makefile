@@ -22,6 +22,7 @@ bench: .venv/has-bench
 
 fuzz: .venv/has-dev
 	$(BIN)/python -m tests.fuzz --programs $(PROGRAMS)
+	$(BIN)/python -m tests.fuzz --programs $$(($(PROGRAMS) / 20)) --nested
 
 # Needs Debian's qemu-user and gcc-aarch64-linux-gnu, or their like.
 test-arm: .venv/has-dev

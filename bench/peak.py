@@ -8,7 +8,7 @@ from contenders import CORES, least_time
 from graphc.llvm import jit
 from graphc.llvm.builder import Function, Local, Module
 
-CHAINS, STEPS = 12, 20_000_000
+CHAINS, STEPS = 12, 5_000_000
 
 
 def peak_flops():
@@ -26,5 +26,5 @@ def peak_flops():
     library = jit.load(module, ["spin"])
     spin = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)(library["spin"])
     with ThreadPoolExecutor(CORES) as threads:
-        seconds = least_time(lambda: list(threads.map(spin, [0.5] * CORES)))
+        seconds = least_time(lambda: list(threads.map(spin, [0.5] * CORES)), rounds=200)
     return 2 * lanes * CHAINS * STEPS * CORES / seconds

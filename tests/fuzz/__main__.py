@@ -5,13 +5,13 @@ import sys
 import time
 from collections import Counter
 
-from tests.fuzz.campaign import case_at, outcomes, shrink
+from tests.fuzz.campaign import Campaign, case_at, outcomes, shrink
 
 
-def campaign(options):
+def run(campaign, options):
     verdicts, failed, done, began = Counter(), [], 0, time.monotonic()
     numbers = range(options.programs)
-    for number, outcome in outcomes(options.seed, numbers, options.compiled_torch):
+    for number, outcome in outcomes(campaign, numbers):
         done += 1
         if isinstance(outcome, str):
             failed.append(number)
@@ -26,7 +26,7 @@ def campaign(options):
         print(f"{what:20}{verdict:26}{count:6}")
     print(f"{done} programs in {time.monotonic() - began:.0f} s, of which {len(failed)} failed")
     if failed:
-        print(f"See one with --seed {options.seed} --show N or --shrink N, for N in {failed}")
+        print(f"See one by adding --show N or --shrink N, for N in {failed}")
     return bool(failed)
 
 
@@ -35,15 +35,17 @@ def main():
     parser.add_argument("--programs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--minutes", type=float, default=float("inf"), help="stop after this long")
+    parser.add_argument("--nested", action="store_true", help="nest control flow in each one")
     parser.add_argument("--compiled-torch", action="store_true", help="compare that mode too")
     parser.add_argument("--show", type=int, metavar="N", help="print this program")
     parser.add_argument("--shrink", type=int, metavar="N", help="simplify this failing program")
     options = parser.parse_args()
+    campaign = Campaign(options.seed, options.nested, options.compiled_torch)
     if options.show is not None:
-        return print(case_at(options.seed, options.show))
+        return print(case_at(campaign, options.show))
     if options.shrink is not None:
-        return shrink(options.seed, options.shrink, options.compiled_torch)
-    return campaign(options)
+        return shrink(campaign, options.shrink)
+    return run(campaign, options)
 
 
 if __name__ == "__main__":

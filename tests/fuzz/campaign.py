@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import random
 import traceback
+from typing import NamedTuple
 
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis.database import InMemoryExampleDatabase
@@ -15,7 +16,13 @@ _PATIENCE = 600
 """Seconds after which a program counts as hung."""
 
 
-def _as_test(fn):
+class Campaign(NamedTuple):
+    seed: int = 0
+    nested: bool = False
+    compiled_torch: bool = False
+
+
+def _as_test(campaign, fn):
     """Fed bytes, it makes its choices from them. Called, it shrinks the cases that failed."""
     return settings(
         database=InMemoryExampleDatabase(),
@@ -23,36 +30,37 @@ def _as_test(fn):
         phases=[Phase.reuse, Phase.shrink],
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
-    )(given(cases())(fn))
+    )(given(cases(campaign.nested))(fn))
 
 
-def _choices(seed, number):
-    return random.Random(f"{seed} {number}").randbytes(1 << 13)
+def _choices(campaign, number):
+    return random.Random(f"{campaign.seed} {number}").randbytes(1 << 13)
 
 
-def case_at(seed, number):
+def case_at(campaign, number):
     found = []
-    _as_test(lambda case: found.append(case)).hypothesis.fuzz_one_input(_choices(seed, number))
+    test = _as_test(campaign, lambda case: found.append(case))
+    test.hypothesis.fuzz_one_input(_choices(campaign, number))
     return found[0]
 
 
-def _work(pipe, seed, numbers, compiled_torch):
+def _work(pipe, campaign, numbers, check):
     import torch
 
     torch.set_num_threads(1)  # the tensors are tiny
     gc.freeze()  # or every full collection would walk all of torch
     for number in numbers:
         try:
-            pipe.send(check(case_at(seed, number), compiled_torch))
+            pipe.send(check(case_at(campaign, number), campaign.compiled_torch))
         except Exception:
             pipe.send(traceback.format_exc(limit=-6))
 
 
-def outcomes(seed, numbers, compiled_torch=False):
+def outcomes(campaign, numbers, check=check):
     """Each program's verdicts, or the text of what went wrong. A child that dies is replaced."""
     while numbers:
         ours, theirs = multiprocessing.Pipe()
-        arguments = theirs, seed, numbers, compiled_torch
+        arguments = theirs, campaign, numbers, check
         child = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
         child.daemon = True
         child.start()
@@ -71,14 +79,14 @@ def outcomes(seed, numbers, compiled_torch=False):
             break
 
 
-def shrink(seed, number, compiled_torch=False):
+def shrink(campaign, number):
     """If the program fails, raises the failure of the simplest one that Hypothesis finds."""
 
-    @_as_test
-    def test(case):
-        check(case, compiled_torch)
+    def require(case):
+        check(case, campaign.compiled_torch)
 
+    test = _as_test(campaign, require)
     try:
-        test.hypothesis.fuzz_one_input(_choices(seed, number))
+        test.hypothesis.fuzz_one_input(_choices(campaign, number))
     except Exception:
         test()

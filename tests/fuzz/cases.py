@@ -114,7 +114,9 @@ def _options(w, call, examples):
 
 
 @st.composite
-def cases(draw):
+def cases(draw, nested=False):
+    """If `nested`, each is small, and has loops and branches inside one another."""
+
     def choose(*options):
         return options[draw(st.integers(0, len(options) - 1))]
 
@@ -124,9 +126,12 @@ def cases(draw):
     )
     examples = choose(*(3, 2, 1, 4, 5, 7, 9) * 4, 17, 33, 70, 300)
     widths = choose(*[WIDTHS[:5], WIDTHS[:8], WIDTHS] * 5, WIDE)
+    if nested:
+        examples, widths = min(examples, 5), WIDTHS[:8]
     w = Writer(
         draw, dtype, widths, most_elements=(300_000 if widths is WIDE else 60_000) // examples
     )
+    w.least_depth = choose(2, 2, 3) if nested else 0
     if call != "run":
         w.traits.add("finite")
     targets, losses = {}, {}

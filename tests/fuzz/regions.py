@@ -8,6 +8,8 @@ DEEPEST = 3
 
 
 def write_steps(w, count):
+    if w.depth < w.least_depth:
+        w.attempt(w.choose(scan, while_loop, cond, fold))
     for _ in range(count):
         is_region = w.depth < DEEPEST and w.one_in(4 if w.depth else 9)
         w.attempt(w.choose(*(REGIONS if is_region else RULES)))

@@ -1,5 +1,6 @@
 """A seeded sample of random programs, and proof that they reach every op and can see a fault."""
 
+import os
 import re
 from unittest import mock
 
@@ -11,7 +12,7 @@ from graphc.ir.graph import walk
 from graphc.ir.node import Op
 from graphc.learning import compiled
 from graphc.llvm.elementwise import EMITTERS
-from tests.fuzz.campaign import case_at, outcomes
+from tests.fuzz.campaign import Campaign, case_at, outcomes
 from tests.fuzz.cases import cases
 from tests.fuzz.compare import Check, check
 
@@ -28,9 +29,21 @@ def test_modes_agree_on_what_hypothesis_draws(case):
     check(case)
 
 
-def test_modes_agree_at_the_start_of_the_campaign():
-    for number, outcome in outcomes(0, range(60)):
-        assert not isinstance(outcome, str), f"{case_at(0, number)}\n{outcome}"
+@pytest.mark.parametrize(("campaign", "count"), [(Campaign(), 60), (Campaign(nested=True), 8)])
+def test_modes_agree_at_the_start_of_a_campaign(campaign, count):
+    for number, outcome in outcomes(campaign, range(count)):
+        assert not isinstance(outcome, str), f"{case_at(campaign, number)}\n{outcome}"
+
+
+def _crash_on_the_first(case, compiled_torch):
+    if case.source == case_at(Campaign(), 0).source:
+        os._exit(7)
+
+
+def test_a_campaign_reports_a_crash_and_goes_on():
+    (_, crashed), second = outcomes(Campaign(), range(2), _crash_on_the_first)
+    assert "exit code 7" in crashed
+    assert second == (1, None)
 
 
 def test_programs_reach_every_primitive():
@@ -40,7 +53,7 @@ def test_programs_reach_every_primitive():
     unseen = unseen - {"elementwise"} | set(elementwise.RULES)
     for number in range(2000):
         with mock.patch.object(compiled, "prepare", wraps=compiled.prepare) as prepare:
-            model = Check(case_at(0, number)).net._model
+            model = Check(case_at(Campaign(), number)).net._model
         batched = [root for call in prepare.call_args_list for root in call.args[0].roots]
         unseen -= {node.op.label for node in walk([*model.nodes.values(), *batched])}
         unseen -= {"inorder"} if any(update.scope for update in model.updates) else set()
@@ -50,7 +63,7 @@ def test_programs_reach_every_primitive():
 
 
 def _first(call, dtype, pattern):
-    programs = (case_at(0, number) for number in range(2000))
+    programs = (case_at(Campaign(), number) for number in range(2000))
     return next(
         case
         for case in programs

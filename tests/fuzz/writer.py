@@ -68,7 +68,8 @@ class Writer:
         self._names = {"gx": gx, "np": np, "weights": weights, "net": gx.Composition(dtype=dtype)}
         self._count = 0
         self._declarations, self._lines = {}, []
-        self.depth = 0
+        self.depth = self.least_depth = 0
+        """Above the least depth, every body begins with more control flow."""
         self.visible, self.unread = [], []
         self.inputs, self.parameters = {}, []
         self.traits = set()

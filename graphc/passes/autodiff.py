@@ -13,7 +13,7 @@ from graphc.ir.arrays import filled_with, full, sum_to
 from graphc.ir.elementwise import COMPARISONS, is_a
 from graphc.ir.graph import dependencies, fresh_tag, rewrite, schedule, substitute, walk
 from graphc.ir.leaves import Placeholder
-from graphc.ir.loops import Final, Loop, Round, changes, final, loop, table
+from graphc.ir.loops import Final, Loop, Round, changes, final, loop, table, terms
 from graphc.ir.node import Node, is_float
 from graphc.ir.program import Gradient
 from graphc.ir.rows import Scatter, Window, gather
@@ -110,6 +110,15 @@ def _backward(
     return cotangents
 
 
+def _seeds(increment: Node, adjoint: Node) -> Iterable[tuple[Node, Node]]:
+    """Only the rows that were written: two tables with one increment must not be added whole."""
+    for term in terms(increment):
+        if term.op == Scatter("sum"):
+            yield term.operands[0], gather(adjoint, term.operands[1])
+        else:
+            yield term, adjoint
+
+
 def _backward_loop(
     forward: Node, of_tables: dict[Node, Node], active: set[Node]
 ) -> list[tuple[Node, Node]]:
@@ -125,7 +134,8 @@ def _backward_loop(
 
     adjoints = [table(round_, of_tables.get(t) or _zeros_like(t)) for t in floats]
     inner_active = active | {finals[stored] for stored in floats}
-    found = _backward(zip(replayed, adjoints, strict=True), round_, inner_active)
+    seeds = [seed for pair in zip(replayed, adjoints, strict=True) for seed in _seeds(*pair)]
+    found = _backward(seeds, round_, inner_active)
     increments = {
         adjoint: found.pop(finals[stored], _zeros_like(stored))
         for stored, adjoint in zip(floats, adjoints, strict=True)

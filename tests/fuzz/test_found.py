@@ -77,3 +77,22 @@ def test_a_sum_over_several_long_axes_keeps_its_digits(mode):
     x = np.full((40, 65, 130), 0.3, np.float32)
     _, gradients = net.gradients(x, x, loss=lambda y, _: gx.sum(y), execution_mode=mode)
     np.testing.assert_allclose(gradients["w"], 65 * 130 * 0.3, 2e-6)
+
+
+def test_gradient_passes_two_carries_that_take_the_same_value(mode):
+    def twins(start, xs):
+        def step(carry, x):
+            new = gx.tanh(carry[0] + 2 * carry[1] + x)
+            return (new, new), (new, new)
+
+        (first, second), (ys, same) = gx.scan(step, (start, start * start), xs)
+        return first + 3 * second + gx.sum(ys * gx.sin(same), 0)
+
+    def reference(start, xs):
+        first, second, total = start, start * start, 0
+        for x in xs:
+            first = second = torch.tanh(first + 2 * second + x)
+            total = total + first * first.sin()
+        return first + 3 * second + total
+
+    check(mode, twins, reference, (3,), ("t", 3))

@@ -96,3 +96,11 @@ def test_gradient_passes_two_carries_that_take_the_same_value(mode):
         return first + 3 * second + total
 
     check(mode, twins, reference, (3,), ("t", 3))
+
+
+def test_a_state_that_is_overwritten_and_never_read(mode):
+    net = gx.Composition()
+    x = net.node("y", 2 * net.input("x", 2))
+    net.update(net.state("latest", np.zeros(2)), lambda old, new: new, x)
+    net.run([[1, 2], [3, 4]], execution_mode=mode)
+    assert net.state_dict()["latest"].tolist() == [6, 8]

@@ -12,6 +12,7 @@ from graphc.ir.graph import walk
 from graphc.ir.node import Op
 from graphc.learning import compiled
 from graphc.llvm.elementwise import EMITTERS
+from tests.fuzz import twins
 from tests.fuzz.campaign import Campaign, case_at, outcomes
 from tests.fuzz.cases import cases
 from tests.fuzz.compare import Check, check
@@ -33,6 +34,11 @@ def test_modes_agree_on_what_hypothesis_draws(case):
 def test_modes_agree_at_the_start_of_a_campaign(campaign, count):
     for number, outcome in outcomes(campaign, range(count)):
         assert not isinstance(outcome, str), f"{case_at(campaign, number)}\n{outcome}"
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_modes_agree_where_values_coincide(seed):
+    twins.check(seed)
 
 
 def _crash_on_the_first(case, compiled_torch):

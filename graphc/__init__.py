@@ -174,6 +174,8 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name == "testing":
         return import_module("graphc.testing")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("graphc")
     if name not in _LAZY:
         raise AttributeError(f"module 'graphc' has no attribute {name!r}")
     return getattr(import_module(_LAZY[name]), name)

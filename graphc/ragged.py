@@ -28,6 +28,8 @@ class Ragged:
     @classmethod
     def from_list(cls, examples: Iterable[Any]) -> Ragged:
         """From one array for each example, or from a torch nested tensor."""
+        if not isinstance(examples, Iterable) and not hasattr(examples, "__getitem__"):
+            raise InputError(f"the examples must be a list of arrays, not {examples!r}.")
         items: Any = examples
         items = items.unbind() if is_tensor(items) else items
         arrays = [as_array(item, f"example {i}") for i, item in enumerate(items)]
@@ -107,7 +109,8 @@ class Ragged:
         if isinstance(index, SupportsIndex) and not np.ndim(index):  # type: ignore[arg-type]
             i = range(len(self))[operator.index(index)]
             return self._values[self._offsets[i] : self._offsets[i + 1]]
-        offsets, rows = rows_of(self._offsets, index)
+        chosen = as_array(index, "the index") if is_tensor(index) else index
+        offsets, rows = rows_of(self._offsets, chosen)
         return Ragged(self._values[rows], offsets)
 
     def __reduce__(self) -> tuple[type[Ragged], tuple[Array, Array]]:

@@ -146,6 +146,13 @@ def test_loading_checks_everything_first(change, message):
     np.testing.assert_equal(net.state_dict(), before)
 
 
+def test_loading_refuses_what_would_overflow():
+    net = gx.Composition()
+    net.parameter("w", [0.0, 0.0])
+    with pytest.raises(gx.InputError, match="too large for float32"):
+        net.load_state_dict({"w": [1e300, 1]})
+
+
 def test_printing():
     lines = [line.split() for line in str(two_heads()).splitlines()]
     assert ["x", "input", "f64[2]"] in lines

@@ -395,12 +395,14 @@ def test_a_value_cannot_leak_out_of_its_region():
             use(leaked[0])
 
 
-def test_nesting_has_a_limit():
-    x = gx.Composition().input("x", ())
+def test_nesting_has_a_limit(mode):
+    net = gx.Composition()
+    x = net.input("x", ())
 
     def nest(depth):
-        return gx.cond(x > depth, lambda: nest(depth - 1), lambda: x) if depth else x
+        return gx.cond(x > depth, lambda: nest(depth - 1), lambda: x) if depth else -x
 
-    assert nest(MAX_NESTING).shape == ()
+    net.node("y", nest(MAX_NESTING))
+    assert net.run([99, 3], execution_mode=mode)["y"].tolist() == [-99, 3]
     with pytest.raises(gx.TraceError, match=f"limit of {MAX_NESTING}"):
         nest(MAX_NESTING + 1)

@@ -51,11 +51,11 @@ def test_precision_only_rounds_the_draws(mode):
     close(draws(noisy(dtype="float32"), mode), draws(noisy()), 1e-4)
 
 
-def test_runs_differ_and_repeat_on_a_new_model():
+def test_runs_differ_and_repeat_on_a_new_model(mode):
     first, second = noisy(), noisy()
-    runs = [draws(first), draws(first)]
+    runs = [draws(first, mode), draws(first, mode)]
     assert not np.any(runs[0] == runs[1])
-    close([draws(second), draws(second)], runs, 0)
+    close([draws(second, mode), draws(second, mode)], runs, 0)
 
 
 def test_draws_do_not_depend_on_what_else_is_being_built():

@@ -253,6 +253,7 @@ def nest_deeply(description):
         (set_attributes("named", name="z"), "not a node"),
         (set_attributes("placeholder", role="step"), "not an input"),
         (lambda d: d["graph"][1][2].update(shape=[None, 2**40]), "above the limit"),
+        (lambda d: d["graph"][1][2].update(shape=[None] + [1] * 16), "limit"),
         (lambda d: d["variables"].clear(), "not declared"),
         (lambda d: d["graph"].extend([["scope", [], {}]] * MAX_OPERATIONS), "more ops than"),
         (nest_deeply, "nested deeper"),

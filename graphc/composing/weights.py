@@ -44,4 +44,6 @@ def _converted(name: str, data: Any, current: Array) -> Array:
         copy = np.array(array, current.dtype, order="C")
     if current.dtype.kind != "f" and not np.array_equal(copy, array):
         raise InputError(f"{name!r} holds {current.dtype} values, which these are not.")
+    if (np.isinf(copy) != np.isinf(array)).any():
+        raise InputError(f"{name!r} holds numbers too large for {current.dtype}.")
     return copy

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -20,8 +19,6 @@ class Cache:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.stateful = threading.RLock()
-        """Held by a `run` that updates state, so that threads lose none of each other's updates."""
         self._revision = model.revision
         self._entries: dict[Hashable, Any] = {}
 

@@ -154,7 +154,7 @@ class Dataset:
                 changed = part.astype(field.dtype) != part
             if changed.any():
                 where = tuple(np.argwhere(changed)[0])
-                wanted = "0 or 1" if field.dtype.kind == "b" else "whole numbers"
+                wanted = "0 or 1" if field.dtype.kind == "b" else "whole numbers within int64"
                 raise InputError(
                     f"{field.label} must hold {wanted}, but example "
                     f"{self.example_of(field, start + int(where[0]))} has {part[where]}."

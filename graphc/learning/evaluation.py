@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from graphc.errors import InputError
+from graphc.errors import BackendError, InputError
 from graphc.ir.leaves import EXAMPLES
 from graphc.ir.node import Array
 from graphc.learning.cache import Cache
+from graphc.learning.claims import in_turn
 from graphc.learning.compiled import Compiled, Pace
 from graphc.learning.data import Dataset, Field
 from graphc.learning.history import Results, split
@@ -45,12 +46,9 @@ def run(
     progress: bool | None = False,
 ) -> Results:
     model, compiled = cache.model, compile_run(cache, query, size, backend)
-    rows = {
-        field: np.empty((data.rows(field.axis), *field.shape), field.dtype)
-        for field in query.results
-    }
+    rows = {field: _room_for(field, data) for field in query.results}
     with (
-        cache.stateful if query.states else contextlib.nullcontext(),
+        in_turn(model.variables[name] for name in compiled.updated),
         _counted(model) as counter,
         Progress(progress, data.count, "example") as bar,
     ):
@@ -62,6 +60,16 @@ def run(
         bounds = np.append(np.arange(0, data.count, size), data.count)
         return {name: split(examples, bounds) for name, examples in results.items()}
     return results
+
+
+def _room_for(field: Field, data: Dataset) -> Array:
+    try:
+        return np.empty((data.rows(field.axis), *field.shape), field.dtype)
+    except MemoryError as error:
+        raise BackendError(
+            f"the results of {field.label} do not fit in memory ({error}). Run fewer examples at "
+            "a time, or choose other `outputs`."
+        ) from None
 
 
 def _examples(field: Field, rows: Array, data: Dataset) -> Array | Ragged:

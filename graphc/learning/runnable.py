@@ -145,7 +145,7 @@ class Runnable:
         except InputError as error:
             raise InputError(f"{error} (`run_one` adds the axis of examples itself.)") from None
         results = evaluation.run(cache, query, data, where, 1)
-        key = outputs, update_state, execution_mode, device
+        key = outputs, bool(update_state), execution_mode, device
         compiled = evaluation.compile_run(cache, query, 1, where)
         if not self._prepared.get(key) and can_prepare(query, compiled, data):
             if len(self._prepared) >= _PREPARED_CALLS:

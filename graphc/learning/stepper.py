@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
-
 import numpy as np
 
-from graphc.errors import GraphcError
 from graphc.ir.node import Array
+from graphc.learning import claims
 from graphc.learning.cache import Cache
 from graphc.learning.compiled import Compiled
 from graphc.learning.optimizers import Optimizer
@@ -17,11 +15,6 @@ from graphc.learning.query import Query
 from graphc.learning.schedule import Steps
 from graphc.learning.updates import LAST_STEP
 from graphc.model import Variable
-
-_learners: dict[Variable, object] = {}
-"""Who is changing each variable now."""
-if hasattr(os, "register_at_fork"):  # the threads that were learning do not exist in a child
-    os.register_at_fork(after_in_child=_learners.clear)
 
 
 def group_parameters(
@@ -86,12 +79,7 @@ class Stepper:
         return self._optimizer._formula(), *self._optimizer.rates
 
     def open(self) -> None:
-        for name in self.compiled.updated:
-            if _learners.setdefault(self._variables[name], self) is not self:
-                raise GraphcError(
-                    f"another call of `learn` is already changing {name!r}. Wait for it to end, "
-                    "or learn on a copy.deepcopy of the composition."
-                )
+        claims.claim(self, {name: self._variables[name] for name in self.compiled.updated})
         arrays = (self._variables[name].array for name in self.compiled.variables)
         self._options.team.require_same_start(self.compiled, arrays)
 
@@ -104,9 +92,7 @@ class Stepper:
                 self._is_released = True
                 self.compiled.release(self._runner)
         finally:
-            for variable in self._variables.values():
-                if _learners.get(variable) is self:
-                    del _learners[variable]
+            claims.give_up(self, self._variables.values())
 
     def _settle(self) -> None:
         self._counted, self._is_counting = self.taken, False

@@ -22,8 +22,10 @@ _PREFIX = "llvm-"
 def _directory() -> Path:
     """Raises `OSError` unless the folder is there and nobody else can put code in it."""
     root = os.environ.get("GRAPHC_CACHE_DIR") or platformdirs.user_cache_dir("graphc")
+    if (root := os.path.expanduser(root)).startswith("~"):
+        raise FileNotFoundError(f"there is no home folder for {root}")
     user = os.geteuid() if hasattr(os, "geteuid") else None
-    directory = Path(root).expanduser() / ("objects" if user is None else f"objects-{user}")
+    directory = Path(root) / ("objects" if user is None else f"objects-{user}")
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = directory.lstat()
     if user is not None and (status.st_uid != user or status.st_mode & 0o022):

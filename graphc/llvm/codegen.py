@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 
+from graphc.ir.leaves import EXAMPLES
 from graphc.llvm.builder import Count, Function, Module, Value
 from graphc.llvm.evaluate import Evaluator
 from graphc.llvm.formulas import Buffer
@@ -19,6 +20,7 @@ _TASK_CYCLES = 4000
 """The least work that is worth handing to another core."""
 _STRAIGHT_LINE_CYCLES = 1500
 """A step that is quicker than this has its kernels inlined."""
+_BYTES_PER_TICK = 1024
 _LONGEST_FUNCTION = 48
 """Statements. LLVM's time grows faster than a function's length."""
 
@@ -36,6 +38,9 @@ class Codegen:
         self.cycles = sum(plan.cycles + 10 for plan in self.plans.values())
         self.inline = self.cycles < _STRAIGHT_LINE_CYCLES and len(kernels) <= _LONGEST_FUNCTION
         self.uses_threads = False
+        has_loops = any(isinstance(statement, Repeat) for statement in schedule.statements)
+        self.is_open_ended = has_loops or bool(memory.bounds.keys() - {EXAMPLES})
+        """Whether the data decides how long a step takes."""
 
         steps = _Frame(self)
         steps.take_steps()
@@ -104,6 +109,8 @@ class _Frame:
             self.set(Word.TOP, 0)
             self.statements(self.codegen.schedule.statements)
             self.set(Word.STEP, step + 1)
+            if self.codegen.is_open_ended:
+                self.count_down(self.get(Word.TOP))
         self.fn.leave(Status.DONE)
 
     def point_at(self, step: Count) -> None:
@@ -189,8 +196,13 @@ class _Frame:
     def round(self, body: Sequence[Statement]) -> None:
         top = self.get(Word.TOP)
         self.statements(body)
+        used = self.get(Word.TOP) - top
         self.set(Word.TOP, top)
-        self.set(Word.COUNTDOWN, self.get(Word.COUNTDOWN) - 1)
+        self.count_down(used)
+
+    def count_down(self, arena_bytes: Value) -> None:
+        """Memory stands for work, so that a poll is not late when rows suddenly become many."""
+        self.set(Word.COUNTDOWN, self.get(Word.COUNTDOWN) - 1 - arena_bytes // _BYTES_PER_TICK)
         with self.fn.when(self.get(Word.COUNTDOWN) <= 0):
             self.set(Word.COUNTDOWN, self.fn.call(self.get(Word.POLL, "ptr"), [], "i64"))
             self.leave_if(self.get(Word.COUNTDOWN) <= 0, Status.INTERRUPTED)

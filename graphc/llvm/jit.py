@@ -17,12 +17,28 @@ import llvmlite.binding as llvm
 from graphc.errors import BackendError
 from graphc.llvm import cache as disk_cache
 from graphc.llvm.builder import Module
+from graphc.llvm.shelter import sheltered
 from graphc.llvm.target import INSTRUCTION_SETS, Target
 
 _library_numbers = itertools.count()
+_dropped: list[object] = []
+
+
+class Library:
+    """The addresses of functions, by name. Once it is dropped, the next `load` frees the code."""
+
+    def __init__(self, tracker: Any) -> None:
+        self._tracker, self._dropped = tracker, _dropped
+
+    def __getitem__(self, name: str) -> int:
+        return int(self._tracker[name])
+
+    def __del__(self) -> None:
+        self._dropped.append(self._tracker)  # freeing calls llvmlite, which needs shelter
 
 
 @cache
+@sheltered
 def _host() -> Target:
     try:
         features = llvm.get_host_cpu_features().flatten()
@@ -81,18 +97,21 @@ def _optimized(module: Module) -> Iterator[tuple[Any, Any]]:
         yield ir, machine
 
 
+@sheltered
 def object_code(module: Module) -> bytes:
     with _optimized(module) as (ir, machine):
         return bytes(machine.emit_object(ir))
 
 
+@sheltered
 def assembly(module: Module) -> str:
     with _optimized(module) as (ir, machine):
         return str(machine.emit_assembly(ir))
 
 
-def load(module: Module, names: Iterable[str]) -> Any:
-    """The addresses of the named functions, by name. The code is freed with the result."""
+@sheltered
+def load(module: Module, names: Iterable[str]) -> Library:
+    _dropped.clear()
     identity = f"{llvmlite.__version__} {llvm.llvm_version_info} {module.target}\n{module}"
     key = hashlib.sha256(identity.encode()).hexdigest()
     code = disk_cache.fetch(key)
@@ -102,4 +121,4 @@ def load(module: Module, names: Iterable[str]) -> Any:
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name in names:
         library.export_symbol(name)
-    return library.link(_engine(), f"graphc{next(_library_numbers)}")
+    return Library(library.link(_engine(), f"graphc{next(_library_numbers)}"))

@@ -27,7 +27,7 @@ class Word(IntEnum):
     DISPATCH = 6
     POLL = 7
     COUNTDOWN = 8
-    """Rounds of loops until the next call of POLL, which returns a new countdown, or 0 to stop."""
+    """Ticks of work until the next call of POLL, which returns a new countdown, or 0 to stop."""
     UNREAD = 9
     """Takes the address of an input that the program does not use."""
 

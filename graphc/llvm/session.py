@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 
 import numpy as np
 
-from graphc.ir.leaves import EXAMPLES, Constant
+from graphc.ir.leaves import Constant
 from graphc.ir.node import Array
 from graphc.ir.program import Block, Borrow
 from graphc.llvm import borrowing, jit
@@ -16,7 +16,6 @@ from graphc.llvm.buffers import View, address_of, aligned_bytes, memory_limit
 from graphc.llvm.codegen import Codegen
 from graphc.llvm.memory import MemoryPlan, Status, Word
 from graphc.llvm.pool import shared_pool
-from graphc.llvm.statements import Repeat
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _Poll = ctypes.CFUNCTYPE(ctypes.c_int64)
@@ -30,28 +29,25 @@ class NativeProgram:
     def __init__(self, codegen: Codegen) -> None:
         self.schedule, self.memory = codegen.schedule, codegen.memory
         self._uses_threads, self._cycles = codegen.uses_threads, codegen.cycles
-        self.has_loops = any(
-            isinstance(statement, Repeat) for statement in self.schedule.statements
-        )
-        self._is_open_ended = self.has_loops or bool(self.memory.bounds.keys() - {EXAMPLES})
+        self.is_open_ended = codegen.is_open_ended
         self._library = jit.load(codegen.module, ["run"])
         self.address = self._library["run"]
         self.entry = _Entry(self.address)
 
     def wants_threads(self, steps: int) -> bool:
         """Whether a call may last long enough to repay waking them."""
-        return self._uses_threads and (self._is_open_ended or steps * self._cycles > _WAKING_CYCLES)
+        return self._uses_threads and (self.is_open_ended or steps * self._cycles > _WAKING_CYCLES)
 
     @property
     def is_quick(self) -> bool:
-        return not self._is_open_ended and self._cycles <= _WAKING_CYCLES
+        return not self.is_open_ended and self._cycles <= _WAKING_CYCLES
 
     def start(self) -> NativeSession:
         return NativeSession(self)
 
 
 def _watch_signals(caught: list[BaseException]) -> Generator[int, None, None]:
-    """Long loops resume this now and then, which lets Python run its signal handlers.
+    """Long calls resume this now and then, which lets Python run its signal handlers.
 
     It is a generator so that it is already inside `try` when a handler raises.
     """
@@ -165,7 +161,7 @@ class NativeSession:
     def _call(self) -> None:
         words = self._words
         words[_STEP], words[_COUNTDOWN] = 0, _FIRST_COUNTDOWN
-        if self._program.has_loops and self._poll is None:
+        if self._program.is_open_ended and self._poll is None:
             self._watch()
         while status := self._program.entry(self._address):
             if status == Status.HALTED:

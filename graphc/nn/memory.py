@@ -71,10 +71,7 @@ class EpisodicMemory(Layer):
             (self.gain * weight) * self._likeness(self._slots[name], given[name])
             for name, weight in self.weights.items()
         ]
-        scores = sum(terms[1:], terms[0])
-        masked = ops.abs(scores) <= self.threshold
-        hidden = ops.where(ops.all(masked), 0.0, -math.inf)  # a softmax of -inf alone would be NaN
-        shares = ops.where(masked, 0.0, ops.softmax(ops.where(masked, hidden, scores)))
+        shares = softmax_beyond(sum(terms[1:], terms[0]), self.threshold)
         if store:
             self.update(self._slots, self._stored, given)
         return {name: shares @ slots for name, slots in self._slots.items()}
@@ -107,6 +104,13 @@ class EpisodicMemory(Layer):
             name: ops.where(weakest, given[name], rows * (1 - self.decay))
             for name, rows in slots.items()
         }
+
+
+def softmax_beyond(scores: Value, threshold: float) -> Value:
+    """A softmax in which the scores within `threshold` of 0 get no share."""
+    masked = ops.abs(scores) <= threshold
+    hidden = ops.where(ops.all(masked), 0.0, -math.inf)  # a softmax of -inf alone would be NaN
+    return ops.where(masked, 0.0, ops.softmax(ops.where(masked, hidden, scores)))
 
 
 def _norm(x: Value) -> Value:

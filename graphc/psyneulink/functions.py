@@ -6,7 +6,6 @@ here has a test for when that changes the result.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,6 +14,7 @@ import psyneulink as pnl
 
 from graphc import ops
 from graphc.ir.node import Array
+from graphc.nn.memory import softmax_beyond
 from graphc.psyneulink.components import Component, Settings, refusal
 from graphc.value import Value
 
@@ -125,10 +125,7 @@ class SoftMax(NamedTuple):
         z = _scaled(x, self.gain)
         if self.mask_threshold is None:
             return _CHOICES[self.output](ops.softmax(z))
-        masked = ops.abs(z) <= self.mask_threshold
-        hidden = ops.where(ops.all(masked), 0.0, -math.inf)  # a softmax of -inf alone would be NaN
-        shares = ops.where(masked, 0.0, ops.softmax(ops.where(masked, hidden, z)))
-        return _CHOICES[self.output](shares)
+        return _CHOICES[self.output](softmax_beyond(z, self.mask_threshold))
 
     def disagreement(self) -> str | None:
         return None

@@ -1,5 +1,6 @@
 """Data as people hold it gives the result of a clean array; the rest is refused with its cause."""
 
+import collections
 import tracemalloc
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import graphc as gx
+from graphc.coercion import as_array
 from tests.learning.models import close, identical, mlp
 
 X = np.random.default_rng(0).integers(0, 2, (6, 3)).astype(np.float32)
@@ -75,16 +77,18 @@ def everything(net, x, labels, mode):
     net._model.epochs = 0
     for shuffle in (False, True):
         options = {"loss": "cross_entropy", "minibatch_size": 4, "shuffle": shuffle}
-        net.learn(x, labels, optimizer=gx.SGD(0.5), execution_mode=mode, **options)
-    return net.state_dict() | net.run(x, execution_mode=mode)
+        options |= {"validation": (x, labels), "execution_mode": mode}
+        history = net.learn(x, labels, optimizer=gx.SGD(0.5), **options)
+    _, gradients = net.gradients(x, labels, loss="cross_entropy", execution_mode=mode)
+    found = {"validation": history.validation_losses, "gradient": gradients["fc1.weight"]}
+    return net.state_dict() | net.run(x, execution_mode=mode) | found
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_awkward_forms(net, mode, form, tmp_path):
-    x, labels = X.copy(), LABELS.copy()
-    held = FORMS[form](x, tmp_path / "x.npy"), FORMS[form](labels, tmp_path / "y.npy")
+    held = FORMS[form](X.copy(), tmp_path / "x.npy"), FORMS[form](LABELS.copy(), tmp_path / "y.npy")
     identical(everything(net, *held, mode), everything(net, X, LABELS, mode))
-    assert (x == X).all() and (labels == LABELS).all()
+    np.testing.assert_equal([as_array(data, form) for data in held], [X, LABELS])
 
 
 def test_broadcast_rows(net, mode):
@@ -139,7 +143,7 @@ def test_converting_takes_a_bounded_work_area(mode):
         (X[:0], LABELS[:0], "no examples"),
         (X, [0, 1, 1, 0, 2, 0], "example 4.*label.*target 'y' holds 2.*0 to 1"),
         (X, [0, 1, 1, 0, 1, -1], "example 5"),
-        (X, [0, 1, 0.5, 0, 1, 0], "whole numbers, but example 2 has 0.5"),
+        (X, [0, 1, 0.5, 0, 1, 0], "whole numbers within int64, but example 2 has 0.5"),
         (X, [0, np.nan, 1, 0, 1, 0], "example 1 has nan"),
         (X, LABELS[:, None], r"\(6, 1\)"),
         (X, list("abcdef"), "real numbers"),
@@ -147,6 +151,11 @@ def test_converting_takes_a_bounded_work_area(mode):
         ([[1, 2, 3], [1, None, 3]], [0, 0], "item 1 of item 1 of input 'x'.*NoneType"),
         ([[1, 2, 3], [1, 2]], [0, 0], r"example 1 of input 'x' has shape \(2,\)"),
         (np.ma.masked_equal(X, 1), LABELS, "masked"),
+        ([X[0], np.ma.array(X[1], mask=[0, 1, 0])], [0, 0], "item 1 of input 'x' has masked"),
+        ([[1, 2, 3], [1, np.ma.masked, 3]], [0, 0], "item 1 of item 1 .* masked"),
+        (collections.deque([X[0], X[1, :2]]), [0, 0], r"example 1 of input 'x' has shape \(2,\)"),
+        ([[1, 10**30, 3]], [0], "64 bits cannot hold"),
+        (torch.ones(6, 3, device="meta"), LABELS, "meta device"),
         (pd.DataFrame([[1, pd.NA, 3]], dtype="Int64"), [0], "NAType"),
     ],
 )

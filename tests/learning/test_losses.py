@@ -68,6 +68,11 @@ def test_a_long_sequence_weighs_as_much_as_a_short_one(mode):
         assert history.epoch_losses.tolist() == [2.5]
 
 
+def test_weighting_holds_across_chunks_of_rows(mode):
+    x = [np.full(1, 2.0), np.ones(3), np.full(700, 2.0), np.ones(1300)] * 75
+    close(shifted(("time",)).gradients(x, [0 * row for row in x], execution_mode=mode)[0], 2.5)
+
+
 def test_an_empty_sequence_has_no_loss(mode):
     x, labels = [np.zeros((2, 4)), np.zeros((0, 4))], [[1, 3], []]
     loss, _ = shifted(("time", 4)).gradients(x, labels, loss="cross_entropy", execution_mode=mode)

@@ -9,6 +9,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -98,6 +99,19 @@ def test_ctrl_c_ends_a_run_and_leaves_the_state(mode):
     assert net.run([2], execution_mode=mode)["y"] == 3
 
 
+def test_ctrl_c_ends_a_block_of_steps_that_turn_out_long():
+    """The short examples make the pace put all of the long ones in one block."""
+    net = gx.Composition()
+    x = net.add("fc", gx.nn.Linear(4, 4))(net.input("x", ("time", 4)))
+    net.node("y", gx.mean(gx.softmax(x @ x.T) @ x, 0))
+    short, long = (gx.Ragged(np.ones((4000 * n, 4), "f"), np.arange(4001) * n) for n in (1, 700))
+    optimizer, targets = gx.SGD(), np.zeros((4000, 4))
+    net.learn(short, targets, optimizer=optimizer)
+    with mock.patch("graphc.learning.compiled.BLOCK_SECONDS", 1e9), interrupted():
+        net.learn(long, targets)
+    assert all(4000 <= slot.steps < 6000 for slot in optimizer._slots.values())
+
+
 def test_threads_may_run_one_model(mode):
     net = mlp()
     expected = net.run(X, execution_mode="numpy")["y"]
@@ -116,8 +130,9 @@ def test_threads_lose_no_update_of_state(mode):
     count = net.state("count", 0.0)
     net.node("y", count + net.input("x", ()))
     net.update(count, lambda count: count + 1)
+    sharers = [net, net.select(outputs="y")] * 4
     with ThreadPoolExecutor(4) as pool:
-        runs = pool.map(lambda _: net.run(np.zeros(20), execution_mode=mode)["y"], range(8))
+        runs = pool.map(lambda one: one.run(np.zeros(20), execution_mode=mode)["y"], sharers)
     assert sorted(np.concatenate(list(runs))) == list(range(160))
 
 

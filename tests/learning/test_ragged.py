@@ -51,6 +51,7 @@ def test_checked_offsets_cannot_be_changed():
         (lambda: gx.Ragged([1, 2, 3], [0, 1.5, 3]), "whole numbers"),
         (lambda: gx.Ragged.from_list([np.ones((1, 2)), np.ones((1, 3))]), "example 1"),
         (lambda: gx.Ragged.from_list([[1], 2]), "example 1"),
+        (lambda: gx.Ragged.from_list(None), "a list of arrays"),
         (lambda: gx.Ragged.from_padded(np.ones((2, 3)), [1, 4]), "example 1"),
         (lambda: gx.Ragged.from_padded(np.ones((2, 3)), [1]), r"\(2, 3\)"),
     ],

@@ -82,6 +82,12 @@ def test_a_file_in_place_of_the_folder_is_bypassed(compilations, tmp_path):
     assert (tmp_path / "cache").read_text() == "mine"
 
 
+def test_a_folder_in_no_home_is_bypassed(compilations, monkeypatch):
+    monkeypatch.setenv("GRAPHC_CACHE_DIR", "~no-such-user/cache")
+    scale_by(2)
+    assert len(compilations) == 1
+
+
 def test_a_folder_that_others_can_write_is_not_trusted(compilations, tmp_path):
     scale_by(2)
     entries(tmp_path)[0].parent.chmod(0o777)

@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import graphc as gx
-from graphc.llvm import buffers, pool, session, threads
+from graphc.llvm import buffers, jit, pool, session, threads
+from tests.llvm.hostile import guarded
 from tests.llvm.models import normal, perceptron, pooled_sequences, torch_perceptron
 
 
@@ -91,6 +92,67 @@ def test_a_signal_ends_an_endless_loop_and_the_model_still_works(request):
     assert net.run([0.25, 0.5])["steps"].tolist() == [4, 2]
 
 
+@pytest.fixture
+def slow_compiler(monkeypatch, compilations):
+    """Sets the first event when it begins, and waits for the second."""
+    begun, may_end, compile_ = threading.Event(), threading.Event(), jit.object_code
+
+    def slow(module):
+        begun.set()
+        assert may_end.wait(60)
+        return compile_(module)
+
+    monkeypatch.setattr(jit, "object_code", slow)
+    yield begun, may_end
+    may_end.set()
+
+
+def doubled(x=1.0):
+    net = gx.Composition()
+    net.node("y", 2 * net.input("x", ()))
+    return net.run([x])["y"]
+
+
+def test_a_signal_neither_waits_for_the_compiler_nor_lands_in_it(slow_compiler, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+    begun, may_end = slow_compiler
+    threading.Thread(target=lambda: begun.wait(60) and os.kill(os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt) as raised:
+        doubled()
+    assert raised.traceback[-1].path.name == "shelter.py"
+    may_end.set()
+    assert doubled() == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_child_forked_while_a_thread_compiles_can_compile(slow_compiler):
+    begun, may_end = slow_compiler
+    threading.Thread(target=doubled).start()
+    assert begun.wait(60)
+    threading.Timer(0.3, may_end.set).start()
+    with multiprocessing.get_context("fork").Pool(1) as children:
+        assert children.apply_async(doubled, [4.0]).get(timeout=120) == 8
+
+
+def test_what_only_linux_has_is_not_needed(monkeypatch, compilations):
+    for name in ("sched_getaffinity", "sysconf", "geteuid"):
+        monkeypatch.delattr(os, name, raising=False)
+    gx.set_num_threads(1)
+    alone = train()
+    threads._chosen = None
+    assert train() == alone
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("width", [1, 3, 13, 37])
+def test_a_warm_run_one_reads_only_the_callers_array(width, at_end):
+    net, x = perceptron((width, 5, 3)), normal(width).astype(np.float32)
+    expected = net.run_one(x, execution_mode="numpy")["y"]
+    for _ in range(2):
+        np.testing.assert_allclose(net.run_one(guarded(x, at_end))["y"], expected, 1e-4, 1e-6)
+
+
 def test_a_dropped_model_frees_its_code(monkeypatch):
     perceptron((2, 2)).run_one(normal(2))  # loads what all models share
     libraries, load = [], session.jit.load
@@ -107,6 +169,8 @@ def test_a_dropped_model_frees_its_code(monkeypatch):
     del net
     gc.collect()
     assert not any(library() for library in libraries)
+    assert len(jit._dropped) >= 2
+    assert doubled() == 2 and len(jit._dropped) <= 1
 
 
 def test_a_step_too_large_for_the_machine_is_refused(monkeypatch):

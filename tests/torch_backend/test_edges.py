@@ -4,6 +4,7 @@ The other modes meet each of them beside the feature's own tests.
 """
 
 import numpy as np
+import pytest
 
 import graphc as gx
 from tests.helpers import close
@@ -56,3 +57,37 @@ def test_minibatch_accounting_and_state():
     history = net.learn({}, range(1, 6), optimizer=gx.SGD(0.25), minibatch_size=2, **COMPILED)
     close(history.losses, [2.5, 7.8125, 8.265625])
     assert net.state_dict() == {"w": 3.5625, "h": 2 - 2 / 4**5}
+
+
+def test_statistics_weighting_and_lengths():
+    net = gx.Composition(dtype="float64")
+    x = net.input("x", ("time",))
+    net.node("y", x * net.parameter("w", 1.0) + 0 * net.input("other", ("time",)))
+    net.node("normal", net.add("norm", gx.nn.BatchNorm(1, eps=0))(x[:, None])[:, 0])
+    rows, zeros = [[2], [1, 1, 1]], [[0], [0, 0, 0]]
+    assert net.gradients({"x": rows, "other": rows}, {"y": zeros}, **COMPILED)[0] == 2.5
+    with pytest.raises(gx.InputError, match="example 0"):
+        net.run({"x": rows, "other": rows[::-1]}, **COMPILED)
+    normal = {"normal": [[-1.019049, -0.339683], [1.358732]]}
+    assert net.gradients({"x": [[1, 3], [8]]}, normal, **COMPILED)[0] < 1e-12
+
+
+def test_noise_indices_and_resetting():
+    def noisy():
+        net = gx.Composition(dtype="float64")
+        h = net.state("h", 0.0)
+        net.update(h, lambda h: 0.5 * (0.5 * h + 1) + 1)
+        net.node("noise", gx.random.normal())
+        net.node("y", h + net.parameter("rows", [0, 0, 0])[net.input("i", (), "int64") + 1])
+        return net
+
+    net, twin = noisy(), noisy()
+    runs = [net.run([0, 1], **COMPILED) for _ in range(2)]
+    assert not np.any(runs[0]["noise"] == runs[1]["noise"])
+    for run in runs:
+        close(twin.run([0, 1], execution_mode="numpy")["noise"], run["noise"])
+    net.reset_state()
+    close(net.run([0, 0, 0], **COMPILED)["y"], [0, 1.5, 1.875])
+    assert net.run(np.zeros(0), **COMPILED)["y"].shape == (0,)
+    with pytest.raises(gx.InputError, match="example 1"):
+        net.run([0, 2], **COMPILED)

@@ -17,30 +17,42 @@ from graphc.ragged import Ragged, offsets_of
 
 Results: TypeAlias = dict[str, Any]
 """By name: an array or a `Ragged`, or with `batched_results` a list of them."""
+_MOST_PIECES = 1024
 
 
 class Series:
-    """Numbers that are only ever added to, and can be read cheaply at any time."""
+    """Numbers that are only ever added to, and can be read cheaply at any time.
+
+    They are joined when they are read, which touches less fresh memory than growing as they come.
+    """
 
     def __init__(self) -> None:
         self._buffer = np.empty(0)
         self._length = 0
+        self._pieces: list[Array] = []
 
     def extend(self, numbers: Array) -> None:
-        """The first array is taken over, and sets the dtype."""
-        start, stop = self._length, self._length + len(numbers)
-        if not start:
-            self._buffer = numbers
-        elif stop > start:
-            if stop > len(self._buffer):
-                grown = np.empty(max(stop, 2 * start), self._buffer.dtype)
-                grown[:start] = self.array
-                self._buffer = grown
-            self._buffer[start:stop] = numbers
-        self._length = stop
+        """The array is taken over. The first sets the dtype."""
+        if not self._length:
+            self._buffer, self._length = numbers, len(numbers)
+        elif len(numbers):
+            self._pieces.append(numbers)
+            if len(self._pieces) == _MOST_PIECES:
+                self._join()
+
+    def _join(self) -> None:
+        start, stop = self._length, self._length + sum(map(len, self._pieces))
+        if stop > len(self._buffer):
+            grown = np.empty(max(stop, 2 * start), self._buffer.dtype)
+            grown[:start] = self._buffer[:start]
+            self._buffer = grown
+        np.concatenate(self._pieces, out=self._buffer[start:stop])
+        self._length, self._pieces = stop, []
 
     @property
     def array(self) -> Array:
+        if self._pieces:
+            self._join()
         return self._buffer[: self._length]
 
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from graphc.learning.history import Series
 from graphc.learning.recording import SpanMeans
 
 
@@ -19,3 +20,11 @@ def test_means_have_the_same_bits_however_the_losses_arrive(size, dtype):
     np.testing.assert_allclose(whole, expected, rtol=1e-13)
     for blocks in (5, 100, 5000):
         np.testing.assert_array_equal(means(blocks), whole)
+
+
+def test_a_series_may_be_read_between_any_pieces():
+    series, numbers = Series(), np.arange(9000, dtype=np.float32)
+    for i, piece in enumerate(np.split(numbers.copy(), 3000)):
+        series.extend(piece)
+        if i in (0, 1, 2, 7, 2500, 2999):
+            np.testing.assert_array_equal(series.array, numbers[: 3 * i + 3], strict=True)

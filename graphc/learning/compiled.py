@@ -109,7 +109,9 @@ class Compiled:
             else Column(data.columns[name], rows[column.axis])
             for name, column in self.columns.items()
         }
-        by_step = {name: np.full(count, scalars[name], x) for name, x in self.scalars.items()}
+        by_step = {name: np.empty(count, dtype) for name, dtype in self.scalars.items()}
+        for name, column in by_step.items():
+            column[:] = scalars[name]
         return Block(count, bounds, columns, by_step)
 
     def allocate(self, block: Block, given: Mapping[str, Array]) -> dict[str, Array]:

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import measures
+import numpy as np
 import pytest
-from contenders import CORES, isolated, least_time
+from contenders import CORES, isolated, timed
 
 import graphc as gx
 
@@ -60,12 +61,17 @@ def test_ten_times_the_examples(claim):
     claim("the same: memory", many[1] / few[1], at_most=12)
 
 
+def in_turns(seconds, settings, rounds):
+    """The least time for each setting. They alternate, so that a noisy spell hits them all."""
+    return np.min([[seconds(setting) for setting in settings] for _ in range(rounds)], axis=0)
+
+
 def test_import(claim):
-    def seconds(module):
-        return least_time(lambda: subprocess.run([sys.executable, "-c", module], check=True), 9)
+    def seconds(code):
+        return timed(lambda: subprocess.run([sys.executable, "-c", code], check=True))[0]
 
     compileall.compile_dir(Path(gx.__file__).parent, quiet=1)  # as installing does, for NumPy too
-    bare, numpy, ours = map(seconds, ["pass", "import numpy", "import graphc"])
+    bare, numpy, ours = in_turns(seconds, ["pass", "import numpy", "import graphc"], 15)
     claim("`import graphc` over `import numpy`", (ours - bare) / (numpy - bare), at_most=3)
 
 
@@ -81,15 +87,18 @@ def busy_process():
 
 @pytest.mark.skipif(CORES < 2, reason="needs two cores")
 def test_threads(claim):
-    def seconds(name, threads):
-        return isolated(measures.workload_seconds, name, GRAPHC_NUM_THREADS=str(threads))
+    def ratio(name, *counts):
+        def seconds(threads):
+            return isolated(measures.workload_seconds, name, GRAPHC_NUM_THREADS=str(threads))
 
-    gain = seconds("mlp-wide", 1) / seconds("mlp-wide", 2)
+        return np.divide(*in_turns(seconds, counts, 3))
+
+    gain = ratio("mlp-wide", 1, 2)
     claim("mlp-wide time, one thread over two", gain, at_least=1.6)
-    crowded = seconds("mlp", 4 * CORES) / seconds("mlp", 1)
+    crowded = ratio("mlp", 4 * CORES, 1)
     claim("mlp time, four threads a core over one thread", crowded, at_most=1.5)
     with busy_process():
-        disturbed = seconds("mlp", CORES) / seconds("mlp", 1)
+        disturbed = ratio("mlp", CORES, 1)
     claim("mlp time beside a busy process, every core over one thread", disturbed, at_most=1.5)
 
 

@@ -1,6 +1,5 @@
 """A seeded sample of random programs, and proof that they reach every op and can see a fault."""
 
-import os
 import re
 from unittest import mock
 
@@ -16,6 +15,7 @@ from tests.fuzz import twins
 from tests.fuzz.campaign import Campaign, case_at, outcomes
 from tests.fuzz.cases import cases
 from tests.fuzz.compare import Check, check
+from tests.fuzz.crashing import crash_on_the_first
 
 
 @settings(
@@ -41,13 +41,8 @@ def test_modes_agree_where_values_coincide(seed):
     twins.check(seed)
 
 
-def _crash_on_the_first(case, compiled_torch):
-    if case.source == case_at(Campaign(), 0).source:
-        os._exit(7)
-
-
 def test_a_campaign_reports_a_crash_and_goes_on():
-    (_, crashed), second = outcomes(Campaign(), range(2), _crash_on_the_first)
+    (_, crashed), second = outcomes(Campaign(), range(2), crash_on_the_first)
     assert "exit code 7" in crashed
     assert second == (1, None)
 

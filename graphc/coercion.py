@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,10 @@ class UnevenError(InputError):
 def is_tensor(data: object) -> bool:
     torch = sys.modules.get("torch")  # whoever holds a tensor has imported it
     return torch is not None and isinstance(data, torch.Tensor)
+
+
+def is_iterable(data: object) -> bool:
+    return isinstance(data, Iterable) or hasattr(data, "__getitem__")
 
 
 def as_array(data: Any, what: str) -> Array:

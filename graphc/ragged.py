@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
-from graphc.coercion import as_array, is_tensor
+from graphc.coercion import as_array, is_iterable, is_tensor
 from graphc.errors import InputError
 from graphc.ir.node import Array
 
@@ -28,7 +28,7 @@ class Ragged:
     @classmethod
     def from_list(cls, examples: Iterable[Any]) -> Ragged:
         """From one array for each example, or from a torch nested tensor."""
-        if not isinstance(examples, Iterable) and not hasattr(examples, "__getitem__"):
+        if not is_iterable(examples):
             raise InputError(f"the examples must be a list of arrays, not {examples!r}.")
         items: Any = examples
         items = items.unbind() if is_tensor(items) else items

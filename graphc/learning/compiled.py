@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphc.errors import BackendError, InputError
+from graphc.ir.arrays import fixed_size
 from graphc.ir.example import NOISE_KEY
 from graphc.ir.interpreter import InterpretedProgram
 from graphc.ir.leaves import EXAMPLES, Placeholder
@@ -65,7 +65,7 @@ class Rows(NamedTuple):
 def _rows(node: Node, axis: str | None) -> Rows:
     shape = tuple(dim for dim in node.shape[axis is not None :] if isinstance(dim, int))
     dtype = np.dtype(node.dtype)
-    return Rows(axis, shape, dtype, math.prod(shape) * dtype.itemsize)
+    return Rows(axis, shape, dtype, fixed_size(shape) * dtype.itemsize)
 
 
 class Compiled:

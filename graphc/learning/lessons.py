@@ -7,7 +7,7 @@ import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from graphc.coercion import is_tensor
+from graphc.coercion import is_iterable, is_tensor
 from graphc.errors import InputError
 from graphc.learning.cache import Cache
 from graphc.learning.data import Dataset, Examples
@@ -125,7 +125,7 @@ class Lesson:
 
 def _check_stream(stream: Any, options: LearnOptions) -> None:
     is_data = isinstance(stream, Mapping | Ragged) or hasattr(stream, "__array__")
-    if is_data or is_tensor(stream) or not _is_iterable(stream):
+    if is_data or is_tensor(stream) or not is_iterable(stream):
         raise InputError("`learn` needs `targets`, or an iterable of (inputs, targets) pairs.")
     if options.shuffle or options.minibatch_size != 1:
         raise InputError(
@@ -137,10 +137,6 @@ def _check_stream(stream: Any, options: LearnOptions) -> None:
             f"an iterator or a generator can be read only once, not for {options.epochs} epochs. "
             "Pass a list, a DataLoader or another object that can be iterated again."
         )
-
-
-def _is_iterable(stream: object) -> bool:
-    return isinstance(stream, Iterable) or hasattr(stream, "__getitem__")
 
 
 def _filled(data: Dataset, where: str) -> Dataset:

@@ -73,8 +73,8 @@ class Optimizer:
         return repr([type(self), *(getattr(self, name) for name in self._settings)])
 
     def _slot(self, name: str, parameter: Variable) -> Slot:
-        known = self._slots.get(parameter)
-        return known or self._slots.setdefault(parameter, self._find(name, parameter) or Slot(name))
+        slot = self._find(name, parameter) or Slot(name)
+        return self._slots.setdefault(parameter, slot)
 
     def _find(self, name: str, parameter: Variable) -> Slot | None:
         """A copy that was made apart from its composition knows a weight by its name and value."""

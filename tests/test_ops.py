@@ -179,10 +179,11 @@ def test_indexing_as_in_numpy(mode):
         (lambda x: gx.softmax(x + [0, 0, -INF])[0], [0.0] * 3, 0.5, [0.25, -0.25, 0]),  # noqa: RUF005
     ],
 )
-def test_edges(mode, fn, x, value, slope):
-    actual, gradient = value_and_slope(mode, fn, x, upstream=-1.0)
+@pytest.mark.parametrize("upstream", [1.0, -1.0])
+def test_edges(mode, fn, x, value, slope, upstream):
+    actual, gradient = value_and_slope(mode, fn, x, upstream)
     close(actual, value, 1e-6)
-    close(-gradient, slope, 1e-6)
+    close(upstream * gradient, slope, 1e-6)
 
 
 def test_fixed_empty_axes(mode):

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
@@ -38,6 +39,13 @@ def test_the_wheel_holds_every_module_and_says_that_it_is_typed(installed):
     assert modules(installed) == modules(ROOT)
     assert (installed / "graphc" / "py.typed").is_file()
     assert list(installed.glob("*.dist-info/licenses/LICENSE"))
+
+
+def test_the_version_is_the_packages(installed, tmp_path):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    code = "import graphc; print(graphc.__version__)"
+    output = python("-c", code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(installed)})
+    assert output.strip() == project["version"]
 
 
 def test_the_readmes_first_example_runs_from_the_wheel(installed, tmp_path):

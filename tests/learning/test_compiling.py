@@ -75,13 +75,15 @@ def test_blocks_span_epochs(mode, monkeypatch, shuffle):
     assert len(blocks) == 2  # the first measures the pace
 
 
-def test_a_dropped_model_frees_its_programs(mode):
+def test_a_dropped_model_frees_its_weights_and_programs(mode):
     net = mlp()
-    net.learn(*data(), execution_mode=mode)
+    net.learn(*data(), optimizer=gx.Adam(), execution_mode=mode)
     net.run_one(data()[0][0], execution_mode=mode)
-    kept = [
-        weakref.ref(x) for x in net._cache._entries.values() if isinstance(x, compiled.Compiled)
-    ]
-    del net
+    steps = [x for x in net._cache._entries.values() if isinstance(x, compiled.Compiled)]
+    assert len(steps) == 2
+    parts = [net, net._model, net.optimizer, *steps, *(step.executable for step in steps)]
+    parts += [variable.array for variable in net._model.variables.values()]
+    references = list(map(weakref.ref, parts))
+    del net, steps, parts
     gc.collect()
-    assert [ref() for ref in kept] == [None, None]
+    assert [part for reference in references if (part := reference()) is not None] == []

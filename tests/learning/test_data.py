@@ -167,6 +167,22 @@ def test_bad_data_changes_nothing(x, labels, message):
     assert isinstance(net.optimizer, gx.SGD) and net._model.epochs == 0
 
 
+@pytest.mark.filterwarnings("ignore:.*quantized.*")
+def test_a_quantized_tensor_is_refused(net):
+    x = torch.quantize_per_tensor(torch.tensor(X), 0.5, 0, torch.qint8)
+    with pytest.raises(gx.InputError, match=r"input 'x' must hold real numbers, not torch\.qint8"):
+        net.run(x)
+
+
+def test_a_nested_tensor_must_fit_a_fixed_shape(net):
+    def nested(*rows):
+        return torch.nested.nested_tensor(list(map(torch.tensor, rows)), layout=torch.jagged)
+
+    identical(net.run(nested(*X)), net.run(X))
+    with pytest.raises(gx.InputError, match=r"example 1 of input 'x' has shape \(2,\)"):
+        net.run(nested(X[0], X[1, :2]))
+
+
 ROWS = [np.arange(4.0).reshape(2, 2), np.zeros((0, 2)), np.ones((1, 2))]
 
 

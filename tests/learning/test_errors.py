@@ -150,6 +150,15 @@ def test_a_step_too_large_for_the_machine_is_refused(mode):
     assert net.run([[2, 3]], execution_mode=mode)["y"] == 9
 
 
+def test_results_too_large_for_the_machine_are_refused(mode):
+    """No address space holds 2**58 numbers, though the broadcast input takes no room."""
+    net = gx.Composition()
+    net.node("y", gx.broadcast_to(net.input("x", ()), 2**18))
+    with pytest.raises(gx.BackendError, match=r"'y' do not fit in memory.*fewer examples"):
+        net.run(np.broadcast_to(np.float32(1), 2**40), execution_mode=mode)
+    assert net.run([2], execution_mode=mode)["y"].sum() == 2**19
+
+
 def test_a_rate_that_is_too_high(mode):
     """Each step multiplies the weight by -2**20, so the fifth loss, 2**160, overflows."""
     net = constant(1.0, "float32")

@@ -4,6 +4,7 @@ import torch
 from torch.nn import functional as F
 
 import graphc as gx
+from graphc.llvm import threads
 from tests.learning.models import close
 
 rng = np.random.default_rng(0)
@@ -68,7 +69,9 @@ def test_a_long_sequence_weighs_as_much_as_a_short_one(mode):
         assert history.epoch_losses.tolist() == [2.5]
 
 
-def test_weighting_holds_across_chunks_of_rows(mode):
+@pytest.mark.parametrize("count", [1, 3])
+def test_weighting_holds_across_chunks_of_rows_and_threads(mode, count, monkeypatch):
+    monkeypatch.setattr(threads, "_chosen", count)
     x = [np.full(1, 2.0), np.ones(3), np.full(700, 2.0), np.ones(1300)] * 75
     close(shifted(("time",)).gradients(x, [0 * row for row in x], execution_mode=mode)[0], 2.5)
 

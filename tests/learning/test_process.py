@@ -3,6 +3,7 @@
 import _thread
 import inspect
 import itertools
+import multiprocessing
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 
 import graphc as gx
+from graphc.learning import evaluation
 from tests.learning.models import close, data, identical, mlp, same_weights
 
 X, Y = data(7)
@@ -125,15 +127,47 @@ def test_threads_may_run_one_model(mode):
         list(pool.map(work, range(7)))
 
 
-def test_threads_lose_no_update_of_state(mode):
+def counting():
     net = gx.Composition()
     count = net.state("count", 0.0)
     net.node("y", count + net.input("x", ()))
     net.update(count, lambda count: count + 1)
+    return net
+
+
+def test_threads_lose_no_update_of_state(mode):
+    net = counting()
     sharers = [net, net.select(outputs="y")] * 4
     with ThreadPoolExecutor(4) as pool:
         runs = pool.map(lambda one: one.run(np.zeros(20), execution_mode=mode)["y"], sharers)
     assert sorted(np.concatenate(list(runs))) == list(range(160))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_child_forked_while_a_thread_runs_a_stateful_model_can_run_it(mode, monkeypatch):
+    net, evaluate = counting(), evaluation._evaluate
+    begun, may_end = threading.Event(), threading.Event()
+
+    def held_in_the_first_call(*arguments):
+        if not begun.is_set():
+            begun.set()
+            assert may_end.wait(120)
+        evaluate(*arguments)
+
+    def run():
+        assert net.run([0, 0], execution_mode=mode)["y"].tolist() == [0, 1]
+
+    monkeypatch.setattr(evaluation, "_evaluate", held_in_the_first_call)
+    child = multiprocessing.get_context("fork").Process(target=run, daemon=True)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run)
+        assert begun.wait(60)
+        child.start()
+        child.join(60)
+        child.kill()
+        may_end.set()
+    running.result()
+    assert child.exitcode == 0
 
 
 def test_threads_may_train_different_models(mode):

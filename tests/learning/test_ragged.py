@@ -2,6 +2,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 
 import graphc as gx
 
@@ -30,6 +31,14 @@ def test_indexing():
     assert lists(ragged[ragged.lengths > 0]) == [[1, 2], [4]]
     with pytest.raises(IndexError):
         ragged[3]
+
+
+def test_indexing_by_a_tensor():
+    ragged = gx.Ragged([1, 2, 4], [0, 2, 2, 3])
+    assert ragged[torch.tensor(-1)].tolist() == [4]
+    assert lists(ragged[torch.tensor([0])]) == [[1, 2]]  # torch would take it for a number
+    assert lists(ragged[torch.tensor([2, 1, 0])]) == [[4], [], [1, 2]]
+    assert lists(ragged[torch.tensor([True, False, True])]) == [[1, 2], [4]]
 
 
 def test_checked_offsets_cannot_be_changed():

@@ -30,6 +30,15 @@ def test_batched_results_and_no_examples(mode):
     assert net.run([], batched_results=True, execution_mode=mode) == {"y": []}
 
 
+def test_no_examples_pass_through_a_loop(mode):
+    net = gx.Composition()
+    total, sums = gx.scan(lambda c, x: (c + x, c + x), 10.0, net.input("x", ("time",)))
+    net.node("total", total)
+    net.node("sums", sums)
+    results = net.run([], execution_mode=mode)
+    assert (results["total"].shape, results["sums"].to_list()) == ((0,), [])
+
+
 def test_only_the_needed_inputs_are_required(mode):
     net = gx.Composition()
     net.node("double", 2 * net.input("a", ()))

@@ -72,6 +72,14 @@ def test_statistics_weighting_and_lengths():
     assert net.gradients({"x": [[1, 3], [8]]}, normal, **COMPILED)[0] < 1e-12
 
 
+def test_targets_are_never_broadcast():
+    net, numbers = gx.Composition(dtype="float64"), np.array([1.0, 2, 3])
+    net.node("y", net.input("x", 1) * net.parameter("w", 1.0))
+    assert net.gradients(numbers[:, None], numbers, **COMPILED)[0] == 0
+    with pytest.raises(gx.InputError, match=r"\(3, 2\).*\(3, 1\)"):
+        net.gradients(numbers, np.ones((3, 2)), **COMPILED)
+
+
 def test_noise_indices_and_resetting():
     def noisy():
         net = gx.Composition(dtype="float64")

@@ -91,6 +91,23 @@ def test_a_long_tail_of_single_rows(without_inductor):
     assert_learns_as_numpy(lambda: models.recurrent((100, 2, 3)), "torch")
 
 
+def test_a_longer_sequence_and_later_epochs_compile_nothing(without_inductor):
+    net, counts = gx.Composition(), []
+    x = net.input("x", ("time",)) * net.parameter("w", 1.0)
+    net.node("total", gx.scan(lambda total, row: (total + row, None), 0.0, x)[0])
+    for length in (10, 10_000):
+        assert net.run([np.ones(length)], execution_mode="torch")["total"] == length
+        counts.append(graphs())
+    options = {"optimizer": gx.SGD(0), "minibatch_size": 4, "epochs": 3, "execution_mode": "torch"}
+    options |= {
+        "retain": {"losses": "trial"},
+        "callbacks": {"epoch": lambda _: counts.append(graphs())},
+    }
+    history = net.learn([np.ones(n) for n in range(9)], np.zeros(9), **options)
+    assert history.losses.tolist() == [n * n for n in range(9)] * 3
+    assert counts[0] == counts[1] and counts[2] == counts[3] == counts[4]
+
+
 def test_many_models_compile_and_are_freed(without_inductor, monkeypatch):
     before, compile_, codes = graphs(), torch.compile, []
 
@@ -160,6 +177,18 @@ def test_the_callers_torch_settings_neither_matter_nor_change():
         before = settings()
         assert_close(gradients("torch-eager"), gradients("numpy"), 1e-5)
         assert settings() == before
+
+
+@pytest.mark.parametrize("mode", ["torch", "torch-eager"])
+def test_the_callers_floating_point_mode_is_unchanged(mode, request):
+    """Merely loading a library that was built with fast math can turn on flushing."""
+    request.addfinalizer(lambda: torch.set_flush_denormal(False))
+    net, tiny = gx.Composition(), np.finfo(np.float32).tiny
+    net.node("y", net.input("x", ()) / 4)
+    for wanted in (False, True):
+        flushes = torch.set_flush_denormal(wanted) and wanted
+        assert net.run([tiny, 2], execution_mode=mode)["y"][1] == 0.5
+        assert (tiny / np.float32(4) == 0) == flushes
 
 
 class Traffic(TorchDispatchMode):

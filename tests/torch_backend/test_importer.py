@@ -77,6 +77,7 @@ ELEMENTWISE = {
     "quotient": lambda x: x * (x.detach() // 0.3),
     "clamp": lambda x: x.clamp(-0.5, 0.5) + torch.maximum(x, -x) + x.clamp(min=x.sin()),
     "masks": lambda x: x.masked_fill((x > 0) & ~(x > 1) | x.isnan(), 2) * (x < 1).double(),
+    "bytes": lambda x: x * ~(x > 0).byte() / 255 + x * ((x > 0).char() * 100 + 100) / 100,
     "lerp": lambda x: torch.lerp(x, x.sin(), 0.3),
     "detach": lambda x: x + (x.sign() - x).detach(),
     "no_grad": without_gradient,
@@ -95,6 +96,7 @@ ARRAYS = {
     "triangle": lambda x: x.tril() + x.diagonal(1, 1, 2)[..., None],
     "products": lambda x: torch.einsum("bij,bkj->bik", x, x) @ x + x @ torch.eye(4).double(),
     "sums": lambda x: x.sum((1, 2))[:, None] + x.mean(1) + x.amin(1) + x.logsumexp(1) + x.prod(1),
+    "no axis or no entry": lambda x: x * (x > 0).any(dim=()) * x[:, :0].prod(1, keepdim=True),
     "spread": lambda x: x.var(1) + x.std(1, correction=0),
     "max": lambda x: x.relu().max(1).values + (x * 0).add(x.min(1, True)[0]).max(1)[0],
     "argmax": lambda x: x.argmax(-1),
@@ -120,6 +122,13 @@ def test_ops(table):
 
     torch.manual_seed(0)
     assert_imports(Of(forward, fc=nn.Linear(2, 4)), 2 * draw(5, 3, 2))
+
+
+def test_the_extremes_of_a_whole_weight():
+    def forward(module, x):
+        return x * module.weight.max() + module.weight.min()
+
+    assert_imports(Of(forward, weight=nn.Parameter(torch.tensor([2.0, 2, -1]))), draw(5, 3))
 
 
 def test_len_is_the_number_of_examples():
@@ -225,6 +234,9 @@ def test_a_result_that_another_reads_is_an_output_too():
         lambda x: x[x.argmax(1)],
         lambda x: x.view(4, -1),
         lambda x: x / len(x),
+        lambda x: x + torch.full((x.shape[0], 1), x.shape[0]),
+        lambda x: x + torch.arange(x.shape[0], x.shape[0] + 3),
+        lambda x: x[torch.arange(0, -x.shape[0], -1)],
         lambda x: torch.cat([x, -x]).view(-1, 2, 3),
     ],
 )

@@ -19,7 +19,7 @@ from graphc.value import Value, asarray
 _STORAGE_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _RESHAPES = {"view", "_unsafe_view"}
 _SLICES = {"slice", "slice_scatter"}
-_TAKE_SIZES = {*_RESHAPES, *_SLICES, "expand", "repeat", "arange", "native_group_norm"}
+_TAKE_SIZES = {*_RESHAPES, *_SLICES, "expand", "repeat", "native_group_norm"}
 _KEEP_COUNTS = {*_RESHAPES, "expand", "unsqueeze", "clone", "alias", "_to_copy", "permute"}
 
 
@@ -56,11 +56,7 @@ def _apply(site: Site, known: Mapping[fx.Node, Any]) -> Traced | list[Traced | N
     def argument(x: fx.Node) -> Value | int:
         if x in operands:
             return operands[x].value  # type: ignore[no-any-return]
-        # A symbolic number may give a shape, and nothing else.
-        is_shape = isinstance(node.args[0], list) and x in node.args[0]
-        if not isinstance(x.meta["val"], int | torch.SymInt) or not (
-            is_shape or name in _TAKE_SIZES
-        ):
+        if not isinstance(x.meta["val"], int | torch.SymInt) or not _gives_a_shape(x, site):
             raise site.mixes()
         return size_at(x.meta["val"], 1)
 
@@ -73,7 +69,8 @@ def _apply(site: Site, known: Mapping[fx.Node, Any]) -> Traced | list[Traced | N
         inner = site.shape[axis]
 
     def traced(value: Any, fake: Tensor) -> Traced:
-        return Traced(ops.astype(asarray(value), value_dtype(fake.dtype)), inner, counts)
+        value = ops.astype(asarray(value), value_dtype(fake.dtype))
+        return Traced(_wrapped(value, fake.dtype) if name in POINTWISE else value, inner, counts)
 
     if isinstance(node.meta["val"], Tensor):
         return traced(found, site.result)
@@ -81,12 +78,31 @@ def _apply(site: Site, known: Mapping[fx.Node, Any]) -> Traced | list[Traced | N
     return [None if value is None else traced(value, fake) for value, fake in pairs]
 
 
+def _gives_a_shape(number: fx.Node, site: Site) -> bool:
+    """That is all that a symbolic number may do: as a value, it would be taken for 1."""
+    first, *rest = site.node.args
+    if site.name == "arange":
+        return batch_axis(site.result) is not None
+    return site.name in _TAKE_SIZES or (
+        isinstance(first, list) and number in first and number not in rest
+    )
+
+
+def _wrapped(value: Value, dtype: torch.dtype) -> Value:
+    """All integers are held in 64 bits, but torch's narrower ones overflow sooner."""
+    if value_dtype(dtype) != "int64" or dtype.itemsize == 8:
+        return value
+    limits = torch.iinfo(dtype)
+    return ((value - limits.min) & (limits.max - limits.min)) + limits.min
+
+
 def _counts_examples(site: Site, operands: Mapping[fx.Node, Traced]) -> bool:
     """Whether the result is `arange(examples)`. Its one use is as in `x[arange(examples), i]`."""
     name = site.name
     counters = [x for x, traced in operands.items() if traced.counts_examples]
     if name == "arange" and batch_axis(site.result) is not None:
-        if site.shape != (1,) or site.node.args[0] != 0:
+        start, _, *step = site.node.args
+        if site.shape != (1,) or start != 0 or step not in ([], [1]):
             raise site.mixes()
         return True
     if name == "index":

@@ -20,7 +20,7 @@ from graphc.nn import Dropout
 from graphc.ops.indexing import checked
 from graphc.ops.products import linear
 from graphc.torch.importer.examples import Site, batch_axis
-from graphc.value import Value, apply, asarray
+from graphc.value import Value, apply
 
 Dims = int | Sequence[int] | None
 Rule = Callable[..., Any]
@@ -178,11 +178,18 @@ def _reduction(op: Callable[..., Value]) -> Rule:
     return lambda site, x, dim=None, keepdim=False: op(x, _axes(x, dim), keepdim)
 
 
-def _extreme(op: Callable[..., Value]) -> Rule:
-    """`max(dim)` gives the whole gradient to the first of tied entries."""
+def _any(site: Site, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    """Unlike the other reductions, it takes an empty list to mean no axis."""
+    return ops.any(x, () if dim == [] else _axes(x, dim), keepdim)
 
-    def rule(site: Site, x: Value, dim: int, keepdim: bool = False) -> list[Value]:
-        first = op(x, dim, keepdims=True)
+
+def _extreme(reduce: Callable[..., Value], find: Callable[..., Value]) -> Rule:
+    """`max(dim)` gives the whole gradient to the first of tied entries, and `max()` shares it."""
+
+    def rule(site: Site, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
+        if dim is None:
+            return reduce(x)
+        first = find(x, dim, keepdims=True)
         picked = ops.sum(ops.where(_positions(x, dim) == first, x, 0), dim)
         return [picked.reshape(site.shape), first.reshape(site.shape)]
 
@@ -209,9 +216,7 @@ def _trilinear(site: Site, *arguments: Any) -> Value:
 def _product(site: Site, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     x, dim = (x.reshape(-1), 0) if dim is None else (x, dim)
     factors = (_at(x, dim, i) for i in range(x.shape[dim]))
-    return ops.broadcast_to(math.prod(factors, start=asarray(1)), _at(x, dim, 0).shape).reshape(
-        site.shape
-    )
+    return math.prod(factors, start=ops.ones_like(ops.sum(x, dim))).reshape(site.shape)
 
 
 def _norm(site: Site, x: Value, order: float = 2, dim: Dims = None, keepdim: bool = False) -> Value:
@@ -317,10 +322,10 @@ RULES: dict[str, Rule] = {
     "mean": _reduction(ops.mean),
     "amax": _reduction(ops.max),
     "amin": _reduction(ops.min),
-    "any": _reduction(ops.any),
+    "any": _any,
     "logsumexp": _reduction(ops.logsumexp),
-    "max": _extreme(ops.argmax),
-    "min": _extreme(ops.argmin),
+    "max": _extreme(ops.max, ops.argmax),
+    "min": _extreme(ops.min, ops.argmin),
     "argmax": lambda site, x, dim=None, keepdim=False: ops.argmax(x, dim, keepdim),
     "argmin": lambda site, x, dim=None, keepdim=False: ops.argmin(x, dim, keepdim),
     "var": _variance,

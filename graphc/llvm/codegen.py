@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 
 from graphc.ir.leaves import EXAMPLES
 from graphc.llvm.builder import Count, Function, Module, Value
@@ -140,11 +141,17 @@ class _Frame:
             return
         size = max(_LONGEST_FUNCTION, -(-len(statements) // _LONGEST_FUNCTION))
         for start in range(0, len(statements), size):
-            part = _Frame(self.codegen)
-            part.statements(statements[start : start + size])
-            part.fn.leave(Status.DONE)
-            status = self.fn.call(self.codegen.module.define(part.fn, "part"), [self.block], "i64")
-            self.leave_if(status.ne(Status.DONE), status)
+            with self.apart("part") as frame:
+                frame.statements(statements[start : start + size])
+
+    @contextmanager
+    def apart(self, name: str) -> Iterator[_Frame]:
+        """A function of its own, which is called here."""
+        frame = _Frame(self.codegen)
+        yield frame
+        frame.fn.leave(Status.DONE)
+        status = self.fn.call(self.codegen.module.define(frame.fn, name), [self.block], "i64")
+        self.leave_if(status.ne(Status.DONE), status)
 
     def allocate(self, buffer: Buffer) -> None:
         """If the arena is too small the step is taken again: it has changed no variable yet."""
@@ -182,16 +189,21 @@ class _Frame:
                 self.fn.call(self.codegen.module.define(fn, statement.name), [*pointers, *sizes])
             case Halt():
                 self.leave_if(self.pointer(statement.reads[0]).load("i1"), Status.HALTED)
-            case Repeat(count=None):
-                with self.fn.repeat() as go_on_if:
-                    go_on_if(self.pointer(statement.counter).load("i64") > 0)
-                    self.round(statement.body)
-            case Repeat(count=rounds) if rounds is not None:
-                count = self.evaluator().count(rounds)
-                for number in self.fn.range(0, count):
-                    number = count - 1 - number if statement.reverse else number
-                    self.pointer(statement.counter).store(self.fn.constant(number, "i64"))
-                    self.round(statement.body)
+            case Repeat():
+                with self.apart("loop") as frame:
+                    frame.repeat(statement)
+
+    def repeat(self, loop: Repeat) -> None:
+        if loop.count is None:
+            with self.fn.repeat() as go_on_if:
+                go_on_if(self.pointer(loop.counter).load("i64") > 0)
+                self.round(loop.body)
+            return
+        count = self.evaluator().count(loop.count)
+        for number in self.fn.range(0, count):
+            number = count - 1 - number if loop.reverse else number
+            self.pointer(loop.counter).store(self.fn.constant(number, "i64"))
+            self.round(loop.body)
 
     def round(self, body: Sequence[Statement]) -> None:
         top = self.get(Word.TOP)

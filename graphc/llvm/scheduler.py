@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Literal
 
 from graphc.ir.arrays import (
@@ -76,6 +77,7 @@ class _Scheduler:
         self.elements = Elements()
         self.buffers = self.elements.buffers
         self.tables: dict[Node, dict[Node, Buffer]] = {}
+        """Those of each loop that has been run, and can be seen from where we stand."""
         self.fuser = Fuser()
         self.count = 0
         self.schedule = Schedule([], [], {}, {}, {}, machine)
@@ -110,7 +112,7 @@ class _Scheduler:
             depth[node] = _is_heavy(node) + max((depth[x] for x in sources[node]), default=0)
         heavy = sorted(filter(_is_heavy, nodes), key=depth.__getitem__)
         for node in walk([*heavy, *(root for root in roots if root in depth)], sources.__getitem__):
-            if node in self.stored and node not in self.buffers:
+            if node in self.stored and node not in self.buffers and node not in self.tables:
                 self.define(node)
 
     def new_buffer(self, name: str, dtype: DType, shape: Shape) -> Buffer:
@@ -260,20 +262,26 @@ class _Scheduler:
             self.copy(as_node(first.shape[0]), counter)
         state[binder] = counter
 
-        outside = self.fuser, dict(self.buffers), self.elements.known
-        self.fuser, self.elements.known = Fuser(), {}
-        self.buffers.update(state)
-        if isinstance(binder.op, Round):
-            body = self.add_increments(binder, written, tables)
-        else:
-            body = self.overwrite(region, written, tables)
-        self.buffers.clear()
-        self.buffers.update(outside[1])
-        self.fuser, self.elements.known = outside[0], outside[2]
+        with self.loop_body(state):
+            if isinstance(binder.op, Round):
+                body = self.add_increments(binder, written, tables)
+            else:
+                body = self.overwrite(region, written, tables)
 
         count = self.elements.at(binder.operands[0]) if isinstance(binder.op, Round) else None
         reverse = isinstance(binder.op, Round) and binder.op.reverse
         self.fuser.add(Repeat(counter, count, reverse, body, list(state.values())))
+
+    @contextmanager
+    def loop_body(self, state: Mapping[Node, Buffer]) -> Iterator[None]:
+        """What is defined meanwhile is forgotten afterwards."""
+        outside, buffers = (self.fuser, self.elements.known, self.tables), dict(self.buffers)
+        self.fuser, self.elements.known, self.tables = Fuser(), {}, dict(self.tables)
+        self.buffers.update(state)
+        yield
+        self.fuser, self.elements.known, self.tables = outside
+        self.buffers.clear()
+        self.buffers.update(buffers)
 
     def add_increments(
         self, round_: Node, increments: dict[Node, Node], tables: dict[Node, Buffer]

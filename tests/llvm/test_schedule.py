@@ -81,3 +81,18 @@ def test_an_unknown_instruction_set_is_refused(monkeypatch):
     monkeypatch.setenv("GRAPHC_ISA", "mmx")
     with pytest.raises(gx.BackendError, match="GRAPHC_ISA is 'mmx'"):
         perceptron((2, 2)).run([[0, 1]])
+
+
+def test_each_loop_of_the_ir_is_scheduled_once():
+    net = gx.Composition()
+    weight = net.parameter("w", [0.5, 2.0])
+
+    def nest(depth, h):
+        if not depth:
+            return gx.tanh(h * weight)
+        return gx.while_loop(lambda c: c[0] > 0, lambda c: nest(depth - 1, c), h, max_steps=2)[0]
+
+    net.node("y", nest(3, net.input("x", 2)))
+    loops = re.findall(r"= (?:loop|iterate)\b", learning_step(net, "ir"))
+    repeats = re.findall(r"^ *repeat", learning_step(net, "schedule"), re.MULTILINE)
+    assert len(repeats) == len(loops) > 3

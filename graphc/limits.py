@@ -11,3 +11,6 @@ MAX_RANK = 16
 
 MAX_ELEMENTS = 2**31 - 1
 """Elements of one weight, or of one example's value with each ragged axis counted as 1."""
+
+MAX_PLANNED_BYTES = 2**40
+"""The weights and all of one example's values together, counted in the same way."""

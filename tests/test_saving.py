@@ -266,6 +266,24 @@ def test_a_graph_that_does_not_verify(tmp_path, edit, message):
     refused(tmp_path / "net.safetensors", edited(edit), message)
 
 
+def test_planned_memory_has_a_limit(tmp_path):
+    net = gx.Composition()
+    x = y = net.input("x", 2**14)
+    for _ in range(1024):
+        y = gx.tanh(y)
+    net.node("y", y)
+    description, tensors = files.unpack(net.__getstate__())
+    first(description, "placeholder")[2]["shape"] = [2**28]  # 1 GiB a value
+    refused(tmp_path / "net.safetensors", files.pack(description, tensors), "limit of 1,024 GiB")
+
+    y = gx.outer(x, x)
+    for _ in range(1024):
+        y = gx.tanh(y)
+    with pytest.raises(gx.InputError, match="limit of 1,024 GiB"):
+        net.node("large", y)
+    assert net.outputs == ["y"]
+
+
 def test_an_edited_index_is_checked(tmp_path, mode):
     def read_too_far(description):
         first(description, "add")[0] = "sub"  # the rows of `x[1:]` now start at -1

@@ -12,12 +12,13 @@ from graphc.coercion import as_array
 from graphc.composing.naming import LateNames
 from graphc.control import conformed
 from graphc.errors import InputError
+from graphc.ir.arrays import fixed_size
 from graphc.ir.elementwise import is_a, stop_gradient
 from graphc.ir.example import Carry, Named
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Placeholder, placeholder
 from graphc.ir.node import Array, DType, Node, is_float
-from graphc.limits import MAX_OPERATIONS
+from graphc.limits import MAX_OPERATIONS, MAX_PLANNED_BYTES
 from graphc.model import Model, Update, Variable
 from graphc.ops.arguments import as_tuple, parse_shape
 from graphc.tracing.blame import shape_error
@@ -69,6 +70,7 @@ class Builder:
         model = self.model
         self._known: set[Node] = set()  # so that each op is checked once, however often it is read
         self._read: set[Node] = set()  # what some node reads
+        self._planned_bytes = 0
         self._admit([*model.nodes.values(), *update_roots(model.updates)])
         self._mark_read(node.operands[0] for node in model.nodes.values())
 
@@ -242,6 +244,13 @@ class Builder:
                 f"The graph has more ops than the limit of {MAX_OPERATIONS:,}. "
                 "Write long Python loops as `gx.scan`, and loops over elements as array ops."
             )
+        planned = self._planned_bytes + sum(map(self._bytes, new))
+        if planned > MAX_PLANNED_BYTES:
+            raise InputError(
+                f"The values of one example take {planned / 2**30:,.0f} GiB, above the limit of "
+                f"{MAX_PLANNED_BYTES // 2**30:,} GiB. Shapes describe one example: leave out the "
+                "axis of examples, or go through a large value in parts with `gx.scan`."
+            )
         for node in new:
             check_nesting(len(node.free))  # nested compositions add their depths up
             if is_role(node, "size") and node not in self._axes:
@@ -250,6 +259,11 @@ class Builder:
                     "Take the axis from a value's shape, or declare it in `net.input`",
                 )
         self._known.update(new)
+        self._planned_bytes = planned
+
+    def _bytes(self, node: Node) -> int:
+        dtype = self.model.dtype if node.dtype == "float" else node.dtype
+        return fixed_size(node.shape) * np.dtype(dtype).itemsize
 
     def _mark_read(self, roots: Iterable[Node]) -> None:
         self._read.update(self._unseen(roots, self._read))

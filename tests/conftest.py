@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -9,6 +10,14 @@ MODES = ("numpy", "llvm", "torch-eager")
 def mode(request):
     """Each mode that compiles quickly. Tests of compiled torch ask for it by name."""
     return request.param
+
+
+@pytest.fixture
+def ctrl_c():
+    """SIGINT raises KeyboardInterrupt, even under a runner that ignores it."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -33,6 +33,24 @@ def as_data(examples, shape):
     return gx.Ragged.from_list(examples) if is_ragged else np.stack(examples)
 
 
+class Module(torch.nn.Module):
+    """Computes `compute(self, *inputs)`, with these parts."""
+
+    def __init__(self, compute, **parts):
+        super().__init__()
+        self.compute = compute
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *inputs):
+        return self.compute(self, *inputs)
+
+
+def both(fn):
+    """For `check`, where one function serves as ours and as the reference."""
+    return fn, fn
+
+
 def check(mode, fn, reference, *shapes, build=None):
     """Compare shape, dtype, values and gradients in float64 with PyTorch's.
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import graphc as gx
-from tests.helpers import check, check_values, close, value_and_slope
+from tests.helpers import both, check, check_values, close, value_and_slope
 
 A = np.arange(6.0).reshape(2, 3) - 2
 INF, NAN = np.inf, np.nan
@@ -22,10 +22,6 @@ def each(*names):
             [(getattr(F, name, None) or getattr(torch, name))(x) for name in names]
         ),
     )
-
-
-def both(fn):
-    return fn, fn
 
 
 # One case a line: ours, the reference, and the shapes of the inputs.

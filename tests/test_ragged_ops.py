@@ -7,11 +7,7 @@ import pytest
 import torch
 
 import graphc as gx
-from tests.helpers import check, check_values, close
-
-
-def both(fn):
-    return fn, fn
+from tests.helpers import both, check, check_values, close
 
 
 def or_zeros(fn):
@@ -135,14 +131,6 @@ def test_ties_share_the_gradient(mode, upstream):
         [[0, 1, 2], [3]], [0.0, 0.0], loss=lambda y, t: 2 * upstream * y, execution_mode=mode
     )
     close(gradients["table"], upstream * np.array([0.5, 0.5, 0, 1]))
-
-
-def test_inputs_on_one_axis_share_their_lengths(mode):
-    net = gx.Composition()
-    net.node("y", net.input("a", ("t",)) @ net.input("b", ("t",)))
-    close(net.run({"a": [[1, 2], [3]], "b": [[4, 5], [6]]}, execution_mode=mode)["y"], [14, 18])
-    with pytest.raises(gx.InputError, match="example 0"):
-        net.run({"a": [[1, 2], [3]], "b": [[4], [5, 6]]}, execution_mode=mode)
 
 
 @pytest.mark.parametrize(("index", "example"), [(-1, 2), (3, 1)])

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import graphc as gx
+from tests.helpers import Module
 
 COUNT = 37
 
@@ -18,17 +19,6 @@ class Case(NamedTuple):
     inputs: dict
     targets: dict
     options: dict
-
-
-class Module(nn.Module):
-    def __init__(self, compute, **parts):
-        super().__init__()
-        self.compute = compute
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, *inputs):
-        return self.compute(self, *inputs)
 
 
 def classifier(dtype):

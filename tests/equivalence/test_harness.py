@@ -7,7 +7,9 @@ from torch import nn
 
 import graphc as gx
 from graphc.ir.elementwise import RULES
-from tests.equivalence.families import Case, Module, branching, check, classifier
+from graphc.llvm.elementwise import EMITTERS
+from tests.equivalence.families import Case, branching, check, classifier
+from tests.helpers import Module
 
 DTYPES = ["float32", "float64"]
 
@@ -24,8 +26,6 @@ def test_a_wrong_gradient_is_named(monkeypatch, dtype, options):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_wrong_llvm_kernel_is_named(monkeypatch, tmp_path, dtype):
-    from graphc.llvm.elementwise import EMITTERS
-
     monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path))
     monkeypatch.setitem(EMITTERS, "tanh", EMITTERS["sigmoid"])
     with pytest.raises(

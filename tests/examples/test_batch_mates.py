@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import graphc as gx
 from examples import attention, tagger, tree_lstm, voxels
+from tests.conftest import MODES
 from tests.helpers import close, rows
 
 LONG = 700
@@ -50,7 +51,7 @@ def built(model):
     return MODELS[model][0](dtype="float64")
 
 
-@pytest.mark.parametrize("execution_mode", ["numpy", "llvm", "torch-eager"])
+@pytest.mark.parametrize("execution_mode", MODES)
 @pytest.mark.parametrize("model", MODELS)
 @settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(

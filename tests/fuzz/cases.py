@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import graphc as gx
-from tests.fuzz.operands import as_float
+from tests.fuzz.operands import AXES, as_float
 from tests.fuzz.regions import write_program
 from tests.fuzz.writer import Input, Writer, weights
 
@@ -59,7 +59,7 @@ class Case:
     def data(self):
         """The inputs and the targets, as lists of examples."""
         rng = np.random.default_rng(self.seed)
-        lengths = {axis: rng.choice(LENGTHS, self.examples) for axis in ("t", "s", "full")}
+        lengths = {axis: rng.choice(LENGTHS, self.examples) for axis in AXES}
         lengths["full"] += 1
         lengths["s"] *= rng.random() < 0.85  # sometimes no example has a row
 

@@ -104,3 +104,13 @@ def test_a_state_that_is_overwritten_and_never_read(mode):
     net.update(net.state("latest", np.zeros(2)), lambda old, new: new, x)
     net.run([[1, 2], [3, 4]], execution_mode=mode)
     assert net.state_dict()["latest"].tolist() == [6, 8]
+
+
+def test_weights_that_only_an_unused_part_of_a_loop_reads(mode):
+    net = gx.Composition(dtype="float64")
+    used, unused = net.parameter("used", 1.0), net.parameter("unused", 3.0)
+    fixed, x = net.parameter("fixed", 2.0, trainable=False), net.input("x", ("time",))
+    net.node("y", gx.scan(lambda c, x: (c + used * x, gx.tanh(c * unused * fixed)), 0.0, x)[0])
+    assert net.run([[1, 2]], execution_mode=mode)["y"] == 3
+    net.learn([[1, 2]], [0], optimizer=gx.SGD(0.5, weight_decay=1), execution_mode=mode)
+    assert net.state_dict() == {"used": 1 - 0.5 * (18 + 1), "unused": 3, "fixed": 2}

@@ -52,6 +52,12 @@ def forward(weights, x):
     return hidden, hidden @ weights["fc2.weight"].T + weights["fc2.bias"]
 
 
+def predicted(net, x):
+    """The hidden layer and the output of an `mlp`, by PyTorch."""
+    weights = {name: torch.tensor(array) for name, array in net.state_dict().items()}
+    return [value.numpy() for value in forward(weights, x)]
+
+
 def as_numpy(weights):
     return {name: weight.detach().numpy().copy() for name, weight in weights.items()}
 

@@ -25,19 +25,19 @@ def programs(monkeypatch):
 
 def test_new_sizes_rates_and_lambdas_compile_nothing(mode, programs):
     net = mlp()
+    options = {"minibatch_size": 4, "retain": {"losses": "trial"}, "execution_mode": mode}
     for count, rate in [(9, 0.1), (5, 0.2), (1, 0.3)]:
         history = net.learn(
             *data(count),
             loss=lambda output, target: gx.sum(abs(output - target)),
             optimizer=gx.Adam(rate, rates={"fc1": rate / 2}),
             max_grad_norm=rate,
-            minibatch_size=4,
             epochs=3,
-            retain={"losses": "trial"},
-            execution_mode=mode,
+            **options,
         )
         assert len(history.losses) == 3 * count
     net.optimizer.lr = 0.5
+    net.learn(*data(), loss=lambda y, t: gx.sum(abs(y - t)), max_grad_norm=1, **options)
     assert len(programs) == 1
 
 

@@ -217,9 +217,12 @@ def test_equal_and_empty_lengths(mode):
 
 def test_lengths_on_a_shared_axis_must_agree(mode):
     net = gx.Composition()
-    net.node("y", net.input("a", ("time",)) + net.input("b", ("time",)))
-    total = net.run({"a": [[1, 2], [3]], "b": [[4, 5], [6]]}, execution_mode=mode)["y"]
-    assert [row.tolist() for row in total] == [[5, 7], [9]]
+    a, b = (net.input(name, ("time",)) for name in "ab")
+    net.node("sum", a + b)
+    net.node("dot", a @ b)
+    results = net.run({"a": [[1, 2], [3]], "b": [[4, 5], [6]]}, execution_mode=mode)
+    assert [row.tolist() for row in results["sum"]] == [[5, 7], [9]]
+    assert results["dot"].tolist() == [14, 18]
     with pytest.raises(
         gx.InputError, match=r"example 0 has 1 rows in input 'b' but 2 in input 'a'"
     ):

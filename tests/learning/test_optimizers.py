@@ -19,7 +19,7 @@ from tests.learning.models import (
 
 X, Y = data(7)
 START = mlp().state_dict()
-STEPS = {"losses": "optimization_step"}
+DUPLICATES = [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_shuffling_is_uniform_and_follows_the_seed():
     assert (visiting_orders(20, 1) != visiting_orders(20, 1, seed=1)).any()
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))])
+@pytest.mark.parametrize("duplicate", DUPLICATES)
 def test_copies_carry_their_own_moments(mode, duplicate):
     net = mlp()
     net.learn(X, Y, optimizer=gx.Adam(0.05), execution_mode=mode)
@@ -111,6 +111,20 @@ def test_copies_carry_their_own_moments(mode, duplicate):
     net.learn(X, Y, execution_mode=mode)
     twin.learn(X, Y, execution_mode=mode)
     identical(twin.state_dict(), net.state_dict())
+
+
+@pytest.mark.parametrize("duplicate", DUPLICATES)
+def test_an_optimizer_that_is_copied_apart_keeps_its_moments(duplicate):
+    net, optimizer = mlp(), gx.Adam(0.1)
+
+    def losses(net, optimizer):
+        return net.learn(*data(), optimizer=optimizer, execution_mode="numpy").losses
+
+    first = losses(net, optimizer)
+    twin, spare = duplicate(net), duplicate(optimizer)
+    second = losses(net, optimizer)
+    close(losses(mlp(), spare), first)
+    close(losses(twin, spare), second)
 
 
 def test_each_parameter_counts_its_own_steps(mode):
@@ -163,17 +177,3 @@ def test_a_callback_may_change_the_optimizer(mode):
 def test_bad_arguments(make):
     with pytest.raises(gx.InputError):
         make()
-
-
-@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_an_optimizer_that_is_copied_apart_keeps_its_moments(copied):
-    net, optimizer = mlp(), gx.Adam(0.1)
-
-    def losses(net, optimizer):
-        return net.learn(*data(), optimizer=optimizer, execution_mode="numpy").losses
-
-    first = losses(net, optimizer)
-    twin, spare = copied(net), copied(optimizer)
-    second = losses(net, optimizer)
-    close(losses(mlp(), spare), first)
-    close(losses(twin, spare), second)

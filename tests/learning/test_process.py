@@ -4,7 +4,6 @@ import _thread
 import inspect
 import itertools
 import multiprocessing
-import signal
 import subprocess
 import sys
 import threading
@@ -24,7 +23,6 @@ X, Y = data(7)
 
 @contextmanager
 def interrupted():
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     timer = threading.Timer(0.5, _thread.interrupt_main)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -32,10 +30,9 @@ def interrupted():
             yield
     finally:
         timer.cancel()
-        signal.signal(signal.SIGINT, handler)
 
 
-def test_ctrl_c_leaves_the_weights_and_moments_of_a_finished_step(mode):
+def test_ctrl_c_leaves_the_weights_and_moments_of_a_finished_step(mode, ctrl_c):
     """The gradient is always 1, so each of Adam's steps lowers the weight by exactly 1."""
     net = gx.Composition(dtype="float64")
     net.node("y", net.parameter("w", 0.0) + net.input("x", ()))
@@ -90,7 +87,7 @@ def test_ctrl_c_may_come_at_any_call(mode):
     assert countdown > 100
 
 
-def test_ctrl_c_ends_a_run_and_leaves_the_state(mode):
+def test_ctrl_c_ends_a_run_and_leaves_the_state(mode, ctrl_c):
     net = gx.Composition(dtype="float64")
     x, count = net.input("x", ()), net.state("count", 0.0)
     net.update(count, lambda count: count + 1)
@@ -101,7 +98,7 @@ def test_ctrl_c_ends_a_run_and_leaves_the_state(mode):
     assert net.run([2], execution_mode=mode)["y"] == 3
 
 
-def test_ctrl_c_ends_a_block_of_steps_that_turn_out_long():
+def test_ctrl_c_ends_a_block_of_steps_that_turn_out_long(ctrl_c):
     """The short examples make the pace put all of the long ones in one block."""
     net = gx.Composition()
     x = net.add("fc", gx.nn.Linear(4, 4))(net.input("x", ("time", 4)))

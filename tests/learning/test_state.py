@@ -28,6 +28,8 @@ def test_state_between_trials(mode):
     net.update(h, lambda h, new: new, net.node("y", 0.5 * (0.5 * h + 1) + 1))
     assert net.run([0, 0], execution_mode=mode)["y"].tolist() == [1.5, 1.875]
     net.reset_state()
+    assert net.run([0], execution_mode=mode)["y"].tolist() == [1.5]
+    net.reset_state()
     assert [net.run_one(0, execution_mode=mode)["y"] for _ in range(2)] == [1.5, 1.875]
 
 

@@ -40,6 +40,18 @@ def pooled_sequences(features, width, dtype="float32"):
     return net
 
 
+def trained_bits():
+    """The losses and weights of two models that are large enough to use threads."""
+    dense, ragged = perceptron((130, 150, 9)), pooled_sequences(8, 40)
+    sequences = [normal(length, 8) for length in range(60)]
+    losses = [
+        dense.learn(normal(300, 130), normal(300, 9), minibatch_size=128).losses,
+        ragged.learn(sequences, normal(60, 40), minibatch_size=60, epochs=2).losses,
+    ]
+    arrays = [*losses, *dense.state_dict().values(), *ragged.state_dict().values()]
+    return b"".join(array.tobytes() for array in arrays)
+
+
 class TorchPooledSequences(torch.nn.Module):
     def __init__(self, features, width):
         super().__init__()

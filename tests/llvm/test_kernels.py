@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import graphc as gx
+from tests.llvm.hostile import guarded
 from tests.llvm.models import (
     TorchPooledSequences,
     normal,
@@ -46,6 +47,20 @@ def test_learning(isa, widths, minibatch, examples, dtype, optimizer):
         np.testing.assert_allclose(net.state_dict()[name], weight, tolerance, tolerance)
 
 
+def test_a_chain_of_a_thousand_layers_learns():
+    widths = [3] * 1001
+    net = perceptron(widths, "float64")
+    module, x, y = torch_perceptron(net, widths), normal(2, 3), normal(2, 3, seed=1)
+    loss = torch.nn.functional.mse_loss(module(torch.tensor(x).double()), torch.tensor(y).double())
+    loss.backward()
+    history = net.learn(x, y, minibatch_size=2, optimizer=gx.SGD(1.0))
+    np.testing.assert_allclose(history.losses, [loss.item()], 1e-9)
+    weight = module[1980].weight
+    np.testing.assert_allclose(
+        net.state_dict()["1980.weight"], (weight - weight.grad).detach(), 1e-9
+    )
+
+
 @pytest.mark.parametrize("minibatch", [4, 3000])  # the second recomputes the product in each use
 def test_ragged_rows_and_loops(isa, minibatch):
     net = pooled_sequences(3, 19, "float64")
@@ -63,6 +78,16 @@ def test_an_index_into_no_rows_reads_nothing_outside(isa):
     for lengths, example in [((0, 0), 0), ((2, 0), 1)]:
         with pytest.raises(gx.InputError, match=f"example {example}"):
             net.run([normal(length, 5) for length in lengths])
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("width", [1, 3, 13, 37])
+def test_a_warm_run_one_reads_only_the_callers_array(width, at_end):
+    widths = width, 5, 3
+    net, x = perceptron(widths), normal(width)
+    expected = torch_perceptron(net, widths)(torch.tensor(x).double()).detach()
+    for _ in range(2):
+        np.testing.assert_allclose(net.run_one(guarded(x, at_end))["y"], expected, 1e-4, 1e-6)
 
 
 def test_integer_division_never_traps(isa):

@@ -11,28 +11,15 @@ import weakref
 
 import numpy as np
 import pytest
-import torch
 
 import graphc as gx
 from graphc.llvm import buffers, jit, pool, session, threads
-from tests.llvm.hostile import guarded
-from tests.llvm.models import normal, perceptron, pooled_sequences, torch_perceptron
+from tests.llvm.models import normal, perceptron, trained_bits
 
 
 @pytest.fixture(autouse=True)
 def default_threads(monkeypatch):
     monkeypatch.setattr(threads, "_chosen", None)
-
-
-def train():
-    dense, ragged = perceptron((130, 150, 9)), pooled_sequences(8, 40)
-    sequences = [normal(length, 8) for length in range(60)]
-    losses = [
-        dense.learn(normal(300, 130), normal(300, 9), minibatch_size=128).losses,
-        ragged.learn(sequences, normal(60, 40), minibatch_size=60, epochs=2).losses,
-    ]
-    arrays = [*losses, *dense.state_dict().values(), *ragged.state_dict().values()]
-    return b"".join(array.tobytes() for array in arrays)
 
 
 def test_results_are_bit_identical_for_any_number_of_threads(monkeypatch):
@@ -42,7 +29,7 @@ def test_results_are_bit_identical_for_any_number_of_threads(monkeypatch):
     results = set()
     for count in (1, 2, 3, 7):
         gx.set_num_threads(count)
-        results.add(train())
+        results.add(trained_bits())
     assert len(results) == 1
     assert sum(thread.name == "graphc" for thread in threading.enumerate()) >= 6
 
@@ -51,9 +38,9 @@ def test_results_are_bit_identical_for_any_number_of_threads(monkeypatch):
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_child_trains_after_its_parent_has_used_threads(method):
     gx.set_num_threads(2)
-    expected = train()
+    expected = trained_bits()
     with multiprocessing.get_context(method).Pool(1) as children:
-        assert children.apply_async(train).get(timeout=300) == expected
+        assert children.apply_async(trained_bits).get(timeout=300) == expected
 
 
 @pytest.mark.parametrize("count", [0, -1, 1.5, "2", True, 10**6])
@@ -78,9 +65,7 @@ def test_subnormal_results_are_flushed_but_the_callers_mode_is_unchanged():
     assert tiny / np.float32(4) > 0
 
 
-def test_a_signal_ends_an_endless_loop_and_the_model_still_works(request):
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a runner may ignore it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+def test_a_signal_ends_an_endless_loop_and_the_model_still_works(ctrl_c):
     net = gx.Composition(dtype="float64")
     drift = net.input("drift", ())
     net.node("steps", gx.while_loop(lambda x: x < 1, lambda x: x + drift, 0.0, max_steps=10**10)[1])
@@ -113,9 +98,7 @@ def doubled(x=1.0):
     return net.run([x])["y"]
 
 
-def test_a_signal_neither_waits_for_the_compiler_nor_lands_in_it(slow_compiler, request):
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+def test_a_signal_neither_waits_for_the_compiler_nor_lands_in_it(slow_compiler, ctrl_c):
     begun, may_end = slow_compiler
     threading.Thread(target=lambda: begun.wait(60) and os.kill(os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt) as raised:
@@ -139,18 +122,9 @@ def test_what_only_linux_has_is_not_needed(monkeypatch, compilations):
     for name in ("sched_getaffinity", "sysconf", "geteuid"):
         monkeypatch.delattr(os, name, raising=False)
     gx.set_num_threads(1)
-    alone = train()
+    alone = trained_bits()
     threads._chosen = None
-    assert train() == alone
-
-
-@pytest.mark.parametrize("at_end", [False, True])
-@pytest.mark.parametrize("width", [1, 3, 13, 37])
-def test_a_warm_run_one_reads_only_the_callers_array(width, at_end):
-    net, x = perceptron((width, 5, 3)), normal(width).astype(np.float32)
-    expected = net.run_one(x, execution_mode="numpy")["y"]
-    for _ in range(2):
-        np.testing.assert_allclose(net.run_one(guarded(x, at_end))["y"], expected, 1e-4, 1e-6)
+    assert trained_bits() == alone
 
 
 def test_a_dropped_model_frees_its_code(monkeypatch):
@@ -182,20 +156,6 @@ def test_a_step_too_large_for_the_machine_is_refused(monkeypatch):
     with pytest.raises(gx.BackendError, match="minibatch_size"):
         net.run([normal(2000, 4)])
     np.testing.assert_allclose(net.run([np.ones((3, 4))])["y"].values, np.ones((3, 4)), 1e-6)
-
-
-def test_a_chain_of_a_thousand_layers_learns():
-    widths = [3] * 1001
-    net = perceptron(widths, "float64")
-    module, x, y = torch_perceptron(net, widths), normal(2, 3), normal(2, 3, seed=1)
-    loss = torch.nn.functional.mse_loss(module(torch.tensor(x).double()), torch.tensor(y).double())
-    loss.backward()
-    history = net.learn(x, y, minibatch_size=2, optimizer=gx.SGD(1.0))
-    np.testing.assert_allclose(history.losses, [loss.item()], 1e-9)
-    weight = module[1980].weight
-    np.testing.assert_allclose(
-        net.state_dict()["1980.weight"], (weight - weight.grad).detach(), 1e-9
-    )
 
 
 def test_llvm_mode_never_imports_torch():

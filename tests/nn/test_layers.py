@@ -80,10 +80,9 @@ def test_initial_weights():
 def test_the_seed_fixes_initial_weights():
     def weights(seed):
         net = gx.Composition(seed=seed)
-        return [
-            net.add(name, gx.nn.Linear(3, 3)) and net.state_dict()[f"{name}.weight"]
-            for name in "ab"
-        ]
+        for name in "ab":
+            net.add(name, gx.nn.Linear(3, 3))
+        return [net.state_dict()[f"{name}.weight"] for name in "ab"]
 
     close(weights(1), weights(1), 0)
     assert len(np.unique([weights(1), weights(2)])) == 36

@@ -139,8 +139,7 @@ FAMILIES = {
 def assert_close(found, expected, tolerance=1e-9):
     """Dicts of arrays or tensors."""
     assert found.keys() == expected.keys()
-    for name, pair in zip(
-        found, zip(found.values(), map(expected.get, found), strict=True), strict=True
-    ):
+    for name in found:
+        pair = found[name], expected[name]
         a, b = (x.detach().cpu().numpy() if hasattr(x, "detach") else x for x in pair)
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, err_msg=name, strict=True)

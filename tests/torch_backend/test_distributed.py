@@ -5,15 +5,14 @@ import pickle
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import graphc as gx
+from tests.snippets import ROOT
 from tests.torch_backend import models, ranks
 from tests.torch_backend.models import assert_close
 
-ROOT = Path(__file__).parents[2]
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
 
 

@@ -8,20 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import graphc as gx
+from tests.helpers import Module
 from tests.torch_backend.models import assert_close
-
-
-class Of(nn.Module):
-    """`fn(self, x)`, with these parts."""
-
-    def __init__(self, fn, **parts):
-        super().__init__()
-        self.fn = fn
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, x):
-        return self.fn(self, x)
 
 
 def draw(*shape):
@@ -121,18 +109,18 @@ def test_ops(table):
         return {name: fn(module.fc(x)) for name, fn in table.items()}
 
     torch.manual_seed(0)
-    assert_imports(Of(forward, fc=nn.Linear(2, 4)), 2 * draw(5, 3, 2))
+    assert_imports(Module(forward, fc=nn.Linear(2, 4)), 2 * draw(5, 3, 2))
 
 
 def test_the_extremes_of_a_whole_weight():
     def forward(module, x):
         return x * module.weight.max() + module.weight.min()
 
-    assert_imports(Of(forward, weight=nn.Parameter(torch.tensor([2.0, 2, -1]))), draw(5, 3))
+    assert_imports(Module(forward, weight=nn.Parameter(torch.tensor([2.0, 2, -1]))), draw(5, 3))
 
 
 def test_len_is_the_number_of_examples():
-    module = Of(lambda module, x: module.fc(x.view(len(x), -1)), fc=nn.Linear(6, 2))
+    module = Module(lambda module, x: module.fc(x.view(len(x), -1)), fc=nn.Linear(6, 2))
     assert_imports(module, draw(5, 3, 2))
 
 
@@ -152,7 +140,7 @@ def test_norms():
         "instance": nn.InstanceNorm1d(4, affine=True),
         "prelu": nn.PReLU(4),
     }
-    assert_imports(Of(forward, fc=nn.Linear(2, 3), norms=nn.ModuleDict(norms)), draw(5, 4, 2))
+    assert_imports(Module(forward, fc=nn.Linear(2, 3), norms=nn.ModuleDict(norms)), draw(5, 4, 2))
 
 
 def test_a_language_model_with_tied_weights(tmp_path):
@@ -160,7 +148,7 @@ def test_a_language_model_with_tied_weights(tmp_path):
         x = module.block(module.embed(words) + module.places, src_key_padding_mask=words == 0)
         return module.out(module.lstm(x)[0]) * module.fixed
 
-    module = Of(
+    module = Module(
         forward,
         embed=nn.Embedding(7, 4, padding_idx=0),
         block=nn.TransformerEncoderLayer(4, 2, 6, dropout=0, batch_first=True),
@@ -187,7 +175,7 @@ def test_training_mode_follows_the_call_and_the_module_is_left_alone():
     def forward(module, x):
         return module.drop(x * module.weight) * (3 if module.training else 1)
 
-    module = Of(
+    module = Module(
         forward, drop=nn.Dropout(0.5, inplace=True), weight=nn.Parameter(torch.ones(200))
     ).eval()
     before, ones = copy.deepcopy(module.state_dict()), torch.ones(1, 200)
@@ -242,7 +230,7 @@ def test_a_result_that_another_reads_is_an_output_too():
 )
 def test_mixing_examples_is_refused(fn):
     with pytest.raises(gx.TraceError, match="mixes examples"):
-        gx.from_torch(Of(lambda module, x: fn(x)), {"x": draw(4, 3)})
+        gx.from_torch(Module(lambda module, x: fn(x)), {"x": draw(4, 3)})
 
 
 class Reversed(torch.autograd.Function):
@@ -254,14 +242,17 @@ class Reversed(torch.autograd.Function):
     ("inner", "complaint"),
     [
         (nn.Conv1d(3, 3, 1), r"conv1d.*'body.1' \(Conv1d\) is not supported"),
-        (Of(lambda module, x: x.sort().values), r"sort.*'body.1' \(Of\) is not supported"),
-        (Of(lambda module, x: x if x.sum() > 0 else -x), "gx.cond"),
-        (Of(lambda module, x: Reversed.apply(x)), "Reversed has a gradient of its own"),
-        (Of(lambda module, x: x * module.calls.add_(1), calls=nn.Buffer(torch.ones(1))), "calls"),
-        (Of(lambda module, x: x.transpose(0, 1)), "axis 0"),
+        (Module(lambda module, x: x.sort().values), r"sort.*'body.1' \(Module\) is not supported"),
+        (Module(lambda module, x: x if x.sum() > 0 else -x), "gx.cond"),
+        (Module(lambda module, x: Reversed.apply(x)), "Reversed has a gradient of its own"),
+        (
+            Module(lambda module, x: x * module.calls.add_(1), calls=nn.Buffer(torch.ones(1))),
+            "calls",
+        ),
+        (Module(lambda module, x: x.transpose(0, 1)), "axis 0"),
     ],
 )
 def test_what_cannot_be_imported_is_named(inner, complaint):
-    module = Of(lambda module, x: module.body(x), body=nn.Sequential(nn.Linear(2, 2), inner))
+    module = Module(lambda module, x: module.body(x), body=nn.Sequential(nn.Linear(2, 2), inner))
     with pytest.raises(gx.TraceError, match=complaint):
         gx.from_torch(module, {"x": torch.ones(4, 3, 2)})

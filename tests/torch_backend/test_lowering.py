@@ -1,8 +1,7 @@
-"""Every primitive against NumPy, at its edges. All share one program, to compile only once."""
+"""Every primitive against the interpreter, at its edges, in few programs to compile little."""
 
 import numpy as np
 import pytest
-import torch
 
 from graphc.ir import arrays, example, loops, rows
 from graphc.ir import elementwise as ew
@@ -164,4 +163,4 @@ def test_the_gradient_is_torchs_own(monkeypatch):
     nodes = {"slope": Gradient()(ew.tanh(weight), weight)}
     executable = compile_program(Program({"slope": Output(nodes["slope"])}), compiled=False)
     found = evaluate(executable, nodes, {"unused": np.zeros(1)}, {"w": np.array(1.0)})
-    assert found["slope"][0] == pytest.approx(1 - torch.tanh(torch.tensor(1.0)).item() ** 2)
+    assert found["slope"][0] == pytest.approx(1 - np.tanh(1) ** 2)

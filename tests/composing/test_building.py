@@ -1,4 +1,4 @@
-"""Names, weights, state, selection and nesting."""
+"""Names, outputs, weights and state, as a composition is built."""
 
 import itertools
 import pickle
@@ -9,30 +9,8 @@ import torch
 
 import graphc as gx
 from graphc.composing import builder
+from tests.composing.models import X, accumulator, two_heads
 from tests.helpers import close
-
-X = np.array([[1.0, -2.0], [0.5, 3.0], [-1.0, 0.25]])
-
-
-def two_heads():
-    net = gx.Composition(dtype="float64")
-    x, context = net.input("x", 2), net.input("context", 2)
-    hidden = net.node("hidden", gx.tanh(net.add("fc", gx.nn.Linear(2, 2))(x)))
-    net.node("plain", net.add("head", gx.nn.Linear(2, 1))(hidden))
-    net.node("gated", hidden * context * net.parameter("gain", 2))
-    return net
-
-
-def dense(weights, name, x):
-    return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
-
-
-def accumulator():
-    net = gx.Composition(dtype="float64")
-    h = net.state("h", np.zeros(2))
-    net.update(h, lambda h, x: 0.5 * h + x, net.input("x", 2))
-    net.node("y", h)
-    return net
 
 
 def test_outputs_are_the_nodes_that_no_node_reads():
@@ -174,16 +152,6 @@ def test_the_graph_has_a_limit(monkeypatch):
     assert net.outputs == ["y"]
 
 
-def test_state_lasts_between_trials(mode):
-    net = gx.Composition()
-    net.input("x", ())
-    h = net.state("h", 0.0)
-    net.update(h, lambda _, y: y, net.node("y", 0.5 * (0.5 * h + 1) + 1))
-    close(net.run([0, 0], execution_mode=mode)["y"], [1.5, 1.875])
-    net.reset_state()
-    close(net.run([0], execution_mode=mode)["y"], [1.5])
-
-
 def test_a_minibatch_reads_the_state_from_before_it(mode):
     net = accumulator()
     after_two = 0.5 * X[0] + X[1]
@@ -225,139 +193,3 @@ def test_bad_updates():
         net.update(h, gx.sum)
     with pytest.raises(gx.ShapeError, match="Start the state from floats"):
         net.update(count, lambda count: count + 0.5)
-
-
-def test_selecting_by_outputs(mode):
-    net = two_heads()
-    part = net.select(outputs=["hidden"])
-    assert (part.inputs, part.outputs) == (["x"], ["hidden"])
-    assert list(part.state_dict()) == ["fc.weight", "fc.bias"]
-    close(part.run(X, execution_mode=mode)["hidden"], np.tanh(dense(net.state_dict(), "fc", X)))
-
-
-def test_selecting_by_inputs(mode):
-    net = two_heads()
-    assert net.select(inputs=["hidden", "context"]).outputs == ["plain", "gated"]
-    part = net.select(inputs="hidden")
-    assert (part.inputs, part.outputs) == (["hidden"], ["plain"])
-    close(part.run(X, execution_mode=mode)["plain"], dense(net.state_dict(), "head", X))
-
-
-def test_a_selection_shares_weights_both_ways_after_compiling(mode):
-    net = two_heads()
-    part = net.select(outputs="hidden")
-    for learner, watcher in ((part, net), (net, part), (part, net)):
-        before = watcher.run({"x": X}, outputs=["hidden"], execution_mode=mode)["hidden"]
-        learner.learn({"x": X}, {"hidden": X}, optimizer=gx.SGD(0.1), execution_mode=mode)
-        after = watcher.run({"x": X}, outputs=["hidden"], execution_mode=mode)["hidden"]
-        assert not np.allclose(before, after)
-        close(after, np.tanh(dense(learner.state_dict(), "fc", X)))
-
-
-def test_a_selection_keeps_the_updates_of_what_it_reads(mode):
-    net = accumulator()
-    net.node("other", net.input("z", 1))
-    assert net.select(outputs="other").state_dict() == {}
-    net.select(outputs="y").run(X[:1], execution_mode=mode)
-    close(net.state_dict()["h"], X[0])
-
-
-def test_a_selection_trains_only_its_own_call_of_a_batch_norm(mode):
-    net = gx.Composition(dtype="float64")
-    norm = net.add("norm", gx.nn.BatchNorm(2, momentum=1))
-    for name in "ab":
-        net.node(name.upper(), norm(net.input(name, 2)))
-    part = net.select(inputs="b")
-    assert part.inputs == ["b"]
-    part.learn(X, X, minibatch_size=3, execution_mode=mode)
-    close(net.state_dict()["norm.running_mean"], X.mean(0))
-
-
-def test_injecting_at_a_slice_of_a_ragged_axis(mode):
-    net = gx.Composition()
-    x = net.input("x", ("t",))
-    net.node("mean", gx.mean(net.node("steps", x[1:] - x[:-1])))
-    close(net.select(inputs="steps").run([[1, 2], []], execution_mode=mode)["mean"], [1.5, 0])
-
-
-@pytest.mark.parametrize(
-    ("selection", "message"),
-    [
-        ({"outputs": []}, "empty"),
-        ({"inputs": []}, "empty"),
-        ({"outputs": ["typo"]}, "no node called 'typo'"),
-        ({"inputs": ["plain"]}, "no node reads them"),
-        ({"inputs": ["context"]}, r"\['gated'\] also need \['x'\]"),
-        ({"inputs": ["hidden"], "outputs": ["gated"]}, r"'gated'.*needs \['context'\]"),
-        ({"inputs": ["hidden"], "outputs": ["hidden"]}, "both an input and an output"),
-    ],
-)
-def test_bad_selections(selection, message):
-    with pytest.raises(gx.InputError, match=message):
-        two_heads().select(**selection)
-
-
-def test_a_nested_composition_shares_its_weights(mode):
-    inner, net = two_heads().select(outputs="hidden"), gx.Composition(dtype="float64")
-    first, second = net.add("a", inner), net.add("b", inner)
-    net.node("y", second(x=first(x=net.input("x", 2))["hidden"])["hidden"])
-    assert list(net.state_dict()) == ["a.fc.weight", "a.fc.bias"]
-
-    w, b = (torch.tensor(x, requires_grad=True) for x in inner.state_dict().values())
-    x = torch.tensor(X)
-    ((((x @ w.T + b).tanh() @ w.T + b).tanh() - x) ** 2).mean().backward()
-    net.learn(X, X, optimizer=gx.SGD(0.1), minibatch_size=3, execution_mode=mode)
-    close(inner.state_dict()["fc.weight"], w - 0.1 * w.grad)
-
-
-def test_a_nested_ragged_axis_takes_any_length(mode):
-    inner = gx.Composition(dtype="float64")
-    xs = inner.input("xs", ("rows",))
-    total, _ = gx.scan(lambda c, x: (2 * c + x, None), gx.mean(xs), xs[1:] - xs[:-1])
-    inner.node("y", total + xs[-1])
-
-    def reference(xs):
-        steps = np.diff(xs)
-        return np.mean(xs) * 2 ** len(steps) + np.polyval(steps, 2) + xs[-1]
-
-    net = gx.Composition(dtype="float64")
-    part, words = net.add("part", inner), net.input("words", ("t",))
-    net.node("fixed", part(xs=net.input("three", 3))["y"])
-    net.node("guarded", gx.cond(gx.length(words) > 1, lambda: part(words[1:])["y"], lambda: 0))
-    results = net.run({"three": X.T, "words": [[1, 4, 9, 7], [3]]}, execution_mode=mode)
-    close(results["fixed"], [reference(row) for row in X.T])
-    close(results["guarded"], [reference([4, 9, 7]), 0])
-
-
-def test_slices_match_across_nesting():
-    inner, net = gx.Composition(), gx.Composition()
-    inner.node("rest", inner.input("xs", ("rows",))[1:])
-    words = net.input("words", ("t",))
-    assert net.add("part", inner)(words[1:])["rest"].shape == words[2:].shape
-
-
-def test_a_nested_composition_updates_its_state(mode):
-    inner, net = accumulator(), gx.Composition(dtype="float64")
-    part, x = net.add("part", inner), net.input("x", 2)
-    net.node("y", part(x=2 * x)["y"])
-    close(net.run(X[:2], execution_mode=mode)["y"], [[0, 0], 2 * X[0]])
-    close(inner.state_dict()["h"], X[0] + 2 * X[1])
-    net.reset_state()
-    close(inner.state_dict()["h"], [0, 0])
-    with pytest.raises(gx.TraceError, match="cannot stand inside"):
-        gx.cond(x[0] > 0, lambda: part(x=x)["y"], lambda: x)
-
-
-def test_bad_nesting():
-    net = gx.Composition(dtype="float64")
-    part, x = net.add("part", two_heads()), net.input("x", 2)
-    with pytest.raises(gx.InputError, match=r"also needs the inputs \['context'\]"):
-        part(x=x)
-    with pytest.raises(gx.InputError, match="typo"):
-        part(x=x, typo=x)
-    with pytest.raises(gx.ShapeError, match=r"`context` of `part` is f64\[2\], not f64\[1\]"):
-        part(x=x, context=x[:1])
-    with pytest.raises(gx.InputError, match="same `dtype`"):
-        net.add("narrow", gx.Composition())
-    with pytest.raises(gx.InputError, match="itself"):
-        net.add("self", net)

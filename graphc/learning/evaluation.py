@@ -17,7 +17,7 @@ from graphc.learning.data import Dataset, Field
 from graphc.learning.history import Results, split
 from graphc.learning.options import Backend
 from graphc.learning.programs import LOSS, TRIAL_LOSSES, Forward, gradient_name
-from graphc.learning.progress import Progress
+from graphc.learning.progress import HIDDEN, Progress
 from graphc.learning.query import Query
 from graphc.learning.schedule import Schedule, Steps
 from graphc.model import Model, Variable
@@ -65,7 +65,7 @@ def run(
 def _room_for(field: Field, data: Dataset) -> Array:
     try:
         return np.empty((data.rows(field.axis), *field.shape), field.dtype)
-    except MemoryError as error:
+    except (MemoryError, ValueError) as error:  # the second past 2**63 bytes
         raise BackendError(
             f"the results of {field.label} do not fit in memory ({error}). Run fewer examples at "
             "a time, or choose other `outputs`."
@@ -125,7 +125,7 @@ def example_losses(
     model = query.model
     losses = np.empty(data.count, model.dtype)
     schedule = Schedule(data, query.minibatch_size, model.seed, model.runs)
-    _evaluate(compiled, schedule, variables, {TRIAL_LOSSES: (EXAMPLES, losses)}, Progress(False))
+    _evaluate(compiled, schedule, variables, {TRIAL_LOSSES: (EXAMPLES, losses)}, HIDDEN)
     return losses
 
 

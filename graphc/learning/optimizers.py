@@ -68,9 +68,13 @@ class Optimizer:
         rates = {name: float(rate) for name, rate in self.rates.items()}
         return {"lr": float(self.lr), **settings, "rates": rates}
 
-    def _formula(self) -> str:
+    def _formula(self) -> tuple[object, ...]:
         """Equal for two optimizers exactly when their steps are the same program."""
-        return repr([type(self), *(getattr(self, name) for name in self._settings)])
+        formula: list[object] = [type(self)]
+        for name in self._settings:
+            setting = getattr(self, name)
+            formula.append(setting if type(setting) in (float, bool) else repr(setting))
+        return tuple(formula)
 
     def _slot(self, name: str, parameter: Variable) -> Slot:
         slot = self._find(name, parameter) or Slot(name)

@@ -53,14 +53,14 @@ class SpanMeans:
                 means.append(_row_sums(losses[:head], size) / size)
             losses, self.latest = losses[head:], float(means[-1][-1])
         self._extend(losses)
-        return np.concatenate(means) if means else _NONE
+        return _joined(means)
 
     def close(self) -> Array:
         """End the open span, and give its mean if it holds anything."""
         if not self._count:
             return _NONE
         if rest := self._count % _CHUNK:
-            self._total += _row_sums(np.concatenate(self._pending), rest).item()
+            self._total += _row_sums(_joined(self._pending), rest).item()
         self.latest = self._total / self._count
         self._count, self._total, self._pending = 0, 0.0, []
         return np.array([self.latest])
@@ -71,11 +71,15 @@ class SpanMeans:
         if len(losses):
             self._pending.append(losses)
         if waiting >= _CHUNK:
-            joined = losses if waiting == len(losses) else np.concatenate(self._pending)
+            joined = _joined(self._pending)
             whole = waiting - waiting % _CHUNK
             for total in _row_sums(joined[:whole], _CHUNK).tolist():
                 self._total += total
-            self._pending = [joined[whole:]]
+            self._pending = [joined[whole:]] if whole < waiting else []
+
+
+def _joined(parts: list[Array]) -> Array:
+    return np.concatenate(parts) if len(parts) > 1 else parts[0] if parts else _NONE
 
 
 def _row_sums(losses: Array, width: int) -> Array:
@@ -101,7 +105,7 @@ class Recorder:
         outputs: Sequence[Field],
         targets: Sequence[Field],
     ) -> None:
-        self.history = History(options.batched_results)
+        self._is_batched = options.batched_results
         self._retain = options.retain
         self._outputs = outputs
         self._targets = targets
@@ -113,6 +117,11 @@ class Recorder:
         }
         wanted = {Scale.MINIBATCH, Scale.EPOCH, options.retain["losses"], *options.callbacks}
         self.spans = {scale: SpanMeans(size) for scale, size in sizes.items() if scale in wanted}
+        self.restart()
+
+    def restart(self) -> None:
+        """Begin a new history. No span may be open."""
+        self.history = History(self._is_batched)
         self._epoch_of: dict[Collected, int] = {}
 
     def add(self, steps: Steps, outputs: Mapping[str, Array]) -> None:

@@ -33,6 +33,7 @@ from graphc.learning.options import (
 )
 from graphc.learning.programs import Forward
 from graphc.learning.query import query_for, read_inputs, read_targets
+from graphc.learning.rehearsed import Rehearsed, call_form
 from graphc.learning.single import PreparedCall, can_prepare
 from graphc.learning.stepper import group_parameters
 from graphc.learning.team import ALONE
@@ -58,6 +59,7 @@ class Runnable:
         self._sync = scales("sync", sync, SYNCED)
         self._retain = scales("retain", retain, RETAINED)
         self._optimizer: Optimizer = SGD(0.001)
+        self._rehearsed = Rehearsed()
         self._values: Results = {}
         self._cache = Cache(model)
         self._prepared: dict[tuple[Any, ...], list[PreparedCall]] = {}
@@ -73,7 +75,8 @@ class Runnable:
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
-        self._optimizer = checked_optimizer(optimizer)
+        if optimizer is not self._optimizer:
+            self._optimizer, self._rehearsed = checked_optimizer(optimizer), Rehearsed()
 
     @property
     def values(self) -> Results:
@@ -208,6 +211,15 @@ class Runnable:
         the composition, and `callbacks` when Python is called: each is a dict of scales. However
         learning ends, the composition holds the weights of the last finished step.
         """
+        form = call_form(
+            *(inputs, targets, loss, reduction, epochs, minibatch_size, shuffle, max_grad_norm),
+            *(optimizations_per_minibatch, patience, min_delta, sync, retain, batched_results),
+            *(validation, callbacks, update_state, progress, distributed, execution_mode, device),
+        )
+        is_same = optimizer is None or optimizer is self._optimizer
+        if is_same and (history := self._rehearsed.repeat(form, inputs, targets)):
+            return history
+
         where, team = backend(execution_mode, device), ALONE
         if distributed:
             from graphc.learning.distributed import join
@@ -238,9 +250,13 @@ class Runnable:
         lesson = Lesson(self._cache, names, inputs, targets, loss, validation, options)
 
         def begin() -> None:
-            self._optimizer = chosen
+            self.optimizer = chosen
 
-        return Training(self._cache, lesson, chosen, options, self._values).run(begin)
+        training = Training(self._cache, lesson, chosen, options, self._values)
+        history = training.run(begin)
+        if chosen is self._optimizer:
+            self._rehearsed.keep(form, training)
+        return history
 
     def explain(
         self,

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from graphc.ir.node import Array
 from graphc.learning import claims
 from graphc.learning.cache import Cache
 from graphc.learning.compiled import Compiled
-from graphc.learning.optimizers import Optimizer
+from graphc.learning.optimizers import Optimizer, Slot
 from graphc.learning.options import LearnOptions
 from graphc.learning.programs import MAX_GRAD_NORM, Forward, coefficient_name
 from graphc.learning.query import Query
@@ -17,16 +19,27 @@ from graphc.learning.updates import LAST_STEP
 from graphc.model import Variable
 
 
+class Group(NamedTuple):
+    """Parameters with the same key in `rates`, which have taken the same number of steps."""
+
+    rate_key: str | None
+    slots: list[Slot]
+
+
 def group_parameters(
     optimizer: Optimizer, parameters: dict[str, Variable]
-) -> tuple[dict[str, int], list[tuple[str | None, int]]]:
-    """Each parameter's group, and each group's key in `rates` and number of steps so far."""
-    groups: dict[tuple[str | None, int], int] = {}
-    members = {}
+) -> tuple[dict[str, int], list[Group]]:
+    """The number of each parameter's group, and the groups."""
+    numbers: dict[tuple[str | None, int], int] = {}
+    members: dict[str, int] = {}
+    groups: list[Group] = []
     for name, parameter in parameters.items():
-        group = optimizer._rate_key(name), optimizer._slot(name, parameter).steps
-        members[name] = groups.setdefault(group, len(groups))
-    return members, list(groups)
+        key, slot = optimizer._rate_key(name), optimizer._slot(name, parameter)
+        members[name] = number = numbers.setdefault((key, slot.steps), len(numbers))
+        if number == len(groups):
+            groups.append(Group(key, []))
+        groups[number].slots.append(slot)
+    return members, groups
 
 
 class Stepper:
@@ -58,12 +71,13 @@ class Stepper:
         for name, (parameter, kind) in self.compiled.plan.moments.items():
             variable = model.variables[parameter]
             self._variables[name] = optimizer._slot(parameter, variable).moment(kind, variable)
-        slots = map(optimizer._slot, self._parameters, self._parameters.values())
-        self._slots = [(slot, slot.steps) for slot in slots]
+        self._updated = {name: self._variables[name] for name in self.compiled.updated}
         self._runner = self.compiled.acquire()
         self._counted, self._is_counting = 0, False
         self._published = 0
         self._is_released = False
+        self._earlier: list[int] = []
+        """Each group's number of steps at `open`."""
 
     @property
     def taken(self) -> int:
@@ -73,13 +87,22 @@ class Stepper:
     @property
     def is_current(self) -> bool:
         """False once someone has changed the optimizer in a way that needs another program."""
+        for _, slots in self._groups:
+            for slot in slots:
+                if slot.steps != slots[0].steps:
+                    return False
         return self._structure == self._optimizer_structure()
 
-    def _optimizer_structure(self) -> tuple[str, ...]:
+    def _optimizer_structure(self) -> tuple[object, ...]:
         return self._optimizer._formula(), *self._optimizer.rates
 
     def open(self) -> None:
-        claims.claim(self, {name: self._variables[name] for name in self.compiled.updated})
+        """It may be opened again after `close`, if it is current."""
+        if self._is_released:
+            self._runner, self._is_released = self.compiled.acquire(), False
+            self._counted = self._published = 0
+        claims.claim(self, self._updated)
+        self._earlier = [slots[0].steps for _, slots in self._groups]
         arrays = (self._variables[name].array for name in self.compiled.variables)
         self._options.team.require_same_start(self.compiled, arrays)
 
@@ -92,7 +115,7 @@ class Stepper:
                 self._is_released = True
                 self.compiled.release(self._runner)
         finally:
-            claims.give_up(self, self._variables.values())
+            claims.give_up(self, self._updated.values())
 
     def _settle(self) -> None:
         self._counted, self._is_counting = self.taken, False
@@ -117,8 +140,9 @@ class Stepper:
     def _scalars(self, steps: Steps) -> dict[str, float | Array]:
         optimizer, count = self._optimizer, steps.stop - steps.start
         scalars: dict[str, float | Array] = {MAX_GRAD_NORM: self._options.max_grad_norm or 0}
-        for group, (key, earlier) in enumerate(self._groups):
-            found = optimizer._coefficients(optimizer._rate(key), earlier + self.taken, count)
+        for group, (key, _) in enumerate(self._groups):
+            taken = self._earlier[group] + self.taken
+            found = optimizer._coefficients(optimizer._rate(key), taken, count)
             scalars.update({coefficient_name(group, kind): x for kind, x in found.items()})
         if LAST_STEP in self.compiled.scalars:
             scalars[LAST_STEP] = steps.ends_minibatch
@@ -128,8 +152,9 @@ class Stepper:
         """Copy the backend's weights, states and moments to the model and the optimizer."""
         if self._published != (taken := self.taken):
             self._runner.store(self._variables)
-            for slot, earlier in self._slots:
-                slot.steps = earlier + taken
+            for (_, slots), earlier in zip(self._groups, self._earlier, strict=True):
+                for slot in slots:
+                    slot.steps = earlier + taken
             self._published = taken
 
     def snapshot(self, names: list[str]) -> dict[str, Variable]:
@@ -139,4 +164,9 @@ class Stepper:
         return self._variables | {name: Variable(array) for name, array in arrays.items()}
 
     def diverged_weights(self) -> list[str]:
-        return [name for name, x in self._parameters.items() if not np.isfinite(x.array).all()]
+        diverged = []
+        for name, parameter in self._parameters.items():
+            finite = np.isfinite(parameter.array)
+            if np.count_nonzero(finite) < finite.size:  # quicker than `all` on small arrays
+                diverged.append(name)
+        return diverged

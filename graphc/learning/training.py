@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from graphc.ir.node import Array
 from graphc.learning.cache import Cache
 from graphc.learning.compiled import Pace
 from graphc.learning.data import Dataset
+from graphc.learning.divergence import REMEDY, bad_data, bad_step
 from graphc.learning.evaluation import compile_run, example_losses
 from graphc.learning.history import Event, History, Results
 from graphc.learning.lessons import Lesson
@@ -20,17 +22,11 @@ from graphc.learning.optimizers import Optimizer
 from graphc.learning.options import BEFORE_MINIBATCH, LearnOptions
 from graphc.learning.options import LearningScale as Scale
 from graphc.learning.programs import LOSS, TRIAL_LOSSES
-from graphc.learning.progress import Progress
+from graphc.learning.progress import HIDDEN, Progress
 from graphc.learning.query import Query
 from graphc.learning.recording import Recorder, block_examples
 from graphc.learning.schedule import Schedule, Steps
 from graphc.learning.stepper import Stepper
-from graphc.ragged import Ragged, segment_of
-
-_REMEDY = (
-    "Lower the learning rate, set `max_grad_norm`, or look for a log, a root or a division at or "
-    "beyond the edge of its domain."
-)
 
 
 class Training:
@@ -48,17 +44,15 @@ class Training:
         self._cache, self._lesson = cache, lesson
         self._optimizer, self._options = optimizer, options
         self._stepper = self._new_stepper()
-        self._first_epoch = cache.model.epochs
+        self._revision, self._first_epoch = cache.model.revision, cache.model.epochs
         self._schedule = None
         if lesson.data is not None:
             self._schedule = self._scheduled(lesson.data, options.epochs, self._first_epoch)
-        self._recorder = Recorder(
-            options,
-            self._schedule.epoch_steps if self._schedule else None,
-            lesson.outputs,
-            lesson.query.targets,
-        )
+        epoch_steps = self._schedule.epoch_steps if self._schedule else None
+        self._recorder = Recorder(options, epoch_steps, lesson.outputs, lesson.query.targets)
         self._bar = Progress(options.progress, self._schedule.length if self._schedule else None)
+        self._whole: Steps | None = None
+        """All the steps, if one block took them."""
         self._steps = 0
         self._epoch = self._minibatch = 0
         self._latest: tuple[Steps, Mapping[str, Array]] | None = None
@@ -83,26 +77,61 @@ class Training:
 
     def run(self, begin: Callable[[], None]) -> History:
         """`begin` is called once it is certain that no other call is changing the weights."""
-        try:
-            self._stepper.open()
+
+        def follow() -> None:
             begin()
             with self._bar:
                 if self._schedule is None:
                     self._follow_minibatches()
                 else:
                     self._follow(self._schedule)
-        finally:
-            try:
-                self._stepper.close()
-            except KeyboardInterrupt:  # half of the weights must not be left behind
-                self._stepper.close()
-                raise
+
+        self._with_weights(follow)
         self._recorder.close(Scale.EPOCH)
         self._recorder.close(Scale.RUN)
         if self._steps:
             self._check_weights()
             self._arrive(Scale.RUN)
         return self._recorder.history
+
+    def _with_weights(self, work: Callable[..., None], *arguments: object) -> None:
+        try:
+            self._stepper.open()
+            work(*arguments)
+        finally:
+            try:
+                self._stepper.close()
+            except KeyboardInterrupt:  # half of the weights must not be left behind
+                self._stepper.close()
+                raise
+
+    @property
+    def is_repeatable(self) -> bool:
+        """After `run`: whether it took one block, and nothing watched it."""
+        return self._whole is not None and not self._options.is_watched
+
+    @property
+    def is_current(self) -> bool:
+        return self._revision == self._cache.model.revision and self._stepper.is_current
+
+    def repeat(self, inputs: Any, targets: Any) -> History:
+        """As `run`, on arrays of the same names, shapes and dtypes as before."""
+        assert self._whole is not None
+        self._lesson.refill(inputs, targets)
+        steps, schedule = self._whole, self._whole.schedule
+        self._steps, self._bar, schedule.counter = 0, HIDDEN, self._cache.model.epochs
+        if schedule.shuffle:
+            steps = schedule.steps(0, schedule.length)
+        self._with_weights(self._take, steps)
+        self._recorder.close(Scale.RUN)
+        self._check_weights()
+        return self._recorder.history
+
+    def forget_data(self) -> None:
+        """Let go of the caller's arrays, and of the history."""
+        self._lesson.forget_data()
+        self._recorder.restart()
+        self._latest = None
 
     def _follow_minibatches(self) -> None:
         for epoch in range(self._options.epochs):
@@ -134,6 +163,8 @@ class Training:
             steps = self._stepper.agreed(pace.begin(done, pause))
             self._take(steps)
             pace.end(steps)
+            if schedule is self._schedule and steps.stop - steps.start == schedule.length:
+                self._whole = steps
             done = steps.stop
             self._locate(schedule, done - 1)
             self._arrive(Scale.OPTIMIZATION_STEP)
@@ -180,23 +211,23 @@ class Training:
     def _divergence(self, steps: Steps, step: int, outputs: Mapping[str, Array]) -> DivergenceError:
         self._locate(steps.schedule, steps.start + step)
         # Behind `tanh`, say, an infinity spoils its own step's gradients but not its loss.
-        before = _bad_step(steps, step - 1) if step else self._bad_latest_step()
-        cause = _bad_step(steps, step) or before
+        before = bad_step(steps, step - 1) if step else self._bad_latest_step()
+        cause = bad_step(steps, step) or before
         return DivergenceError(
             f"the loss is {outputs[LOSS][step]} at step {self._steps} (epoch {self._epoch}, "
-            f"minibatch {self._minibatch}), which was not applied. " + (cause or _REMEDY)
+            f"minibatch {self._minibatch}), which was not applied. " + (cause or REMEDY)
         )
 
     def _check_weights(self) -> None:
         for name in self._stepper.diverged_weights()[:1]:
             problem = f"the weight {name!r} is not finite after step {self._steps - 1}."
-            raise DivergenceError(f"{problem} {self._bad_latest_step() or _REMEDY}")
+            raise DivergenceError(f"{problem} {self._bad_latest_step() or REMEDY}")
 
     def _bad_latest_step(self) -> str:
         if self._latest is None:
             return ""
         steps, _ = self._latest
-        return _bad_step(steps, steps.stop - steps.start - 1)
+        return bad_step(steps, steps.stop - steps.start - 1)
 
     def _end_epoch(self) -> None:
         options, watched = self._options, self._recorder.spans[Scale.EPOCH].latest
@@ -218,7 +249,7 @@ class Training:
         if len(bad):
             raise DivergenceError(
                 f"the validation loss of example {bad[0]} is {losses[bad[0]]} after step "
-                f"{self._steps - 1} (epoch {self._epoch}). {_bad_data(data, bad[:1], 0)}".strip()
+                f"{self._steps - 1} (epoch {self._epoch}). {bad_data(data, bad[:1], 0)}".strip()
             )
         return float(losses.mean(dtype=np.float64))
 
@@ -256,22 +287,3 @@ class Training:
 
     def _stop(self) -> None:
         self._stopped = True
-
-
-def _bad_step(steps: Steps, step: int) -> str:
-    examples = steps.indices[slice(*steps.bounds[step : step + 2])]
-    return _bad_data(steps.schedule.data, examples, steps.schedule.first_example)
-
-
-def _bad_data(data: Dataset, examples: Array, first_example: int) -> str:
-    """A sentence that names the first of `examples` whose data is not finite, if there is one."""
-    for field in data.fields:
-        picked = data.pick(field, examples)
-        rows = picked.values if isinstance(picked, Ragged) else picked
-        for place in np.argwhere(~np.isfinite(rows))[:1]:
-            i = segment_of(picked.offsets, place[0]) if isinstance(picked, Ragged) else place[0]
-            return (
-                f"The {field.label} of example {examples[i] + first_example} holds "
-                f"{rows[tuple(place)]}."
-            )
-    return ""

@@ -30,6 +30,10 @@ class NativeProgram:
         self.schedule, self.memory = codegen.schedule, codegen.memory
         self._uses_threads, self._cycles = codegen.uses_threads, codegen.cycles
         self.is_open_ended = codegen.is_open_ended
+        self.ports = [
+            (word, port.role, port.name, port.axis, np.dtype(port.buffer.dtype), port.stride)
+            for port, word in self.memory.arrays.items()
+        ]
         self._library = jit.load(codegen.module, ["run"])
         self.address = self._library["run"]
         self.entry = _Entry(self.address)
@@ -117,25 +121,24 @@ class NativeSession:
             self._bound = []
 
     def bind(self, block: Block, outputs: Mapping[str, Array]) -> Callable[[], object]:
-        plan = self._program.memory
-        bounds = {axis: np.ascontiguousarray(block.bounds[axis], np.int64) for axis in plan.bounds}
-        arrays = {plan.bounds[axis]: edges for axis, edges in bounds.items()}
-        assert all(len(edges) == block.steps + 1 for edges in bounds.values())
-        for port, word in plan.arrays.items():
-            if port.role == "data":
-                array = block.data[port.name].take(port.buffer.dtype)
-            elif port.role == "step":
-                array = np.ascontiguousarray(block.scalars[port.name], port.buffer.dtype)
+        words, self._bound = self._words, []
+        rows: dict[str | None, int] = {None: block.steps}
+        for axis, word in self._program.memory.bounds.items():
+            edges = np.ascontiguousarray(block.bounds[axis], np.int64)
+            words[word], rows[axis] = address_of(edges), edges.item(block.steps)
+            self._bound.append(edges)
+        for word, role, name, along, dtype, stride in self._program.ports:
+            if role == "data":
+                array = block.data[name].take(dtype)
+            elif role == "step":
+                array = np.ascontiguousarray(block.scalars[name], dtype)
             else:
-                array = outputs[port.name]
-            rows = block.steps if port.axis is None else bounds[port.axis][-1]
-            assert array.flags.c_contiguous and array.dtype == port.buffer.dtype, port
-            assert array.nbytes >= rows * port.stride, port
-            arrays[word] = array
-        for word, array in arrays.items():
-            self._words[word] = address_of(array)
-        self._bound = list(arrays.values())
-        self._words[_STOP], self._words[_POOL] = block.steps, 0
+                array = outputs[name]
+            assert array.flags.c_contiguous and array.dtype == dtype, name
+            assert array.nbytes >= rows[along] * stride, name
+            words[word] = address_of(array)
+            self._bound.append(array)
+        words[_STOP], words[_POOL] = block.steps, 0
         return self._call_with_threads if self._program.wants_threads(block.steps) else self._call
 
     def borrower(self, inputs: Mapping[str, tuple[str, Array]]) -> Borrow | None:

@@ -66,17 +66,20 @@ def interrupting(countdown):
 
 
 @pytest.mark.parametrize("mode", ["numpy", "llvm"])
-def test_ctrl_c_may_come_at_any_call(mode):
+@pytest.mark.parametrize("callbacks", [{"minibatch": id}, None], ids=["watched", "rehearsed"])
+def test_ctrl_c_may_come_at_any_call(mode, callbacks):
     net = gx.Composition(dtype="float64")
     net.node("y", net.parameter("v", 0.0) + net.parameter("w", 0.0))
     optimizer = gx.Adam(1.0, betas=(0, 0), eps=0)
     options = {"loss": "l1", "optimizer": optimizer, "execution_mode": mode}
-    options |= {"callbacks": {"minibatch": id}, "sync": {"parameters": None}}
-    net.learn({}, [-1e15] * 2, **options)
+    options |= {"callbacks": callbacks, "sync": {"parameters": None}}
+    targets = np.full(2, -1e15)
     for countdown in itertools.count(1):
+        for _ in range(2):
+            net.learn({}, targets, **options)
         sys.setprofile(interrupting(countdown))
         try:
-            net.learn({}, [-1e15] * 2, **options)
+            net.learn({}, targets, **options)
             break
         except KeyboardInterrupt:
             pass
@@ -84,7 +87,7 @@ def test_ctrl_c_may_come_at_any_call(mode):
             sys.setprofile(None)
         (steps,) = {slot.steps for slot in optimizer._slots.values()}
         assert net.state_dict() == {"v": -steps, "w": -steps}, countdown
-    assert countdown > 100
+    assert countdown > (100 if callbacks else 50)
 
 
 def test_ctrl_c_ends_a_run_and_leaves_the_state(mode, ctrl_c):

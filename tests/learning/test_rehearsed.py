@@ -1,0 +1,127 @@
+"""Brief calls of `learn` in a row, which take a shorter path from the third on."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+import graphc as gx
+from graphc.learning import compiled, rehearsed
+from graphc.learning.training import Training
+from tests.learning.models import by_hand, close, constant, data, identical, mlp, same_weights
+
+
+@pytest.fixture
+def repeats(monkeypatch):
+    """Grows with each call that takes the short path. No call counts as slow."""
+    taken, repeat = [], Training.repeat
+    monkeypatch.setattr(Training, "repeat", lambda *given: taken.append(1) or repeat(*given))
+    for module in (compiled, rehearsed):
+        monkeypatch.setattr(module, "BLOCK_SECONDS", 1e6)
+    return taken
+
+
+def test_online_learning(mode, repeats):
+    net, (x, y), optimizer = mlp(), data(40), gx.Adam(0.05)
+    steps = by_hand(
+        net.state_dict(), x, y, size=2, optimizer=lambda w: torch.optim.Adam(w.values(), 0.05)
+    )
+    options = {"optimizer": optimizer, "minibatch_size": 2, "execution_mode": mode}
+    histories = [net.learn(x[i : i + 4], y[i : i + 4], **options) for i in range(0, 40, 4)]
+    losses = np.reshape([step.loss for step in steps], (10, 2))
+    close([history.losses for history in histories], losses)
+    close([history.epoch_losses for history in histories], losses.mean(1, keepdims=True))
+    same_weights(net.state_dict(), steps[-1].weights)
+    assert len(repeats) == 8
+
+
+def noisy():
+    net = gx.Composition(dtype="float64")
+    x = net.add("fc", gx.nn.Linear(3, 2))(net.input("x", ("time", 3)))
+    net.node("y", net.add("norm", gx.nn.BatchNorm(2))(x) + gx.random.normal(2))
+    return net
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"epochs": 3, "shuffle": True, "retain": {"losses": "trial", "targets": "run"}},
+        {"optimizations_per_minibatch": 2, "retain": {"losses": "run", "outputs": "epoch"}},
+        {"max_grad_norm": 0.1, "loss": {"y": "l1"}, "sync": {"parameters": "epoch"}},
+    ],
+)
+def test_it_gives_the_bits_of_the_long_path(mode, repeats, options):
+    """Lists take the long path."""
+    short, long = noisy(), noisy()
+    options = {**options, "minibatch_size": 2, "execution_mode": mode}
+    for seed in range(5):
+        x, y = (part.reshape(5, 4, -1) for part in data(20, seed))
+        found, expected = short.learn(x, y, **options), long.learn(list(x), list(y), **options)
+        assert found.losses.tolist() == expected.losses.tolist()
+        assert found.epoch_losses.tolist() == expected.epoch_losses.tolist()
+        for kind in ("outputs", "targets"):
+            identical(
+                *({n: v.values for n, v in getattr(h, kind).items()} for h in (found, expected))
+            )
+    identical(short.state_dict(), long.state_dict())
+    assert len(repeats) == 3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net: setattr(net.optimizer, "lr", 0.3),
+        lambda net: setattr(net.optimizer, "eps", 0.1),
+        lambda net: net.optimizer.rates.update(fc1=0.0),
+        lambda net: setattr(net, "optimizer", gx.SGD(0.2)),
+        lambda net: net.load_state_dict({"fc1.bias": np.ones(4)}, strict=False),
+        lambda net: setattr(net, "outputs", ["hidden"]) or setattr(net, "outputs", ["y"]),
+        lambda net: net.learn([[1, 2, 3]], {"hidden": [[0, 0, 0, 0]]}, execution_mode="numpy"),
+        lambda net: net.learn([[1, 2, 3]], [[0, 0]], execution_mode="numpy"),
+    ],
+)
+def test_it_follows_changes_between_calls(mode, repeats, change):
+    (x, y), results = data(4), []
+    for given in (x, list(x)):
+        net = mlp()
+        net.optimizer = gx.Adam(0.1)
+        for call in range(6):
+            if call == 3:
+                change(net)
+            net.learn(given, y, execution_mode=mode)
+        results.append(net.state_dict())
+    identical(*results)
+    assert repeats
+
+
+def test_it_still_checks(mode, repeats):
+    net = gx.Composition(dtype="float64")
+    net.node("y", net.add("fc", gx.nn.Linear(3, 2))(net.input("x", 3)))
+    x, labels = data(2)[0], np.array([0.0, 1.0])
+    options = {"loss": "cross_entropy", "minibatch_size": 2, "execution_mode": mode}
+    for bad_x, bad_labels, changed, error, message in [
+        (x, labels * 2, {}, gx.InputError, "example 1"),
+        (x, labels / 2, {}, gx.InputError, "whole numbers"),
+        (x, labels, {"minibatch_size": 2.0}, gx.InputError, "minibatch_size"),
+        (x * [[1], [np.nan]], labels, {}, gx.DivergenceError, "step 0.*example 1 holds nan"),
+    ]:
+        for _ in range(2):
+            net.learn(x, labels, **options)
+        before = net.state_dict()
+        with pytest.raises(error, match=message):
+            net.learn(bad_x, bad_labels, **options | changed)
+        identical(net.state_dict(), before)
+    assert len(repeats) > 3
+
+
+def test_it_keeps_no_data_and_no_history(mode, repeats):
+    net = constant()
+    for _ in range(4):
+        x, y = np.zeros(3), np.ones(3)
+        watched = [weakref.ref(kept) for kept in (x, y, net.learn(x, y, execution_mode=mode))]
+        del x, y
+        gc.collect()
+        assert not any(ref() is not None for ref in watched)
+    assert repeats

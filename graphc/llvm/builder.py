@@ -174,6 +174,12 @@ class Value:
             opcode = "zext" if self.kind == "i1" else "sext" if grows else "trunc"
         return self.fn.emit(f"{opcode} {self} to {_type(kind, self.width)}", kind, self.width)
 
+    def widened(self) -> Value:
+        """These bits, as the lowest of an i64."""
+        if self.kind == "i64":
+            return self
+        return self.fn.emit(f"zext {self} to {_type('i64', self.width)}", "i64", self.width)
+
     def bitcast(self, kind: str, width: int | None = None) -> Value:
         width = width or self.width
         return self.fn.emit(f"bitcast {self} to {_type(kind, width)}", kind, width)
@@ -233,6 +239,12 @@ class Value:
     def fetch_add(self, amount: Count) -> Value:
         operand = self.fn.constant(amount, "i64")
         return self.fn.emit(f"atomicrmw add {self}, {operand} acq_rel", "i64")
+
+
+def least(a: Count, b: Count) -> Count:
+    if isinstance(a, Value):
+        return a.at_most(b)
+    return b.at_most(a) if isinstance(b, Value) else min(a, b)
 
 
 class Local:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from graphc.ir.leaves import EXAMPLES
 from graphc.llvm.builder import Count, Function, Module, Value
 from graphc.llvm.evaluate import Evaluator
-from graphc.llvm.formulas import Buffer
+from graphc.llvm.formulas import Buffer, buffer_of
 from graphc.llvm.kernels import KernelEmitter, expected_units
 from graphc.llvm.memory import ALIGNMENT, MemoryPlan, Status, Word
 from graphc.llvm.routines import ROUTINES
 from graphc.llvm.runtime import flushing_subnormals
+from graphc.llvm.skipping import SkippingEmitter
+from graphc.llvm.sparsity import SparsePlan, plan_sparse
 from graphc.llvm.statements import Halt, Kernel, Repeat, Routine, Schedule, Statement, flatten
 from graphc.llvm.target import Target
-from graphc.llvm.tiling import plan_kernel
+from graphc.llvm.tiling import Plan, plan_kernel
 
 _TASK_CYCLES = 4000
 """The least work that is worth handing to another core."""
@@ -26,16 +29,36 @@ _LONGEST_FUNCTION = 48
 """Statements. LLVM's time grows faster than a function's length."""
 
 
+def is_shared_out(kernel: Kernel, plan: Plan) -> bool:
+    """Whether threads may share the kernel. Its sizes at run time decide whether they do."""
+    if any(store.collides for store in kernel.stores):
+        return False
+    is_open = any(not isinstance(span.stop, int) for span in kernel.domain)
+    return plan.cycles >= 2 * _TASK_CYCLES and (is_open or expected_units(kernel, plan) > 1)
+
+
+def _plans(kernel: Kernel, schedule: Schedule) -> tuple[Plan, SparsePlan | None]:
+    """Where there are two, they add in the same order, so that either gives the same bits."""
+    dense = plan_kernel(kernel, schedule.machine)
+    sparse = plan_sparse(kernel, dense, schedule.machine, schedule.fixed_weights)
+    return replace(dense, in_order=sparse is not None), sparse
+
+
 class Codegen:
     def __init__(self, schedule: Schedule, memory: MemoryPlan, target: Target) -> None:
         self.schedule, self.memory = schedule, memory
         self.module = Module(target)
         kernels = [part for part in flatten(schedule.statements) if isinstance(part, Kernel)]
         firsts: dict[Hashable, Kernel] = {}
-        self._first_like = {k: firsts.setdefault(k.signature(), k) for k in kernels}
-        self._functions: dict[Kernel, str] = {}
-        plans = {kernel: plan_kernel(kernel, schedule.machine) for kernel in firsts.values()}
-        self.plans = {kernel: plans[first] for kernel, first in self._first_like.items()}
+        fixed = schedule.fixed_weights
+        self._first_like = {
+            k: firsts.setdefault((k.signature(), *(b in fixed for b in k.buffers)), k)
+            for k in kernels
+        }
+        self._functions: dict[tuple[Kernel, Plan], str] = {}
+        plans = {kernel: _plans(kernel, schedule) for kernel in firsts.values()}
+        self.plans = {kernel: plans[first][0] for kernel, first in self._first_like.items()}
+        self.sparse_plans = {k: plan for k in kernels if (plan := plans[self._first_like[k]][1])}
         self.cycles = sum(plan.cycles + 10 for plan in self.plans.values())
         self.inline = self.cycles < _STRAIGHT_LINE_CYCLES and len(kernels) <= _LONGEST_FUNCTION
         self.uses_threads = False
@@ -52,30 +75,32 @@ class Codegen:
         fn.leave(status)
         self.module.define(fn, "run", export=True)
 
-    def is_shared_out(self, kernel: Kernel) -> bool:
-        """Whether threads may share the kernel. Its sizes at run time decide whether they do."""
-        plan = self.plans[kernel]
-        if any(store.collides for store in kernel.stores):
-            return False
-        is_open = any(not isinstance(span.stop, int) for span in kernel.domain)
-        return plan.cycles >= 2 * _TASK_CYCLES and (is_open or expected_units(kernel, plan) > 1)
+    @property
+    def trusted_weights(self) -> set[str]:
+        """Those that `Word.FINITE` must answer for."""
+        fixed = self.schedule.fixed_weights
+        wide = (k.totals[0].operands[1 - plan.factor] for k, plan in self.sparse_plans.items())
+        return {fixed[buffer] for buffer in map(buffer_of, wide) if buffer in fixed}
 
-    def function(self, kernel: Kernel) -> str:
+    def function(self, kernel: Kernel, plan: Plan) -> str:
         """It takes the kernel's buffers, and if threads share it, a span of units."""
         kernel = self._first_like[kernel]
-        if kernel not in self._functions:
-            span = ["i64", "i64"] if self.is_shared_out(kernel) else []
+        if (kernel, plan) not in self._functions:
+            span = ["i64", "i64"] if is_shared_out(kernel, plan) else []
             fn = Function(self.module, ["ptr noalias"] * len(kernel.buffers) + span)
-            emitter = self.emitter(fn, kernel, lambda b: fn.parameters[kernel.buffers.index(b)])
+            emitter = self.emitter(
+                fn, kernel, plan, lambda b: fn.parameters[kernel.buffers.index(b)]
+            )
             emitter.emit(*(fn.parameters[-2:] if span else [0, emitter.units()]))
             name = kernel.writes[0].name.rstrip("0123456789")
-            self._functions[kernel] = self.module.define(fn, name, inline=self.inline)
-        return self._functions[kernel]
+            self._functions[kernel, plan] = self.module.define(fn, name, inline=self.inline)
+        return self._functions[kernel, plan]
 
     def emitter(
-        self, fn: Function, kernel: Kernel, pointer: Callable[[Buffer], Value]
+        self, fn: Function, kernel: Kernel, plan: Plan, pointer: Callable[[Buffer], Value]
     ) -> KernelEmitter:
-        return KernelEmitter(fn, kernel, self.plans[kernel], pointer, self.schedule.machine.lanes)
+        kind = SkippingEmitter if isinstance(plan, SparsePlan) else KernelEmitter
+        return kind(fn, kernel, plan, pointer, self.schedule.machine.lanes)
 
 
 class _Frame:
@@ -180,7 +205,7 @@ class _Frame:
     def statement(self, statement: Statement) -> None:
         match statement:
             case Kernel():
-                self.launch(statement)
+                self.kernel(statement)
             case Routine():
                 pointers = [self.pointer(buffer) for buffer in statement.inputs + statement.writes]
                 sizes = [self.evaluator().count(size) for size in statement.sizes]
@@ -219,10 +244,25 @@ class _Frame:
             self.set(Word.COUNTDOWN, self.fn.call(self.get(Word.POLL, "ptr"), [], "i64"))
             self.leave_if(self.get(Word.COUNTDOWN) <= 0, Status.INTERRUPTED)
 
-    def launch(self, kernel: Kernel) -> None:
+    def kernel(self, kernel: Kernel) -> None:
+        dense, sparse = self.codegen.plans[kernel], self.codegen.sparse_plans.get(kernel)
+        if sparse is None:
+            return self.launch(kernel, dense)
+        sampler = SkippingEmitter(self.fn, kernel, sparse, self.pointer, sparse.lanes)
+        can_skip = sampler.is_sparse()
+        if is_shared_out(kernel, dense):
+            can_skip &= sampler.keeps_busy(self.get(Word.THREADS))
+        if sparse.trusts_weights:
+            can_skip &= self.get(Word.FINITE).ne(0)
+        with self.fn.either(can_skip) as otherwise:
+            self.launch(kernel, sparse)
+            otherwise()
+            return self.launch(kernel, dense)
+
+    def launch(self, kernel: Kernel, plan: Plan) -> None:
         codegen = self.codegen
-        name, buffers = codegen.function(kernel), kernel.buffers
-        if not codegen.is_shared_out(kernel):
+        name, buffers = codegen.function(kernel, plan), kernel.buffers
+        if not is_shared_out(kernel, plan):
             self.fn.call(name, [self.pointer(buffer) for buffer in buffers])
             return
         codegen.uses_threads = True
@@ -230,11 +270,12 @@ class _Frame:
         task.fn.call(name, [*map(task.pointer, buffers), *task.fn.parameters[1:]])
         task_name = codegen.module.define(task.fn, "task")
 
-        plan = codegen.plans[kernel]
-        units = self.fn.constant(codegen.emitter(self.fn, kernel, self.pointer).units(), "i64")
+        units = self.fn.constant(
+            codegen.emitter(self.fn, kernel, plan, self.pointer).units(), "i64"
+        )
         unit_cycles = max(round(plan.cycles / expected_units(kernel, plan)), 1)
         tasks = (units * unit_cycles // _TASK_CYCLES).at_most(units)
-        with self.fn.either((tasks > 1) & self.get(Word.POOL).ne(0)) as otherwise:
+        with self.fn.either((tasks > 1) & (self.get(Word.THREADS) > 1)) as otherwise:
             job = [self.get(Word.POOL, "ptr"), self.fn.address_of(task_name), self.block]
             self.fn.call(self.get(Word.DISPATCH, "ptr"), [*job, units, tasks])
             otherwise()

@@ -9,9 +9,8 @@ from graphc.ir.elementwise import Cast, Elementwise
 from graphc.ir.leaves import Constant, Iota, constant
 from graphc.ir.node import Dim, Node
 from graphc.ir.rows import Gather, Window
-from graphc.llvm.formulas import ZERO, Buffer, Fma, Load, axes_for, plus, row_major
+from graphc.llvm.formulas import ZERO, Buffer, Fma, Load, Repack, axes_for, plus, row_major
 from graphc.llvm.inlining import keeps_long_axes, summed_dims
-from graphc.llvm.layouts import Repack
 
 Index = Sequence[Node]
 

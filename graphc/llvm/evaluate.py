@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from graphc.ir.elementwise import Cast, Elementwise
+from graphc.ir.elementwise import Cast, Elementwise, is_a
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant
 from graphc.ir.node import Dim, Node
@@ -25,6 +25,8 @@ from graphc.llvm.formulas import (
     stride,
 )
 from graphc.llvm.statements import Store
+
+_Terms: TypeAlias = tuple[tuple[Value, int], ...]
 
 
 class Position(NamedTuple):
@@ -125,8 +127,10 @@ class Evaluator:
                 first = fn.constant(base + offset if offset else base, "i64")
                 is_spread = node is point.axis and point.width > 1
                 return first + fn.vector(range(point.width), "i64") if is_spread else first
-            case Panel() | InPanel():
-                return self._divided(op, operands[0], point.positions.get(node.operands[0]))
+            case Panel():
+                return operands[0] // op.width
+            case InPanel():
+                return operands[0] % op.width
             case Load():
                 return self._load(node, point)
             case Elementwise():
@@ -137,26 +141,50 @@ class Evaluator:
                 return operands[0].fma(*operands[1:])
         raise NotImplementedError(f"no instructions for {op.label}")
 
-    def _divided(self, op: Panel | InPanel, index: Value, position: Position | None) -> Value:
-        """Where a tile starts a panel, its elements' addresses differ by constants."""
-        if position is None or position.multiple % op.width:
-            return index // op.width if isinstance(op, Panel) else index % op.width
+    def _linear(self, offset: Node, point: Point) -> tuple[_Terms, int]:
+        """`offset` as multiples of run-time values, and a constant."""
+        op, operands = offset.op, offset.operands
+        if (fixed := known(offset)) is not None:
+            return (), fixed
+        if isinstance(op, Axis):
+            base, moved, _ = point.positions[offset]
+            return ((), base + moved) if isinstance(base, int) else (((base, 1),), moved)
+        if is_a(offset, "add"):
+            (left, a), (right, b) = (self._linear(operand, point) for operand in operands)
+            return left + right, a + b
+        if is_a(offset, "mul") and (factor := known(operands[1])) is not None:
+            terms, fixed = self._linear(operands[0], point)
+            return tuple((value, times * factor) for value, times in terms), fixed * factor
+        start = point.positions.get(operands[0]) if isinstance(op, Panel | InPanel) else None
+        if start is None or not isinstance(op, Panel | InPanel) or start.multiple % op.width:
+            return ((self(offset, point), 1),), 0
         if isinstance(op, InPanel):
-            return self.fn.constant(position.offset % op.width, "i64")
-        return self.fn.constant(position.base // op.width + position.offset // op.width, "i64")
+            return (), start.offset % op.width
+        if isinstance(start.base, int):
+            return (), (start.base + start.offset) // op.width
+        panel = self(offset, Point({operands[0]: Position(start.base)}))
+        return ((panel, 1),), start.offset // op.width
+
+    def _address(self, place: Node, point: Point) -> Value:
+        """The elements of a tile share one pointer, and differ only by constants."""
+        buffer, kind = buffer_of(place), KINDS[place.dtype]
+        terms, fixed = self._linear(place.operands[0], point)
+        if (buffer, terms) not in self._known:
+            address = self.pointer(buffer)
+            for value, times in terms:
+                address = address.at(value if times == 1 else value * times, kind)
+            self._known[buffer, terms] = address
+        return self._known[buffer, terms].at(fixed, kind) if fixed else self._known[buffer, terms]
 
     def _addresses(self, place: Node, point: Point) -> tuple[list[Value], int | None]:
         """The stride, after one address if it is 0 or 1, else one for each lane."""
-        (offset,), kind = place.operands, KINDS[place.dtype]
-        start = self.pointer(buffer_of(place))
-        step = stride(offset, point.axis, self.lanes) if point.axis and point.width > 1 else 0
-        if step is None:
-            lanes = map(point.lane, range(point.length))
-            return [start.at(self(offset, lane), kind) for lane in lanes], step
-        first = start.at(self(offset, point.lane(0)), kind)
-        if step in (0, 1):
-            return [first], step
-        return [first.at(lane * step, kind) for lane in range(point.length)], step
+        step = (
+            stride(place.operands[0], point.axis, self.lanes)
+            if point.axis and point.width > 1
+            else 0
+        )
+        lanes = 1 if step in (0, 1) else point.length
+        return [self._address(place, point.lane(lane)) for lane in range(lanes)], step
 
     def _load(self, place: Node, point: Point) -> Value:
         addresses, step = self._addresses(place, point)
@@ -168,7 +196,7 @@ class Evaluator:
 
     def prefetch(self, place: Node, point: Point, ahead: Count) -> None:
         """Start to fetch what lies `ahead` elements past `place`. No address can fault."""
-        address = self._addresses(place, point.lane(0))[0][0].at(ahead, KINDS[place.dtype])
+        address = self._address(place, point.lane(0)).at(ahead, KINDS[place.dtype])
         to_read, into_l2, as_data = (self.fn.constant(flag, "i32") for flag in (0, 2, 1))
         self.fn.call("llvm.prefetch.p0", [address, to_read, into_l2, as_data])
 

@@ -24,6 +24,16 @@ class Panels(NamedTuple):
     width: int
 
 
+@dataclass(frozen=True)
+class Repack(Op):
+    """`(x)`: a copy in panels, or with none, in rows."""
+
+    panels: Panels | None
+
+    def infer(self, *operands: Node) -> Type:
+        return operands[0].type
+
+
 @dataclass(eq=False)
 class Buffer:
     """An array in memory. Only its first size may be a run-time value, and that is a formula."""
@@ -34,6 +44,7 @@ class Buffer:
     panels: Panels | None = None
     padding: int = 0
     """Unused elements after each run along the innermost axis. Panels bring their own."""
+    is_zero_rich: bool = False
 
     @property
     def innermost(self) -> int | None:
@@ -54,7 +65,8 @@ class Buffer:
     @property
     def layout(self) -> Hashable:
         """All that a kernel's code depends on, besides the offsets of its elements."""
-        return self.panels, self.padding, *(dim for dim in self.shape if isinstance(dim, int))
+        sizes = (dim for dim in self.shape if isinstance(dim, int))
+        return self.panels, self.padding, self.is_zero_rich, *sizes
 
     def spare_after(self, count: int) -> int:
         """How many unused elements follow `count` adjacent ones: none, unless they are a run."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from graphc.ir.arrays import Reduction, identity
 from graphc.ir.node import Node
-from graphc.llvm.builder import BYTES, KINDS, Count, Function, Local, Value
+from graphc.llvm.builder import BYTES, KINDS, Count, Function, Local, Value, least
 from graphc.llvm.elementwise import combine
 from graphc.llvm.evaluate import Evaluator, Point, Position
 from graphc.llvm.formulas import AXES, REDUCED_AXES, Buffer, Total
@@ -36,12 +36,6 @@ def _power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def _least(a: Count, b: Count) -> Count:
-    if isinstance(a, Value):
-        return a.at_most(b)
-    return b.at_most(a) if isinstance(b, Value) else min(a, b)
-
-
 def _fixed(size: Count) -> int:
     return size if isinstance(size, int) else 0
 
@@ -55,12 +49,12 @@ def _kind(total: Node) -> Reduction:
     return "sum" if total.op.kind == "dot" else total.op.kind
 
 
-class _Spill:
-    """A tile's totals on the stack, where a loop over its rows can index them."""
+class Spill:
+    """The totals of some rows on the stack, where a loop over the rows can index them."""
 
-    def __init__(self, fn: Function, total: Node, plan: Plan) -> None:
+    def __init__(self, fn: Function, total: Node, plan: Plan, rows: int) -> None:
         self._total, self._kind, self._plan = total, KINDS[total.dtype], plan
-        self._start = fn.stack(self._kind, plan.tile.rows * plan.tile.vectors * plan.lanes)
+        self._start = fn.stack(self._kind, rows * plan.tile.vectors * plan.lanes)
 
     def _at(self, row: Count, vector: int) -> Value:
         return self._start.at(
@@ -117,11 +111,8 @@ class KernelEmitter:
             at = self._coordinates(unit)
             outer = {AXES[axis]: Position(at[axis]) for axis in plan.outer}
             for panel in self._panel(at["panel"]) if plan.by_panel else self._all_panels():
-                if plan.row is None:
-                    self._finish([outer], panel, self._reduce([outer], panel))
-                else:
-                    first = at["block"] * plan.block
-                    self._rows(outer, panel, first, _least(first + plan.block, self.rows))
+                first = at.get("block", 0) * plan.block
+                self._rows(outer, panel, first, least(first + plan.block, self.rows))
 
     def _coordinates(self, unit: Count) -> dict[int | str, Count]:
         at: dict[int | str, Count] = dict.fromkeys(self.grid, 0)
@@ -163,9 +154,11 @@ class KernelEmitter:
 
     def _rows(self, outer: Positions, panel: list[Vector], first: Count, stop: Count) -> None:
         """Tiles down a panel."""
-        assert self.plan.row is not None
+        if self.plan.row is None:
+            self._finish([outer], panel, self._reduce([outer], panel))
+            return
         fn, axis, height = self.fn, AXES[self.plan.row], self.plan.tile.rows
-        spill = _Spill(fn, self.totals[0], self.plan) if self.plan.spills else None
+        spill = Spill(fn, self.totals[0], self.plan, height) if self.plan.spills else None
 
         def at(top: Count, rows: Sequence[Count]) -> list[Positions]:
             def position(row: Count) -> Position:
@@ -174,7 +167,7 @@ class KernelEmitter:
             return [{**outer, axis: position(row)} for row in rows]
 
         for top in fn.range(first, stop, height, unroll=2 if height == 1 else 1):
-            count = 1 if height == 1 else _least(stop - top, height)
+            count = 1 if height == 1 else least(stop - top, height)
             for rows in self._row_tiles(count):
                 tile = at(top, rows)
                 totals = self._reduce(tile, panel)
@@ -206,7 +199,7 @@ class KernelEmitter:
     def _groups(self, count: Count, size: int) -> Iterator[list[Count]]:
         """`count` rows, `size` at a time. The last row fills up a group that would be short."""
         for start in self.fn.range(0, count, size):
-            yield [_least(start + i, count - 1) if i else start for i in range(size)]
+            yield [least(start + i, count - 1) if i else start for i in range(size)]
 
     def _point(self, positions: Positions, vector: Vector) -> Point:
         at = {**positions, self.column_axis: vector.start}
@@ -267,7 +260,7 @@ class KernelEmitter:
         (*outer, last), tile = self.kernel.reduced, self.plan.tile
         # An example's bits must not depend on whether it falls in a short tile.
         vectors = len(panel) if _fixed(self.extents[self.plan.column]) else tile.vectors
-        ways = partial_sums(self.kernel, tile.rows * vectors)
+        ways = 1 if self.plan.in_order else partial_sums(self.kernel, tile.rows * vectors)
         parts = [[self._accumulators(point.width) for point in points] for _ in range(ways)]
         is_full = len(points) == tile.rows * len(panel)
         stride = ways * max(self.plan.unroll // ways if is_full else 1, 1)

@@ -6,18 +6,19 @@ Any other operand that is used often enough is copied into panels by a `Repack`.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from graphc.ir.arrays import Contract, Reshape, fixed_size
 from graphc.ir.elementwise import Elementwise
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Placeholder
-from graphc.ir.node import Node, Op, Type
-from graphc.llvm.formulas import Panels
+from graphc.ir.node import Node
+from graphc.llvm.formulas import Panels, Repack
 from graphc.llvm.inlining import is_recomputed, keeps_long_axes, summed_in_chunks
 from graphc.llvm.sizes import Sizes
+from graphc.llvm.sparsity import may_skip, zero_rich
 from graphc.llvm.target import Machine
 from graphc.llvm.tiling import register_tile
 
@@ -27,29 +28,19 @@ _USES_TO_COMPACT = 64
 """From this many uses of each element, a copy repays itself in cache misses alone."""
 
 
-@dataclass(frozen=True)
-class Repack(Op):
-    """`(x)`: a copy in panels, or with none, in rows."""
-
-    panels: Panels | None
-
-    def infer(self, *operands: Node) -> Type:
-        return operands[0].type
-
-
 def choose_layouts(
     roots: Sequence[Node], sizes: Sizes, machine: Machine
 ) -> tuple[list[Node], dict[Node, Panels]]:
     """The graph with `Repack`s put in, and the layout of each node that is not row-major."""
     nodes = walk(roots)
-    old_layouts = _weight_layouts(nodes, sizes, machine)
+    old_layouts, sparse = _weight_layouts(nodes, sizes, machine), zero_rich(roots)
     new: dict[Node, Node] = {}
     layouts: dict[Node, Panels] = {}
     for node in nodes:
         operands = [new[operand] for operand in node.operands]
         wanted: dict[int, Panels | None] = {}
         if isinstance(node.op, Contract):
-            wanted |= _operand_layouts(node, node.op, old_layouts, sizes, machine)
+            wanted |= _operand_layouts(node, node.op, old_layouts, sparse, sizes, machine)
         elif isinstance(node.op, Reshape) and operands[0] in layouts and not keeps_long_axes(node):
             wanted[0] = None
         for position, panels in wanted.items():
@@ -117,7 +108,12 @@ def _weight_layouts(nodes: list[Node], sizes: Sizes, machine: Machine) -> dict[N
 
 
 def _operand_layouts(
-    node: Node, op: Contract, layouts: dict[Node, Panels], sizes: Sizes, machine: Machine
+    node: Node,
+    op: Contract,
+    layouts: dict[Node, Panels],
+    sparse: set[Node],
+    sizes: Sizes,
+    machine: Machine,
 ) -> dict[int, Panels]:
     """The operands to repack, for a product whose vectors run along its result's innermost axis."""
 
@@ -146,5 +142,6 @@ def _operand_layouts(
     a = node.operands[1 - wide]
     is_transposed = a.rank == 2 and labels[1 - wide][0] in op.summed and a not in layouts
     if is_transposed and min(rows, columns, depth) >= _USES_TO_COMPACT:
-        chosen[1 - wide] = Panels(1, tile.rows)
+        has_masks = a in sparse and may_skip(rows, columns, depth, machine)  # made from vectors
+        chosen[1 - wide] = Panels(1, math.lcm(tile.rows, machine.lanes if has_masks else 1))
     return chosen

@@ -30,6 +30,9 @@ class Word(IntEnum):
     """Ticks of work until the next call of POLL, which returns a new countdown, or 0 to stop."""
     UNREAD = 9
     """Takes the address of an input that the program does not use."""
+    FINITE = 10
+    """Whether the fixed weights of the products that skip zeros are all finite."""
+    THREADS = 11
 
 
 class Status(IntEnum):

@@ -61,14 +61,14 @@ class Pool:
         self._process = os.getpid()
         atexit.register(self._stop)
 
-    def acquire(self, owner: object) -> bool:
-        """Wake the workers, unless they are taken. Always follow it with `release`."""
+    def acquire(self, owner: object) -> int:
+        """Wake the workers, unless they are taken, and count the threads. `release` must follow."""
         # More threads than cores would only wait for each other.
         threads = min(get_num_threads(), usable_cores())
         if threads == 1 or time.perf_counter() < self._crowding.until:
-            return False
+            return 1
         if self._owners.setdefault(None, owner) is not owner:
-            return False
+            return 1
         self._crowding.start()
         while len(self._workers) < threads - 1:
             bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -82,7 +82,7 @@ class Pool:
         for _, bell in self._workers[: threads - 1]:
             if bell.empty():
                 bell.put(True)
-        return True
+        return threads
 
     def release(self, owner: object) -> None:
         if self._owners.get(None) is owner:

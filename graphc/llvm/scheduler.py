@@ -44,6 +44,7 @@ from graphc.llvm.inlining import (
 )
 from graphc.llvm.layouts import choose_layouts, reshaped_in_place, row_padding
 from graphc.llvm.sizes import ROWS_PER_EXAMPLE, Sizes
+from graphc.llvm.sparsity import zero_rich
 from graphc.llvm.statements import (
     Halt,
     Kernel,
@@ -61,7 +62,9 @@ from graphc.llvm.target import Machine, Target
 def make_schedule(program: Program, target: Target) -> Schedule:
     dtypes = Counter(node.dtype for node in walk(program.roots))
     element_bytes = 8 if dtypes["float64"] > dtypes["float32"] else 4
-    machine = Machine(element_bytes, target.vector_bytes // element_bytes, target.registers)
+    machine = Machine(
+        element_bytes, target.vector_bytes // element_bytes, target.registers, target.load_cycles
+    )
     sizes = Sizes(program.examples)
     roots, layouts = choose_layouts(nest_long_sums(program.roots), sizes, machine)
     return _Scheduler(program.transformed(lambda _: roots), sizes, layouts, machine).schedule
@@ -74,6 +77,7 @@ class _Scheduler:
         self.sizes, self.layouts = sizes, layouts
         self.stored = stored_nodes([*program.roots, *program.updates], sizes)
         self.reshaped = reshaped_in_place(program.roots)
+        self.zero_rich = zero_rich(program.roots)
         self.elements = Elements()
         self.buffers = self.elements.buffers
         self.tables: dict[Node, dict[Node, Buffer]] = {}
@@ -122,7 +126,7 @@ class _Scheduler:
 
     def buffer_for(self, node: Node) -> Buffer:
         buffer = self.new_buffer(node.op.label, node.dtype, node.shape)
-        buffer.panels = self.layouts.get(node)
+        buffer.panels, buffer.is_zero_rich = self.layouts.get(node), node in self.zero_rich
         is_callers = isinstance(node.op, Placeholder) and node.op.role != "variable"
         can_pad = is_float(node.dtype) and not is_callers and node not in self.reshaped
         if can_pad and buffer.innermost is not None:

@@ -19,7 +19,7 @@ from graphc.llvm.pool import shared_pool
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _Poll = ctypes.CFUNCTYPE(ctypes.c_int64)
-_STEP, _STOP, _COUNTDOWN, _POOL = map(int, (Word.STEP, Word.STOP, Word.COUNTDOWN, Word.POOL))
+_STEP, _STOP, _COUNTDOWN, _THREADS = map(int, (Word.STEP, Word.STOP, Word.COUNTDOWN, Word.THREADS))
 _FIRST_COUNTDOWN, _LONGEST_COUNTDOWN = 16, 1 << 14
 _POLL_SECONDS = 0.02
 _WAKING_CYCLES = 100_000
@@ -30,6 +30,7 @@ class NativeProgram:
         self.schedule, self.memory = codegen.schedule, codegen.memory
         self._uses_threads, self._cycles = codegen.uses_threads, codegen.cycles
         self.is_open_ended = codegen.is_open_ended
+        self.trusted_weights = codegen.trusted_weights
         self.ports = [
             (word, port.role, port.name, port.axis, np.dtype(port.buffer.dtype), port.stride)
             for port, word in self.memory.arrays.items()
@@ -89,6 +90,7 @@ class NativeSession:
             assert isinstance(node.op, Constant)
             View(buffer, memory[plan.offsets[buffer] :]).write(node.op.array)
 
+        self._finite: dict[str, bool] = {}
         self._caught: list[BaseException] = []
         self._poll: object = None
 
@@ -110,6 +112,9 @@ class NativeSession:
         for name, array in variables.items():
             if view := self._variables.get(name):
                 view.write(array)
+            if name in self._program.trusted_weights:
+                self._finite[name] = bool(np.isfinite(array).all())
+                self._words[Word.FINITE] = all(self._finite.values())
 
     def read(self, names: Iterable[str]) -> dict[str, Array]:
         return {name: self._variables[name].read() for name in names}
@@ -138,7 +143,7 @@ class NativeSession:
             assert array.nbytes >= rows[along] * stride, name
             words[word] = address_of(array)
             self._bound.append(array)
-        words[_STOP], words[_POOL] = block.steps, 0
+        words[_STOP], words[_THREADS] = block.steps, 1
         return self._call_with_threads if self._program.wants_threads(block.steps) else self._call
 
     def borrower(self, inputs: Mapping[str, tuple[str, Array]]) -> Borrow | None:
@@ -155,8 +160,8 @@ class NativeSession:
     def _call_with_threads(self) -> None:
         pool = shared_pool()
         try:
-            self._words[_POOL] = pool.address if pool.acquire(self) else 0
-            self._words[Word.DISPATCH] = pool.dispatch
+            self._words[Word.POOL], self._words[Word.DISPATCH] = pool.address, pool.dispatch
+            self._words[_THREADS] = pool.acquire(self)
             self._call()
         finally:
             pool.release(self)

@@ -173,3 +173,9 @@ class Schedule:
     variables: dict[str, Buffer]
     constants: dict[Node, Buffer]
     machine: Machine
+
+    @cached_property
+    def fixed_weights(self) -> dict[Buffer, str]:
+        """The variables that no step changes, with their names."""
+        written = {buffer for statement in self.statements for buffer in statement.writes}
+        return {buffer: name for name, buffer in self.variables.items() if buffer not in written}

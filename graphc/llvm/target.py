@@ -33,6 +33,11 @@ class Target:
         return 32 if self.has("avx512f") or self.is_arm else 16
 
     @property
+    def load_cycles(self) -> float:
+        """Of a vector, on a scale where a multiply-add takes half a cycle."""
+        return 0.55 if self.is_x86 else 1.0
+
+    @property
     def has_fma(self) -> bool:
         return self.has("fma") or self.is_arm
 
@@ -43,6 +48,11 @@ class Machine(NamedTuple):
     element_bytes: int
     lanes: int
     registers: int
+    load_cycles: float = 0.55
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.lanes * self.element_bytes
 
 
 _X86 = "x86_64-unknown-linux-gnu"

@@ -26,7 +26,7 @@ from graphc.llvm.target import Machine
 
 INTERLEAVED = 5
 """Vectors whose long chains of instructions advance together."""
-_FMA_LATENCY = 4
+FMA_LATENCY = 4
 _LONG_ROW = 128
 """Elements. Shorter rows are close enough together for the CPU to prefetch by itself."""
 _CHAINS = 8
@@ -34,7 +34,7 @@ _CHAINS = 8
 _UNROLLED_FMAS = 64
 _WORTH_UNROLLING = 10_000
 """Cycles. A quicker kernel would not repay the time to compile it."""
-_L1_BYTES, _L2_BYTES = 32 << 10, 512 << 10
+L1_BYTES, L2_BYTES = 32 << 10, 512 << 10
 """Low guesses, true of nearly every CPU. Reading the real sizes would tie the bits to the host."""
 
 
@@ -47,7 +47,7 @@ class Tile(NamedTuple):
 
 def _step_cycles(rows: int, vectors: int) -> float:
     """One step of a tile, on a core that does two multiply-adds and two loads a cycle."""
-    return max(rows * vectors / 2, (rows + vectors) / 2, _FMA_LATENCY) if rows and vectors else 0
+    return max(rows * vectors / 2, (rows + vectors) / 2, FMA_LATENCY) if rows and vectors else 0
 
 
 def register_tile(rows: int, columns: int, machine: Machine) -> Tile:
@@ -93,6 +93,8 @@ class Plan:
     """Whether totals pass through the stack, so that one row's stores serve for the whole tile."""
     streamed: int | None = None
     """Which factor of a product is long rows laid end to end, to be fetched a tile ahead."""
+    in_order: bool = False
+    """Whether each total must take its terms one after the other."""
     unroll: int = 1
     """The steps that a full tile takes in each pass of its loop."""
     row: int | None = None
@@ -244,8 +246,8 @@ def _product(
 
     # A block of rows stays in cache while the panels pass over it.
     row_bytes = max(depth, 1) * machine.element_bytes
-    is_small = row_bytes * vectors * plan.lanes <= 2 * _L1_BYTES
-    budget = _L1_BYTES // 4 if is_small and not writes_panels else _L2_BYTES * 3 // 8
+    is_small = row_bytes * vectors * plan.lanes <= 2 * L1_BYTES
+    budget = L1_BYTES // 4 if is_small and not writes_panels else L2_BYTES * 3 // 8
     blocks = max(-(-rows * row_bytes // budget), 1)
     block = -(-rows // (blocks * tile.rows)) * tile.rows
 

@@ -8,18 +8,18 @@ import torch
 import graphc as gx
 
 
-def perceptron(widths, dtype="float32"):
+def perceptron(widths, dtype="float32", activation=gx.tanh):
     net = gx.Composition(dtype=dtype)
     x = net.input("x", widths[0])
     for i, (before, after) in enumerate(itertools.pairwise(widths)):
-        x = gx.tanh(net.add(str(2 * i), gx.nn.Linear(before, after))(x))
+        x = activation(net.add(str(2 * i), gx.nn.Linear(before, after))(x))
     net.node("y", x)
     return net
 
 
-def torch_perceptron(net, widths):
+def torch_perceptron(net, widths, activation=torch.nn.Tanh):
     pairs = itertools.pairwise(widths)
-    layers = [part for pair in pairs for part in (torch.nn.Linear(*pair), torch.nn.Tanh())]
+    layers = [part for pair in pairs for part in (torch.nn.Linear(*pair), activation())]
     module = torch.nn.Sequential(*layers).double()
     module.load_state_dict({name: torch.tensor(w) for name, w in net.state_dict().items()})
     return module

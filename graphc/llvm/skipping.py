@@ -1,0 +1,184 @@
+"""Emits a product that skips the zeros of one factor. `sparsity.py` says when.
+
+The sum goes in stretches. For each row, a mask marks the steps of a stretch at which the factor is
+not 0, and the row visits only those. The others add nothing, so the bits are those of the dense
+product; and as 0 times infinity is NaN, nothing is skipped where the other factor is not finite.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from graphc.ir.node import Node
+from graphc.llvm.builder import BYTES, KINDS, Count, Local, Value
+from graphc.llvm.evaluate import Point, Position
+from graphc.llvm.formulas import AXES, REDUCED_AXES
+from graphc.llvm.kernels import KernelEmitter, Positions, Spill, Vector
+from graphc.llvm.memory import ALIGNMENT
+from graphc.llvm.sparsity import STRETCH, SparsePlan
+
+_STEP = REDUCED_AXES[0]
+_CYCLES_PER_SAMPLE = 2000
+_FEWEST_ROWS = 8
+"""Fewer would not repay the check of the other factor."""
+
+
+class SkippingEmitter(KernelEmitter):
+    plan: SparsePlan
+
+    @property
+    def _row_axis(self) -> Node:
+        """For a single row, one that nothing varies along."""
+        return AXES[len(self.kernel.domain) if self.plan.row is None else self.plan.row]
+
+    @property
+    def _factor(self) -> Node:
+        return self.totals[0].operands[self.plan.factor]
+
+    def _depth(self) -> Count:
+        return self.new_evaluator().count(self.kernel.reduced[0].stop)
+
+    def is_sparse(self) -> Value:
+        """Whether enough of a sample is zero. It is scattered by two irrational strides."""
+        fn, depth = self.fn, self._depth()
+        samples = min(max(int(self.plan.cycles) // _CYCLES_PER_SAMPLE, 8), 64)
+        filled = Local(fn.constant(samples, "i64"))
+        fewest = 1 if self.plan.trusts_weights else _FEWEST_ROWS
+        rows, steps = (fn.constant(size, "i64") for size in (self.rows, depth))
+        with fn.when((rows >= fewest) & (steps > 0)):
+            for i in fn.range(0, samples):
+                row, step = (
+                    (i * share & 0xFFFF) * size >> 16
+                    for share, size in ((49471, rows), (37345, steps))
+                )
+                at = Point({self._row_axis: Position(row), _STEP: Position(step)})
+                filled.set(filled.get() - self.new_evaluator()(self._factor, at).eq(0).to("i64"))
+        return filled.get() <= int(self.plan.densest * samples)
+
+    def keeps_busy(self, threads: Value) -> Value:
+        """Whether its units, which are larger than the dense ones, fall evenly enough."""
+        shares = self.grid["panel"] if self.plan.panels_first else self.units()
+        return (threads + shares - 1) // threads * threads * 5 <= shares * 6
+
+    def _rows(self, outer: Positions, panel: list[Vector], first: Count, stop: Count) -> None:
+        fn, depth, (total,) = self.fn, self._depth(), self.totals
+        masks, spill = (
+            fn.stack("i64", self.plan.block),
+            Spill(fn, total, self.plan, self.plan.block),
+        )
+        for start in fn.range(0, depth, STRETCH):
+            start = fn.constant(start, "i64")
+            count = (depth - start).at_most(STRETCH)
+            self._mark(masks, first, stop, start, count)
+            forced: Count = 0
+            if not self.plan.trusts_weights:
+                forced = self._is_finite(panel, start, count).select(0, _lowest_bits(count))
+            for row in fn.range(first, stop):
+                at, place = {self._row_axis: Position(row)}, row - first
+                points = [self._point(at, vector) for vector in panel]
+                sums = [self._accumulators(point.width)[total] for point in points]
+                with fn.when(start > 0):
+                    for local, so_far in zip(sums, spill.read([place], panel), strict=True):
+                        local.set(so_far[total])
+                self._fetch_next_block(panel, start, first, row, stop)
+                for step in _set_bits(masks.at(place, "i64").load("i64") | forced):
+                    self._add_step(points, sums, start + step)
+                totals = [{total: local.get()} for local in sums]
+                with fn.either(start + count < depth) as otherwise:
+                    spill.write([place], totals)
+                    otherwise()
+                    self._finish([at], panel, totals)
+
+    def _add_step(self, points: list[Point], sums: list[Local], step: Value) -> None:
+        evaluator = self.new_evaluator()
+        for point, local in zip(points, sums, strict=True):
+            here = point._replace(positions={**point.positions, _STEP: Position(step)})
+            local.set(self._advance(evaluator, here, self.totals[0], local.get()))
+
+    def _is_finite(self, panel: list[Vector], start: Value, count: Value) -> Value:
+        """Of the wide factor's part in a stretch, which this also brings into the cache."""
+        fn, wide = self.fn, self.totals[0].operands[1 - self.plan.factor]
+        sums = [self._accumulators(vector.width)[self.totals[0]] for vector in panel]
+        for step in fn.range(start, start + count):
+            evaluator = self.new_evaluator()
+            for vector, local in zip(panel, sums, strict=True):
+                value = evaluator(wide, self._point({_STEP: Position(step)}, vector))
+                local.set(local.get() + value)
+        is_finite = fn.constant(True, "i1")
+        for vector, local in zip(panel, sums, strict=True):
+            is_nan = (local.get() - local.get()).ne(0)
+            is_finite &= ~(
+                is_nan.shuffle(range(vector.length)) if vector.width > 1 else is_nan
+            ).any()
+        return is_finite
+
+    def _mark(self, masks: Value, first: Count, stop: Count, start: Value, count: Value) -> None:
+        """Write each row's mask."""
+        fn, depth = self.fn, self._depth()
+        if self.plan.masks_along_the_sum:
+            assert isinstance(depth, int)
+            length = min(depth, STRETCH)
+            begin = start.at_most(depth - length)  # the last stretch overlaps the one before
+            for row in fn.range(first, stop):
+                at = {self._row_axis: Position(row), _STEP: Position(begin)}
+                values = self.new_evaluator()(self._factor, Point(at, _STEP, length, length))
+                mask = values.ne(0).bitcast(f"i{length}", 1).widened()
+                masks.at(row - first, "i64").store(mask.shift_in_zeros(start - begin))
+            return
+        assert isinstance(self.rows, int)
+        lanes, rest = self.lanes, self.rows % self.lanes
+        for top in fn.range(first, stop, lanes):
+            place = masks.at(top - first, "i64")
+            if not rest:
+                place.store(self._masks_of(top, lanes, start, count))
+                continue
+            with fn.either(fn.constant(top, "i64") < self.rows - rest) as otherwise:
+                place.store(self._masks_of(top, lanes, start, count))
+                otherwise()
+                place.store(self._masks_of(top, rest, start, count))
+
+    def _masks_of(self, top: Count, rows: int, start: Value, count: Value) -> Value:
+        """Of adjacent rows, one in each lane. A lane of float32 holds only half of a mask."""
+        fn, lanes = self.fn, self.lanes
+        bits = 8 * BYTES[KINDS[self._factor.dtype]]
+        masks = Local(fn.constant(0, "i64", lanes))
+        for part in fn.range(0, count, bits):
+            found, bit = (Local(fn.constant(x, f"i{bits}", lanes)) for x in (0, 1))
+            for step in fn.range(start + part, start + count.at_most(part + bits)):
+                at = {self._row_axis: Position(top, 0, lanes), _STEP: Position(step)}
+                values = self.new_evaluator()(self._factor, Point(at, self._row_axis, rows, lanes))
+                found.set(found.get() | values.ne(0).select(bit.get(), 0))
+                bit.set(bit.get() << 1)
+            masks.set(masks.get() | found.get().widened() << part)
+        return masks.get()
+
+    def _fetch_next_block(
+        self, panel: list[Vector], start: Value, first: Count, row: Count, stop: Count
+    ) -> None:
+        """A few cache lines for each pass of a row, which in all cover the rows from `stop` on."""
+        if self.plan.streamed is None:
+            return
+        line = ALIGNMENT // BYTES[KINDS[self._factor.dtype]]
+        panels = math.ceil(self.kernel.domain[self.plan.column].expected / self.panel_width)
+        stretches = math.ceil(self.kernel.reduced[0].expected / STRETCH)
+        lines = math.ceil(STRETCH / (line * panels))
+        stretch = start // STRETCH + panel[0].start.base // self.panel_width * stretches
+        done = (stretch * (stop - first) + row - first) * lines
+        evaluator, at = self.new_evaluator(), {self._row_axis: Position(stop), _STEP: Position(0)}
+        for i in range(lines):
+            evaluator.prefetch(self._factor, Point(at), (done + i) * line)
+
+
+def _lowest_bits(count: Value) -> Value:
+    return count.fn.constant(-1, "i64").shift_in_zeros(STRETCH - count)
+
+
+def _set_bits(mask: Value) -> Iterator[Value]:
+    """Use with `for`: a loop over their places, lowest first."""
+    fn, left = mask.fn, Local(mask)
+    with fn.repeat() as go_on_if:
+        bits = left.get()
+        go_on_if(bits.ne(0))
+        left.set(bits & (bits - 1))
+        yield fn.call("llvm.cttz.i64", [bits, fn.constant(True, "i1")], "i64")

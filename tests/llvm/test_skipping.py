@@ -1,0 +1,85 @@
+"""Products that skip the zeros of a factor."""
+
+import numpy as np
+import pytest
+import torch
+
+import graphc as gx
+from graphc.llvm import sparsity
+from tests.learning.models import identical
+from tests.llvm.models import normal, perceptron, torch_perceptron
+
+
+def sparse(*shape, density=0.3):
+    return normal(*shape) * (np.random.default_rng(1).random(shape) < density)
+
+
+@pytest.fixture(autouse=True)
+def eager_to_skip(monkeypatch):
+    """On one thread, and whatever the CPU, every product that can skip zeros does."""
+    monkeypatch.setattr(sparsity._Product, "is_long", True)
+    monkeypatch.setattr(sparsity._Product, "break_even", lambda self, widths: 1)
+    monkeypatch.setattr(sparsity, "_DENSEST", 1)
+    monkeypatch.setenv("GRAPHC_NUM_THREADS", "1")
+
+
+def skipping(net, **options):
+    return net.explain("schedule", **options).count("past zeros")
+
+
+@pytest.mark.parametrize(
+    ("widths", "minibatch", "dtype"),
+    [
+        ((63, 17, 9), 9, "float32"),
+        ((64, 65, 40), 33, "float64"),
+        ((129, 100, 71), 131, "float32"),  # several blocks and stretches, operands repacked
+        ((67, 150, 64), 70, "float64"),
+    ],
+)
+def test_learning(isa, widths, minibatch, dtype):
+    net, count = perceptron(widths, dtype, gx.relu), 2 * minibatch + 8
+    assert skipping(net, loss="mse", minibatch_size=minibatch) >= 2
+    module = torch_perceptron(net, widths, torch.nn.ReLU).to(getattr(torch, dtype))
+    gx.testing.assert_equivalent(
+        net,
+        sparse(count, widths[0]),
+        normal(count, widths[-1], seed=2),
+        modes=["llvm"],
+        reference=module,
+        minibatch_size=minibatch,
+        optimizer=gx.SGD(0.05),
+    )
+
+
+@pytest.mark.parametrize("minibatch", [1, 20])
+def test_either_way_gives_the_same_bits(monkeypatch, minibatch):
+    x, results = sparse(40, 150), []
+    for densest in (1, -1):
+        monkeypatch.setattr(sparsity, "_DENSEST", densest)
+        net = perceptron((150, 104, 24), activation=gx.relu)
+        assert skipping(net, minibatch_size=minibatch)
+        net.learn(x, normal(40, 24), minibatch_size=minibatch, optimizer=gx.SGD(0.1))
+        results.append(net.state_dict() | net.run(x, minibatch_size=minibatch))
+    identical(*results)
+
+
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+@pytest.mark.parametrize("is_weight", [True, False])
+@pytest.mark.parametrize("minibatch", [1, 20])
+def test_zero_times_infinity_is_still_nan(isa, bad, is_weight, minibatch):
+    net, x, matrix = gx.Composition(), sparse(20, 130), normal(130, 24)
+    x[:, 129], x[3, 7] = 0, bad
+    factor = net.parameter("w", matrix)
+    net.node("y", net.input("x", 130) @ (factor if is_weight else factor * 2))
+    assert skipping(net, minibatch_size=minibatch) == (is_weight or minibatch > 1)
+    for value in (1, bad, 2):
+        matrix[129, 23] = value
+        net.load_state_dict({"w": matrix})
+        with np.errstate(invalid="ignore"):
+            expected = (x[:, :, None] * matrix).sum(1) * (1 if is_weight else 2)
+        np.testing.assert_allclose(net.run(x, minibatch_size=minibatch)["y"], expected, 1e-4, 1e-4)
+
+
+def test_only_what_may_hold_zeros_is_looked_at():
+    assert skipping(perceptron((64, 64, 64), activation=gx.relu), minibatch_size=64) == 2
+    assert skipping(perceptron((64, 64, 64)), minibatch_size=64) == 1

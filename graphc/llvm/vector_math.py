@@ -20,6 +20,7 @@ class _Format(NamedTuple):
     mantissa: int
     bias: int
     exp_terms: int
+    coth_terms: int
     log_terms: int
     erf_terms: int
     ln2_high: float
@@ -28,8 +29,8 @@ class _Format(NamedTuple):
 
 
 _FORMATS = {
-    "float": _Format("i32", 23, 127, 5, 4, 11, 0.693359375, -2.1219444005469057e-4),
-    "double": _Format("i64", 52, 1023, 11, 10, 19, 0.6931471803691238, 1.9082149292705877e-10),
+    "float": _Format("i32", 23, 127, 5, 2, 4, 11, 0.693359375, -2.1219444005469057e-4),
+    "double": _Format("i64", 52, 1023, 11, 5, 10, 19, 0.6931471803691238, 1.9082149292705877e-10),
 }
 _LN2 = math.log(2)
 _HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32)
@@ -79,12 +80,35 @@ def _exp_series(terms: int) -> list[float]:
     return [1 / math.factorial(k + 2) + tail[k] / reach**k for k in range(terms)]
 
 
+@cache
+def _coth_series(terms: int) -> list[float]:
+    """(r coth(r / 2) - 2) / r^2 in powers of r^2, for the same r and fitted in the same way."""
+    reach = (_LN2 / 2) ** 2
+    taylor = [2.0]
+    for k in range(1, terms + 10):  # its product with sinh(r / 2) / r is cosh(r / 2)
+        lower = sum(
+            c / 4 ** (k - i) / math.factorial(2 * (k - i) + 1) for i, c in enumerate(taylor)
+        )
+        taylor.append(2 / 4**k / math.factorial(2 * k) - lower)
+
+    def rest(t: float) -> float:
+        return sum(c * (t * t * reach) ** k for k, c in enumerate(taylor[1:]) if k >= terms)
+
+    tail = _fitted(rest, 2 * terms)[::2]
+    return [taylor[k + 1] + tail[k] / reach**k for k in range(terms)]
+
+
+def _reduced(x: Value, sign: int = 1) -> tuple[Value, Value]:
+    """`n` (in the low bits) and a small `r` such that x = sign n ln(2) + r."""
+    form = _FORMATS[x.kind]
+    n, bits = _nearest(x, sign / _LN2)
+    return bits, n.fma(-sign * form.ln2_low, n.fma(-sign * form.ln2_high, x))
+
+
 def _split_exp(x: Value) -> tuple[Value, Value]:
     """`n` (in the low bits) and `p` such that exp(x) = 2^n (1 + p)."""
-    form = _FORMATS[x.kind]
-    n, bits = _nearest(x, 1 / _LN2)
-    r = n.fma(-form.ln2_low, n.fma(-form.ln2_high, x))
-    series = _polynomial(r, _exp_series(form.exp_terms))
+    bits, r = _reduced(x)
+    series = _polynomial(r, _exp_series(_FORMATS[x.kind].exp_terms))
     return bits, (r * r).fma(series, r)
 
 
@@ -104,8 +128,14 @@ def exp(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    limit = _FORMATS[x.kind].bias * _LN2  # where the result is subnormal, and so becomes 0
-    return 1 / _exp_plus((-x).at_least(-64).at_most(limit), 1)
+    """A division is due anyway, so exp(r) is (c + r) / (c - r), where c has a very short series."""
+    form = _FORMATS[x.kind]
+    limit = form.bias * _LN2  # where the result is subnormal, and so becomes 0
+    n, r = _reduced(x.at_least(-limit).at_most(64), -1)
+    square = r * r
+    c = square.fma(_polynomial(square, _coth_series(form.coth_terms)), 2)
+    above = c + r
+    return above / (c - r).fma(_power_of_two(n, x.kind), above)
 
 
 def tanh(x: Value) -> Value:

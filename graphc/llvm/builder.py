@@ -377,8 +377,10 @@ class Function:
 
 
 class Module:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, *, is_fine_grained: bool = True) -> None:
         self.target = target
+        self.is_fine_grained = is_fine_grained
+        """Whether the code between its inner loops counts, and so needs all of LLVM's passes."""
         self.declarations: dict[str, str] = {}
         self._names: dict[str, str] = {}
         self._definitions: list[str] = []

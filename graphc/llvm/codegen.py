@@ -47,7 +47,6 @@ def _plans(kernel: Kernel, schedule: Schedule) -> tuple[Plan, SparsePlan | None]
 class Codegen:
     def __init__(self, schedule: Schedule, memory: MemoryPlan, target: Target) -> None:
         self.schedule, self.memory = schedule, memory
-        self.module = Module(target)
         kernels = [part for part in flatten(schedule.statements) if isinstance(part, Kernel)]
         firsts: dict[Hashable, Kernel] = {}
         fixed = schedule.fixed_weights
@@ -65,6 +64,8 @@ class Codegen:
         has_loops = any(isinstance(statement, Repeat) for statement in schedule.statements)
         self.is_open_ended = has_loops or bool(memory.bounds.keys() - {EXAMPLES})
         """Whether the data decides how long a step takes."""
+        is_fine_grained = has_loops or self.cycles <= _TASK_CYCLES * len(kernels)
+        self.module = Module(target, is_fine_grained=is_fine_grained)
 
         steps = _Frame(self)
         steps.take_steps()
@@ -270,11 +271,9 @@ class _Frame:
         task.fn.call(name, [*map(task.pointer, buffers), *task.fn.parameters[1:]])
         task_name = codegen.module.define(task.fn, "task")
 
-        units = self.fn.constant(
-            codegen.emitter(self.fn, kernel, plan, self.pointer).units(), "i64"
-        )
-        unit_cycles = max(round(plan.cycles / expected_units(kernel, plan)), 1)
-        tasks = (units * unit_cycles // _TASK_CYCLES).at_most(units)
+        emitter = codegen.emitter(self.fn, kernel, plan, self.pointer)
+        units = self.fn.constant(emitter.units(), "i64")
+        tasks = (self.fn.constant(emitter.cycles(), "i64") // _TASK_CYCLES).at_most(units)
         with self.fn.either((tasks > 1) & (self.get(Word.THREADS) > 1)) as otherwise:
             job = [self.get(Word.POOL, "ptr"), self.fn.address_of(task_name), self.block]
             self.fn.call(self.get(Word.DISPATCH, "ptr"), [*job, units, tasks])

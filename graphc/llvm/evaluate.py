@@ -26,6 +26,7 @@ from graphc.llvm.formulas import (
 )
 from graphc.llvm.statements import Store
 
+Reader: TypeAlias = Callable[[Count], Value]
 _Terms: TypeAlias = tuple[tuple[Value, int], ...]
 
 
@@ -165,8 +166,8 @@ class Evaluator:
         panel = self(offset, Point({operands[0]: Position(start.base)}))
         return ((panel, 1),), start.offset // op.width
 
-    def _address(self, place: Node, point: Point) -> Value:
-        """The elements of a tile share one pointer, and differ only by constants."""
+    def _split_address(self, place: Node, point: Point) -> tuple[Value, int]:
+        """A pointer that the elements of a tile share, and how many elements on this one lies."""
         buffer, kind = buffer_of(place), KINDS[place.dtype]
         terms, fixed = self._linear(place.operands[0], point)
         if (buffer, terms) not in self._known:
@@ -174,7 +175,11 @@ class Evaluator:
             for value, times in terms:
                 address = address.at(value if times == 1 else value * times, kind)
             self._known[buffer, terms] = address
-        return self._known[buffer, terms].at(fixed, kind) if fixed else self._known[buffer, terms]
+        return self._known[buffer, terms], fixed
+
+    def _address(self, place: Node, point: Point) -> Value:
+        shared, fixed = self._split_address(place, point)
+        return shared.at(fixed, KINDS[place.dtype]) if fixed else shared
 
     def _addresses(self, place: Node, point: Point) -> tuple[list[Value], int | None]:
         """The stride, after one address if it is 0 or 1, else one for each lane."""
@@ -193,6 +198,14 @@ class Evaluator:
             return addresses[0].load(kind, point.reach(buffer_of(place)), point.width)
         scalars = [address.load(kind) for address in addresses]
         return scalars[0] if step == 0 else self.fn.pack(scalars, point.width)
+
+    def reader(self, place: Node, point: Point, axis: Node) -> Reader:
+        """Loads `place` some steps along `axis` from `point`, with nothing left to hoist."""
+        (shared, fixed), kind = self._split_address(place, point.lane(0)), KINDS[place.dtype]
+        apart = stride(place.operands[0], axis, self.lanes)
+        assert apart is not None
+        sizes = (point.reach(buffer_of(place)), point.width) if point.axis in place.free else (1, 1)
+        return lambda steps: shared.at(steps * apart, kind).at(fixed, kind).load(kind, *sizes)
 
     def prefetch(self, place: Node, point: Point, ahead: Count) -> None:
         """Start to fetch what lies `ahead` elements past `place`. No address can fault."""

@@ -105,6 +105,17 @@ class KernelEmitter:
             total = total * size
         return total
 
+    def cycles(self) -> Count:
+        """The plan's guess, scaled to the real size of the result."""
+        sizes = zip(self.extents, domain_of(self.kernel), strict=True)
+        open_sizes = [
+            (size, max(span.expected, 1)) for size, span in sizes if isinstance(size, Value)
+        ]
+        total: Count = math.ceil(self.plan.cycles / math.prod(guess for _, guess in open_sizes))
+        for size, _ in open_sizes:
+            total = size * total
+        return total
+
     def emit(self, begin: Count, end: Count) -> None:
         plan = self.plan
         for unit in self.fn.range(begin, end, unroll=2 if plan.cycles < 200 else 1):

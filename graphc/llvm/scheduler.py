@@ -12,6 +12,7 @@ from graphc.ir.arrays import (
     Contract,
     Reduce,
     Reduction,
+    filled_with,
     fixed_size,
     full,
     identity,
@@ -19,7 +20,7 @@ from graphc.ir.arrays import (
 from graphc.ir.elementwise import minimum
 from graphc.ir.graph import dependencies, schedule, walk
 from graphc.ir.leaves import Constant, Iota, Placeholder, as_node, constant
-from graphc.ir.loops import Final, Iterate, Live, Loop, Round, changes, terms
+from graphc.ir.loops import Final, Iterate, Live, Loop, Round, changes, round_rows, terms
 from graphc.ir.node import Dim, DType, Node, Shape, is_float
 from graphc.ir.program import Program
 from graphc.ir.rows import Depths, Indices, Owners, Ranks, Scatter, Window
@@ -223,7 +224,7 @@ class _Scheduler:
         reduced = (Range(span[0], span[1], ROWS_PER_EXAMPLE),)
         return self.fuser.add(Kernel(self.ranges(node.shape), reduced, [store]))
 
-    def accumulate(self, node: Node, kind: Reduction, buffer: Buffer) -> None:
+    def accumulate(self, node: Node, kind: Reduction | None, buffer: Buffer) -> None:
         values, rows, _ = node.operands
         index = axes_for(values.shape)
         place = buffer[[self.elements.at(rows, index[: rows.rank]), *index[rows.rank :]]]
@@ -257,7 +258,12 @@ class _Scheduler:
 
     def repeat(self, region: Node) -> None:
         binder, written = region.operands[0], changes(region)
-        tables = {table: self.new_table(table.operands[1]) for table in written}
+        tables = {
+            table: self.new_buffer("table", *table.type)
+            if _is_filled_by_rounds(table, change)
+            else self.new_table(table.operands[1])
+            for table, change in written.items()
+        }
         self.tables[region] = tables
         counter, state = self.new_buffer("round", "int64", ()), dict(tables)
         if isinstance(region.op, Iterate):
@@ -290,10 +296,13 @@ class _Scheduler:
     def add_increments(
         self, round_: Node, increments: dict[Node, Node], tables: dict[Node, Buffer]
     ) -> list[Statement]:
-        added = [(tables[t], term) for t, total in increments.items() for term in terms(total)]
-        for buffer, term in added:
-            self.define_all(term.operands if term.op == Scatter("sum") else [term], round_)
-            self.add_term(term, buffer)
+        for table, total in increments.items():
+            for term in terms(total):
+                self.define_all(term.operands if term.op == Scatter("sum") else [term], round_)
+                if _is_filled_by_rounds(table, total):
+                    self.accumulate(term, None, tables[table])
+                else:
+                    self.add_term(term, tables[table])
         return self.fuser.finish(set(tables.values()), {})[0]
 
     def overwrite(
@@ -314,6 +323,14 @@ class _Scheduler:
         body, _ = self.fuser.finish(kept, commits)
         live = [self.buffers[Live()(remaining)], self.buffers[remaining]]
         return [*body, Routine("compact", [flags], live, [])]
+
+
+def _is_filled_by_rounds(table: Node, change: Node) -> bool:
+    """Whether each round writes just its own rows, so that the table needs no zeros first."""
+    binder, initial = table.operands
+    if not isinstance(binder.op, Round) or change.op != Scatter("sum") or filled_with(initial) != 0:
+        return False
+    return change.operands[1:] == (round_rows(binder), binder.operands[2])
 
 
 def _is_heavy(node: Node) -> bool:

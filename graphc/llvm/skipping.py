@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from graphc.ir.node import Node
 from graphc.llvm.builder import BYTES, KINDS, Count, Local, Value
-from graphc.llvm.evaluate import Point, Position
+from graphc.llvm.evaluate import Point, Position, Reader
 from graphc.llvm.formulas import AXES, REDUCED_AXES
 from graphc.llvm.kernels import KernelEmitter, Positions, Spill, Vector
 from graphc.llvm.memory import ALIGNMENT
@@ -71,40 +71,39 @@ class SkippingEmitter(KernelEmitter):
             start = fn.constant(start, "i64")
             count = (depth - start).at_most(STRETCH)
             self._mark(masks, first, stop, start, count)
+            begin, evaluator = {_STEP: Position(start)}, self.new_evaluator()
+            wide = total.operands[1 - self.plan.factor]
+            readers = [evaluator.reader(wide, self._point(begin, x), _STEP) for x in panel]
             forced: Count = 0
             if not self.plan.trusts_weights:
-                forced = self._is_finite(panel, start, count).select(0, _lowest_bits(count))
+                forced = self._is_finite(panel, readers, count).select(0, _lowest_bits(count))
             for row in fn.range(first, stop):
                 at, place = {self._row_axis: Position(row)}, row - first
-                points = [self._point(at, vector) for vector in panel]
-                sums = [self._accumulators(point.width)[total] for point in points]
+                sums = self._new_sums(panel)
                 with fn.when(start > 0):
                     for local, so_far in zip(sums, spill.read([place], panel), strict=True):
                         local.set(so_far[total])
                 self._fetch_next_block(panel, start, first, row, stop)
+                read_factor = self.new_evaluator().reader(self._factor, Point(at | begin), _STEP)
                 for step in _set_bits(masks.at(place, "i64").load("i64") | forced):
-                    self._add_step(points, sums, start + step)
+                    factor = read_factor(step)
+                    for local, read in zip(sums, readers, strict=True):
+                        local.set(factor.fma(read(step), local.get()))
                 totals = [{total: local.get()} for local in sums]
                 with fn.either(start + count < depth) as otherwise:
                     spill.write([place], totals)
                     otherwise()
                     self._finish([at], panel, totals)
 
-    def _add_step(self, points: list[Point], sums: list[Local], step: Value) -> None:
-        evaluator = self.new_evaluator()
-        for point, local in zip(points, sums, strict=True):
-            here = point._replace(positions={**point.positions, _STEP: Position(step)})
-            local.set(self._advance(evaluator, here, self.totals[0], local.get()))
+    def _new_sums(self, panel: list[Vector]) -> list[Local]:
+        return [self._accumulators(vector.width)[self.totals[0]] for vector in panel]
 
-    def _is_finite(self, panel: list[Vector], start: Value, count: Value) -> Value:
+    def _is_finite(self, panel: list[Vector], readers: list[Reader], count: Value) -> Value:
         """Of the wide factor's part in a stretch, which this also brings into the cache."""
-        fn, wide = self.fn, self.totals[0].operands[1 - self.plan.factor]
-        sums = [self._accumulators(vector.width)[self.totals[0]] for vector in panel]
-        for step in fn.range(start, start + count):
-            evaluator = self.new_evaluator()
-            for vector, local in zip(panel, sums, strict=True):
-                value = evaluator(wide, self._point({_STEP: Position(step)}, vector))
-                local.set(local.get() + value)
+        fn, sums = self.fn, self._new_sums(panel)
+        for step in fn.range(0, count):
+            for local, read in zip(sums, readers, strict=True):
+                local.set(local.get() + read(step))
         is_finite = fn.constant(True, "i1")
         for vector, local in zip(panel, sums, strict=True):
             is_nan = (local.get() - local.get()).ne(0)
@@ -142,13 +141,15 @@ class SkippingEmitter(KernelEmitter):
         """Of adjacent rows, one in each lane. A lane of float32 holds only half of a mask."""
         fn, lanes = self.fn, self.lanes
         bits = 8 * BYTES[KINDS[self._factor.dtype]]
+        at = {self._row_axis: Position(top, 0, lanes), _STEP: Position(start)}
+        read = self.new_evaluator().reader(
+            self._factor, Point(at, self._row_axis, rows, lanes), _STEP
+        )
         masks = Local(fn.constant(0, "i64", lanes))
         for part in fn.range(0, count, bits):
             found, bit = (Local(fn.constant(x, f"i{bits}", lanes)) for x in (0, 1))
-            for step in fn.range(start + part, start + count.at_most(part + bits)):
-                at = {self._row_axis: Position(top, 0, lanes), _STEP: Position(step)}
-                values = self.new_evaluator()(self._factor, Point(at, self._row_axis, rows, lanes))
-                found.set(found.get() | values.ne(0).select(bit.get(), 0))
+            for step in fn.range(part, count.at_most(part + bits)):
+                found.set(found.get() | read(step).ne(0).select(bit.get(), 0))
                 bit.set(bit.get() << 1)
             masks.set(masks.get() | found.get().widened() << part)
         return masks.get()

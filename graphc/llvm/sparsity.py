@@ -136,7 +136,8 @@ def plan_sparse(
     is_run = step(narrow, REDUCED_AXES[0]) == 1 and not buffer_of(narrow).panels
     along_the_sum = is_run and isinstance(summed.stop, int)
     along_rows = dense.row is not None and step(narrow, AXES[dense.row]) == 1
-    if not (along_the_sum or (along_rows and isinstance(rows.stop, int))):
+    along_rows &= isinstance(rows.stop, int) and step(narrow, REDUCED_AXES[0]) is not None
+    if not (along_the_sum or along_rows):
         return None
     if (
         step(wide, column) != 1

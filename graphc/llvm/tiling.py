@@ -32,7 +32,7 @@ _LONG_ROW = 128
 _CHAINS = 8
 """Independent sums that keep two pipelined units busy."""
 _UNROLLED_FMAS = 64
-_WORTH_UNROLLING = 10_000
+_WORTH_UNROLLING = 8000
 """Cycles. A quicker kernel would not repay the time to compile it."""
 L1_BYTES, L2_BYTES = 32 << 10, 512 << 10
 """Low guesses, true of nearly every CPU. Reading the real sizes would tie the bits to the host."""

@@ -142,5 +142,13 @@ class Borrower(Protocol):
         """For each key of the dicts: its column, and that column's one row in the bound block."""
 
 
+@runtime_checkable
+class Rerunner(Protocol):
+    """A session that can take a bound block again with some of its arrays replaced."""
+
+    def rerun(self, arrays: Mapping[str, Array]) -> int:
+        """The number of steps applied. `arrays`, by column or output, are like those bound."""
+
+
 class Executable(Protocol):
     def start(self) -> Session: ...

@@ -11,8 +11,10 @@ import numpy as np
 from graphc.errors import BackendError, InputError
 from graphc.ir.arrays import fixed_size
 from graphc.ir.example import NOISE_KEY
+from graphc.ir.graph import walk
 from graphc.ir.interpreter import InterpretedProgram
 from graphc.ir.leaves import EXAMPLES, Placeholder
+from graphc.ir.loops import Iterate
 from graphc.ir.node import Array, Node
 from graphc.ir.program import Block, Column, Executable, Program
 from graphc.learning.options import Backend, ExecutionMode
@@ -82,6 +84,7 @@ class Compiled:
         self.columns = {n: _rows(x, _axis(x)) for n, x in program.placeholders("data").items()}
         self.outputs = {name: _rows(*output) for name, output in program.outputs.items()}
         self.ragged_axes = program.placeholders("size").keys() - {EXAMPLES}
+        self.iterates = any(isinstance(node.op, Iterate) for node in walk(program.roots))
         self.seconds_per_byte: float | None = None
         """As last measured. Bytes of data stand for work, so that lengths are allowed for."""
         self._idle: list[Runner] = []
@@ -203,9 +206,14 @@ class Runner:
             ) from error
 
     def store(self, variables: Mapping[str, Variable]) -> None:
-        """Read back what the steps changed. What the user has changed since is left as it is."""
+        """Read back what the steps changed."""
+        self.assign(variables, self.session.read(self._updated))
+
+    def assign(self, variables: Mapping[str, Variable], arrays: Mapping[str, Array]) -> None:
+        """Of arrays read from the session. A variable that has changed since is left as it is."""
         known = self._versions
-        names = [name for name in self._updated if variables[name].version == known.get(name)]
-        for name, array in self.session.read(names).items():
-            variables[name].assign(array)
-            known[name] = variables[name].version
+        for name, array in arrays.items():
+            variable = variables[name]
+            if variable.version == known.get(name):
+                variable.assign(array)
+                known[name] = variable.version

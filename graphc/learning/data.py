@@ -100,12 +100,8 @@ class Dataset:
             rows, offsets = _ragged_rows(field, examples)
             self._agree(field, offsets)
         self.fields.append(field)
-        self.refill(field, _shaped(field, rows, examples))
-
-    def refill(self, field: Field, rows: Array) -> None:
-        """Set the column of a field that has been added."""
         # A new view each time: a backend may keep a copy for as long as this array lives.
-        self.columns[field.column] = rows.reshape(self.rows(field.axis), *field.shape)
+        self.columns[field.column] = _shaped(field, rows, examples).view()
         if field.dtype.kind != "f" and not np.can_cast(rows.dtype, field.dtype):
             self._check_exact(field)
 

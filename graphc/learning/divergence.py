@@ -15,6 +15,10 @@ REMEDY = (
 )
 
 
+def is_finite(array: Array) -> bool:
+    return 0 not in np.isfinite(array).tobytes()  # far quicker than `all` on a small array
+
+
 def bad_step(steps: Steps, step: int) -> str:
     examples = steps.indices[slice(*steps.bounds[step : step + 2])]
     return bad_data(steps.schedule.data, examples, steps.schedule.first_example)

@@ -17,7 +17,7 @@ from graphc.learning.data import Dataset, Field
 from graphc.learning.history import Results, split
 from graphc.learning.options import Backend
 from graphc.learning.programs import LOSS, TRIAL_LOSSES, Forward, gradient_name
-from graphc.learning.progress import HIDDEN, Progress
+from graphc.learning.progress import Progress
 from graphc.learning.query import Query
 from graphc.learning.schedule import Schedule, Steps
 from graphc.model import Model, Variable
@@ -125,7 +125,7 @@ def example_losses(
     model = query.model
     losses = np.empty(data.count, model.dtype)
     schedule = Schedule(data, query.minibatch_size, model.seed, model.runs)
-    _evaluate(compiled, schedule, variables, {TRIAL_LOSSES: (EXAMPLES, losses)}, HIDDEN)
+    _evaluate(compiled, schedule, variables, {TRIAL_LOSSES: (EXAMPLES, losses)}, Progress(False))
     return losses
 
 

@@ -18,6 +18,7 @@ from graphc.ragged import Ragged, offsets_of
 Results: TypeAlias = dict[str, Any]
 """By name: an array or a `Ragged`, or with `batched_results` a list of them."""
 _MOST_PIECES = 1024
+_NO_NUMBERS = np.empty(0)
 
 
 class Series:
@@ -27,7 +28,7 @@ class Series:
     """
 
     def __init__(self) -> None:
-        self._buffer = np.empty(0)
+        self._buffer = _NO_NUMBERS
         self._length = 0
         self._pieces: list[Array] = []
 

@@ -38,7 +38,7 @@ class Lesson:
         options: LearnOptions,
     ) -> None:
         self._model, self._output_names = cache.model, outputs
-        self._stream: Iterable[Any] = inputs if targets is None else ()
+        self._stream: Iterable[Any] = inputs
         self._begun: Iterator[Any] | None = None
         if targets is None:
             _check_stream(inputs, options)
@@ -87,19 +87,6 @@ class Lesson:
                 self.validation = query, _filled(query.dataset(given, wanted), "in it")
             except InputError as error:
                 raise InputError(f"in `validation`: {error}") from None
-
-    def refill(self, inputs: Any, targets: Any) -> None:
-        """Put arrays of the same names, shapes and dtypes in the place of `data`."""
-        assert self.data is not None
-        for field in self.data.fields:
-            given = inputs if field.kind == "input" else targets
-            self.data.refill(field, given[field.name] if type(given) is dict else given)
-        self.query.screen(self.data)
-
-    def forget_data(self) -> None:
-        assert self.data is not None
-        for field in self.data.fields:
-            del self.data.columns[field.column]
 
     def minibatches(self) -> Iterator[tuple[int, Dataset]]:
         """One epoch of the stream: each minibatch, after the number of examples before it."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 from graphc.arguments import unknown
 from graphc.errors import BackendError, InputError
-from graphc.learning.team import ALONE, Team
+from graphc.learning.team import Team
 
 
 class _Choice(StrEnum):
@@ -134,9 +134,3 @@ class LearnOptions(NamedTuple):
     @property
     def needs_trial_losses(self) -> bool:
         return self.retain["losses"] == LearningScale.TRIAL or LearningScale.TRIAL in self.callbacks
-
-    @property
-    def is_watched(self) -> bool:
-        """Whether anything but the history follows the steps."""
-        is_asked = self.callbacks or self.progress or self.sync.get("values")
-        return bool(is_asked) or self.patience is not None or self.team is not ALONE

@@ -46,6 +46,3 @@ class Progress:
             self._bar = tqdm(total=self._total, initial=done, unit=self._unit, dynamic_ncols=True)
         self._bar.set_postfix_str(note, refresh=False)
         self._bar.update(done - self._bar.n)
-
-
-HIDDEN = Progress(False)

@@ -89,12 +89,9 @@ class Query:
         self.measure_axes(data)
         for field in self.targets:
             data.add(field, targets[field.name])
-        self.screen(data)
-        return data
-
-    def screen(self, data: Dataset) -> None:
         for screen in self._screens:
             screen.apply(data)
+        return data
 
     def measure_axes(self, data: Dataset) -> None:
         """Add the lengths that follow from those of the inputs."""

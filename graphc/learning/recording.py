@@ -105,7 +105,7 @@ class Recorder:
         outputs: Sequence[Field],
         targets: Sequence[Field],
     ) -> None:
-        self._is_batched = options.batched_results
+        self.history = History(options.batched_results)
         self._retain = options.retain
         self._outputs = outputs
         self._targets = targets
@@ -117,11 +117,6 @@ class Recorder:
         }
         wanted = {Scale.MINIBATCH, Scale.EPOCH, options.retain["losses"], *options.callbacks}
         self.spans = {scale: SpanMeans(size) for scale, size in sizes.items() if scale in wanted}
-        self.restart()
-
-    def restart(self) -> None:
-        """Begin a new history. No span may be open."""
-        self.history = History(self._is_batched)
         self._epoch_of: dict[Collected, int] = {}
 
     def add(self, steps: Steps, outputs: Mapping[str, Array]) -> None:

@@ -16,6 +16,7 @@ from graphc.learning import evaluation, explanation
 from graphc.learning.cache import Cache
 from graphc.learning.data import by_name
 from graphc.learning.history import History, Results
+from graphc.learning.learner import group_parameters
 from graphc.learning.lessons import Lesson
 from graphc.learning.objective import Loss, trace_objective
 from graphc.learning.optimizers import SGD, Optimizer, checked_optimizer
@@ -33,9 +34,8 @@ from graphc.learning.options import (
 )
 from graphc.learning.programs import Forward
 from graphc.learning.query import query_for, read_inputs, read_targets
-from graphc.learning.rehearsed import Rehearsed, call_form
+from graphc.learning.rehearsed import Rehearsals, call_form
 from graphc.learning.single import PreparedCall, can_prepare
-from graphc.learning.stepper import group_parameters
 from graphc.learning.team import ALONE
 from graphc.learning.training import Training
 from graphc.model import Model
@@ -59,7 +59,7 @@ class Runnable:
         self._sync = scales("sync", sync, SYNCED)
         self._retain = scales("retain", retain, RETAINED)
         self._optimizer: Optimizer = SGD(0.001)
-        self._rehearsed = Rehearsed()
+        self._rehearsals = Rehearsals()
         self._values: Results = {}
         self._cache = Cache(model)
         self._prepared: dict[tuple[Any, ...], list[PreparedCall]] = {}
@@ -76,7 +76,7 @@ class Runnable:
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
         if optimizer is not self._optimizer:
-            self._optimizer, self._rehearsed = checked_optimizer(optimizer), Rehearsed()
+            self._optimizer, self._rehearsals = checked_optimizer(optimizer), Rehearsals()
 
     @property
     def values(self) -> Results:
@@ -212,12 +212,14 @@ class Runnable:
         learning ends, the composition holds the weights of the last finished step.
         """
         form = call_form(
-            *(inputs, targets, loss, reduction, epochs, minibatch_size, shuffle, max_grad_norm),
+            inputs,
+            targets,
+            *(loss, reduction, epochs, minibatch_size, shuffle, max_grad_norm),
             *(optimizations_per_minibatch, patience, min_delta, sync, retain, batched_results),
             *(validation, callbacks, update_state, progress, distributed, execution_mode, device),
         )
         is_same = optimizer is None or optimizer is self._optimizer
-        if is_same and (history := self._rehearsed.repeat(form, inputs, targets)):
+        if is_same and (history := self._rehearsals.repeat(form, inputs, targets)):
             return history
 
         where, team = backend(execution_mode, device), ALONE
@@ -255,7 +257,7 @@ class Runnable:
         training = Training(self._cache, lesson, chosen, options, self._values)
         history = training.run(begin)
         if chosen is self._optimizer:
-            self._rehearsed.keep(form, training)
+            self._rehearsals.note(form, training.learner, training.whole)
         return history
 
     def explain(

@@ -138,9 +138,8 @@ class Schedule:
         return np.tile(np.arange(count, dtype=np.int64), len(epochs))[visits]
 
     def _permutations(self, epochs: range) -> Array:
-        epochs = range(self.counter + epochs.start, self.counter + epochs.stop)
         if self._permuted is None or self._permuted[0] != epochs:
-            counters = np.arange(epochs.start, epochs.stop, dtype=np.uint64)
+            counters = np.arange(epochs.start, epochs.stop, dtype=np.uint64) + self.counter
             keys = _hash(_stream(self.seed, _SHUFFLING), counters)
             # Each index rides in the low bits of its hash, since a sort is far faster than argsort.
             indices = np.arange(self.data.count, dtype=np.uint64)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -14,15 +13,16 @@ from graphc.ir.node import Array
 from graphc.learning.cache import Cache
 from graphc.learning.compiled import Pace
 from graphc.learning.data import Dataset
-from graphc.learning.divergence import REMEDY, bad_data, bad_step
+from graphc.learning.divergence import REMEDY, bad_data, bad_step, is_finite
 from graphc.learning.evaluation import compile_run, example_losses
 from graphc.learning.history import Event, History, Results
+from graphc.learning.learner import Learner
 from graphc.learning.lessons import Lesson
 from graphc.learning.optimizers import Optimizer
 from graphc.learning.options import BEFORE_MINIBATCH, LearnOptions
 from graphc.learning.options import LearningScale as Scale
 from graphc.learning.programs import LOSS, TRIAL_LOSSES
-from graphc.learning.progress import HIDDEN, Progress
+from graphc.learning.progress import Progress
 from graphc.learning.query import Query
 from graphc.learning.recording import Recorder, block_examples
 from graphc.learning.schedule import Schedule, Steps
@@ -44,14 +44,14 @@ class Training:
         self._cache, self._lesson = cache, lesson
         self._optimizer, self._options = optimizer, options
         self._stepper = self._new_stepper()
-        self._revision, self._first_epoch = cache.model.revision, cache.model.epochs
+        self._first_epoch = cache.model.epochs
         self._schedule = None
         if lesson.data is not None:
             self._schedule = self._scheduled(lesson.data, options.epochs, self._first_epoch)
         epoch_steps = self._schedule.epoch_steps if self._schedule else None
         self._recorder = Recorder(options, epoch_steps, lesson.outputs, lesson.query.targets)
         self._bar = Progress(options.progress, self._schedule.length if self._schedule else None)
-        self._whole: Steps | None = None
+        self.whole: Steps | None = None
         """All the steps, if one block took them."""
         self._steps = 0
         self._epoch = self._minibatch = 0
@@ -59,9 +59,13 @@ class Training:
         self._stopped = False
         self._best, self._stale_epochs = math.inf, 0
 
+    @property
+    def learner(self) -> Learner:
+        return self._stepper.learner
+
     def _new_stepper(self) -> Stepper:
-        lesson = self._lesson
-        return Stepper(self._cache, lesson.query, self._optimizer, self._options, lesson.size)
+        query, size = self._lesson.query, self._lesson.size
+        return Stepper(Learner(self._cache, query, self._optimizer, self._options, size))
 
     def _scheduled(self, data: Dataset, epochs: int, counter: int, first: int = 0) -> Schedule:
         return Schedule(
@@ -77,61 +81,26 @@ class Training:
 
     def run(self, begin: Callable[[], None]) -> History:
         """`begin` is called once it is certain that no other call is changing the weights."""
-
-        def follow() -> None:
+        try:
+            self._stepper.open()
             begin()
             with self._bar:
                 if self._schedule is None:
                     self._follow_minibatches()
                 else:
                     self._follow(self._schedule)
-
-        self._with_weights(follow)
-        self._recorder.close(Scale.EPOCH)
-        self._recorder.close(Scale.RUN)
-        if self._steps:
-            self._check_weights()
-            self._arrive(Scale.RUN)
-        return self._recorder.history
-
-    def _with_weights(self, work: Callable[..., None], *arguments: object) -> None:
-        try:
-            self._stepper.open()
-            work(*arguments)
         finally:
             try:
                 self._stepper.close()
             except KeyboardInterrupt:  # half of the weights must not be left behind
                 self._stepper.close()
                 raise
-
-    @property
-    def is_repeatable(self) -> bool:
-        """After `run`: whether it took one block, and nothing watched it."""
-        return self._whole is not None and not self._options.is_watched
-
-    @property
-    def is_current(self) -> bool:
-        return self._revision == self._cache.model.revision and self._stepper.is_current
-
-    def repeat(self, inputs: Any, targets: Any) -> History:
-        """As `run`, on arrays of the same names, shapes and dtypes as before."""
-        assert self._whole is not None
-        self._lesson.refill(inputs, targets)
-        steps, schedule = self._whole, self._whole.schedule
-        self._steps, self._bar, schedule.counter = 0, HIDDEN, self._cache.model.epochs
-        if schedule.shuffle:
-            steps = schedule.steps(0, schedule.length)
-        self._with_weights(self._take, steps)
+        self._recorder.close(Scale.EPOCH)
         self._recorder.close(Scale.RUN)
-        self._check_weights()
+        if self._steps:
+            self._check_weights()
+            self._arrive(Scale.RUN)
         return self._recorder.history
-
-    def forget_data(self) -> None:
-        """Let go of the caller's arrays, and of the history."""
-        self._lesson.forget_data()
-        self._recorder.restart()
-        self._latest = None
 
     def _follow_minibatches(self) -> None:
         for epoch in range(self._options.epochs):
@@ -154,7 +123,7 @@ class Training:
             if done % repeats == 0 and BEFORE_MINIBATCH in self._options.callbacks:
                 self._locate(schedule, done)
                 self._call(BEFORE_MINIBATCH, self._recorder.spans[Scale.MINIBATCH].latest)
-            if not self._stepper.is_current:
+            if not self.learner.is_current:
                 self._stepper.publish()
                 successor = self._new_stepper()
                 self._stepper.close()
@@ -164,7 +133,7 @@ class Training:
             self._take(steps)
             pace.end(steps)
             if schedule is self._schedule and steps.stop - steps.start == schedule.length:
-                self._whole = steps
+                self.whole = steps
             done = steps.stop
             self._locate(schedule, done - 1)
             self._arrive(Scale.OPTIMIZATION_STEP)
@@ -219,9 +188,10 @@ class Training:
         )
 
     def _check_weights(self) -> None:
-        for name in self._stepper.diverged_weights()[:1]:
-            problem = f"the weight {name!r} is not finite after step {self._steps - 1}."
-            raise DivergenceError(f"{problem} {self._bad_latest_step() or REMEDY}")
+        for name, weight in self.learner.parameters.items():
+            if not is_finite(weight.array):
+                problem = f"the weight {name!r} is not finite after step {self._steps - 1}."
+                raise DivergenceError(f"{problem} {self._bad_latest_step() or REMEDY}")
 
     def _bad_latest_step(self) -> str:
         if self._latest is None:

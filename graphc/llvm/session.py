@@ -78,8 +78,8 @@ class NativeSession:
         self._address = ctypes.c_void_p(self._block.ctypes.data)
         self._words = self._block[: plan.header].data.cast("q")
         self._arena = aligned_bytes(0)
-        self._bound: list[Array] = []
-        """The arrays whose addresses the block holds."""
+        self._bound: dict[int, Array] = {}
+        """The arrays whose addresses the block holds, by word."""
 
         memory, schedule = self._block[plan.header :], program.schedule
         self._variables = {
@@ -123,15 +123,15 @@ class NativeSession:
         try:
             self.bind(block, outputs)()
         finally:
-            self._bound = []
+            self._bound = {}
 
     def bind(self, block: Block, outputs: Mapping[str, Array]) -> Callable[[], object]:
-        words, self._bound = self._words, []
+        words, self._bound = self._words, {}
         rows: dict[str | None, int] = {None: block.steps}
         for axis, word in self._program.memory.bounds.items():
             edges = np.ascontiguousarray(block.bounds[axis], np.int64)
             words[word], rows[axis] = address_of(edges), edges.item(block.steps)
-            self._bound.append(edges)
+            self._bound[word] = edges
         for word, role, name, along, dtype, stride in self._program.ports:
             if role == "data":
                 array = block.data[name].take(dtype)
@@ -142,9 +142,22 @@ class NativeSession:
             assert array.flags.c_contiguous and array.dtype == dtype, name
             assert array.nbytes >= rows[along] * stride, name
             words[word] = address_of(array)
-            self._bound.append(array)
+            self._bound[word] = array
         words[_STOP], words[_THREADS] = block.steps, 1
         return self._call_with_threads if self._program.wants_threads(block.steps) else self._call
+
+    def rerun(self, arrays: Mapping[str, Array]) -> int:
+        program, words, bound = self._program, self._words, self._bound
+        self._bound = dict(bound)
+        try:
+            for word, role, name, _, dtype, _ in program.ports:
+                if role != "step" and (array := arrays.get(name)) is not None:
+                    assert array.nbytes == bound[word].nbytes and array.dtype == dtype, name
+                    words[word], self._bound[word] = address_of(array), array
+            (self._call_with_threads if program.wants_threads(words[_STOP]) else self._call)()
+        finally:
+            self._bound = bound
+        return words[_STEP]
 
     def borrower(self, inputs: Mapping[str, tuple[str, Array]]) -> Borrow | None:
         if not self._program.is_quick:

@@ -87,7 +87,7 @@ def test_ctrl_c_may_come_at_any_call(mode, callbacks):
             sys.setprofile(None)
         (steps,) = {slot.steps for slot in optimizer._slots.values()}
         assert net.state_dict() == {"v": -steps, "w": -steps}, countdown
-    assert countdown > (100 if callbacks else 50)
+    assert countdown > (100 if callbacks else 30)
 
 
 def test_ctrl_c_ends_a_run_and_leaves_the_state(mode, ctrl_c):

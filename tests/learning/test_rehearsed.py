@@ -1,4 +1,4 @@
-"""Brief calls of `learn` in a row, which take a shorter path from the third on."""
+"""Brief calls of `learn` in a row, which in LLVM mode take a shorter path from the third on."""
 
 import gc
 import weakref
@@ -9,26 +9,27 @@ import torch
 
 import graphc as gx
 from graphc.learning import compiled, rehearsed
-from graphc.learning.training import Training
 from tests.learning.models import by_hand, close, constant, data, identical, mlp, same_weights
 
 
 @pytest.fixture
 def repeats(monkeypatch):
     """Grows with each call that takes the short path. No call counts as slow."""
-    taken, repeat = [], Training.repeat
-    monkeypatch.setattr(Training, "repeat", lambda *given: taken.append(1) or repeat(*given))
+    taken, repeat = [], rehearsed.Rehearsal.repeat
+    monkeypatch.setattr(
+        rehearsed.Rehearsal, "repeat", lambda *given: taken.append(1) or repeat(*given)
+    )
     for module in (compiled, rehearsed):
         monkeypatch.setattr(module, "BLOCK_SECONDS", 1e6)
     return taken
 
 
-def test_online_learning(mode, repeats):
+def test_online_learning(repeats):
     net, (x, y), optimizer = mlp(), data(40), gx.Adam(0.05)
     steps = by_hand(
         net.state_dict(), x, y, size=2, optimizer=lambda w: torch.optim.Adam(w.values(), 0.05)
     )
-    options = {"optimizer": optimizer, "minibatch_size": 2, "execution_mode": mode}
+    options = {"optimizer": optimizer, "minibatch_size": 2}
     histories = [net.learn(x[i : i + 4], y[i : i + 4], **options) for i in range(0, 40, 4)]
     losses = np.reshape([step.loss for step in steps], (10, 2))
     close([history.losses for history in histories], losses)
@@ -37,36 +38,34 @@ def test_online_learning(mode, repeats):
     assert len(repeats) == 8
 
 
-def noisy():
-    net = gx.Composition(dtype="float64")
-    x = net.add("fc", gx.nn.Linear(3, 2))(net.input("x", ("time", 3)))
-    net.node("y", net.add("norm", gx.nn.BatchNorm(2))(x) + gx.random.normal(2))
-    return net
-
-
 @pytest.mark.parametrize(
-    "options",
+    ("options", "is_short"),
     [
-        {"epochs": 3, "shuffle": True, "retain": {"losses": "trial", "targets": "run"}},
-        {"optimizations_per_minibatch": 2, "retain": {"losses": "run", "outputs": "epoch"}},
-        {"max_grad_norm": 0.1, "loss": {"y": "l1"}, "sync": {"parameters": "epoch"}},
+        ({"epochs": 3, "reduction": "sum"}, True),
+        ({"max_grad_norm": 0.1, "loss": {"y": "l1"}, "sync": {"parameters": "epoch"}}, True),
+        ({"shuffle": True}, False),
+        ({"optimizations_per_minibatch": 2}, False),
+        ({"retain": {"losses": "trial"}}, False),
+        ({"epochs": 9, "patience": 1, "min_delta": 9.0}, False),
     ],
 )
-def test_it_gives_the_bits_of_the_long_path(mode, repeats, options):
+def test_it_gives_the_bits_of_the_long_path(repeats, options, is_short):
     """Lists take the long path."""
-    short, long = noisy(), noisy()
-    options = {**options, "minibatch_size": 2, "execution_mode": mode}
+    short, long = gx.Composition(), gx.Composition()
+    for net in (short, long):
+        x = net.add("fc", gx.nn.Linear(3, 2))(net.input("x", 3))
+        net.node("y", net.add("norm", gx.nn.BatchNorm(2))(x))
+        net.optimizer = gx.SGD(0.1, momentum=0.5, dampening=0.1)
+    options = {**options, "minibatch_size": 4}
     for seed in range(5):
-        x, y = (part.reshape(5, 4, -1) for part in data(20, seed))
+        x, y = (np.asfortranarray(part) for part in data(10, seed))
         found, expected = short.learn(x, y, **options), long.learn(list(x), list(y), **options)
         assert found.losses.tolist() == expected.losses.tolist()
         assert found.epoch_losses.tolist() == expected.epoch_losses.tolist()
-        for kind in ("outputs", "targets"):
-            identical(
-                *({n: v.values for n, v in getattr(h, kind).items()} for h in (found, expected))
-            )
+    for net in (short, long):
+        net.learn(x, y, minibatch_size=5, shuffle=True)  # its order follows the count of epochs
     identical(short.state_dict(), long.state_dict())
-    assert len(repeats) == 3
+    assert len(repeats) == 3 * is_short
 
 
 @pytest.mark.parametrize(
@@ -82,7 +81,7 @@ def test_it_gives_the_bits_of_the_long_path(mode, repeats, options):
         lambda net: net.learn([[1, 2, 3]], [[0, 0]], execution_mode="numpy"),
     ],
 )
-def test_it_follows_changes_between_calls(mode, repeats, change):
+def test_it_follows_changes_between_calls(repeats, change):
     (x, y), results = data(4), []
     for given in (x, list(x)):
         net = mlp()
@@ -90,17 +89,17 @@ def test_it_follows_changes_between_calls(mode, repeats, change):
         for call in range(6):
             if call == 3:
                 change(net)
-            net.learn(given, y, execution_mode=mode)
+            net.learn(given, y)
         results.append(net.state_dict())
     identical(*results)
     assert repeats
 
 
-def test_it_still_checks(mode, repeats):
+def test_it_still_checks(repeats):
     net = gx.Composition(dtype="float64")
     net.node("y", net.add("fc", gx.nn.Linear(3, 2))(net.input("x", 3)))
     x, labels = data(2)[0], np.array([0.0, 1.0])
-    options = {"loss": "cross_entropy", "minibatch_size": 2, "execution_mode": mode}
+    options = {"loss": "cross_entropy", "minibatch_size": 2}
     for bad_x, bad_labels, changed, error, message in [
         (x, labels * 2, {}, gx.InputError, "example 1"),
         (x, labels / 2, {}, gx.InputError, "whole numbers"),
@@ -116,12 +115,23 @@ def test_it_still_checks(mode, repeats):
     assert len(repeats) > 3
 
 
-def test_it_keeps_no_data_and_no_history(mode, repeats):
+def test_it_keeps_no_data_and_no_history(repeats):
     net = constant()
     for _ in range(4):
         x, y = np.zeros(3), np.ones(3)
-        watched = [weakref.ref(kept) for kept in (x, y, net.learn(x, y, execution_mode=mode))]
+        watched = [weakref.ref(kept) for kept in (x, y, net.learn(x, y))]
         del x, y
         gc.collect()
         assert not any(ref() is not None for ref in watched)
     assert repeats
+
+
+def test_a_weight_that_overflows_is_reported(repeats):
+    net = constant(0.0, "float32")
+    net.optimizer = gx.SGD(0.0)
+    for _ in range(3):
+        net.learn(np.zeros(1), np.full(1, 1e10))
+    net.optimizer.lr = 1e30
+    with pytest.raises(gx.DivergenceError, match="'w' is not finite"):
+        net.learn(np.zeros(1), np.full(1, 1e10))
+    assert len(repeats) == 2

@@ -30,12 +30,7 @@ def emulated_arm(folder):
 
     def call(self):
         def entry(_address):
-            pointers = [
-                *self._program.memory.bounds.values(),
-                *self._program.memory.arrays.values(),
-            ]
-            arrays = {0: self._block, int(Word.ARENA): self._arena}
-            arrays |= dict(zip(pointers, self._bound, strict=True))
+            arrays = {0: self._block, int(Word.ARENA): self._arena} | self._bound
             header = np.array([len(arrays), *(n for w, a in arrays.items() for n in (w, a.nbytes))])
             path = folder / "memory"
             path.write_bytes(b"".join(a.tobytes() for a in (header, *arrays.values())))

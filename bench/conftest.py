@@ -26,7 +26,7 @@ def claim(report):
     def add(what, measured, *, at_most=None, at_least=None):
         is_met = measured <= at_most if at_least is None else measured >= at_least
         aim = f"at most {at_most}" if at_least is None else f"at least {at_least}"
-        row = {"ratio": what, "measured": measured, "aim": aim, "met": "yes" if is_met else "no"}
+        row = {"what": what, "measured": measured, "aim": aim, "met": "yes" if is_met else "no"}
         report("Scaling, memory and start-up", row)
 
     return add

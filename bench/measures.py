@@ -1,9 +1,15 @@
 """The measurements behind `test_scaling.py`. Each is meant to run in a fresh process."""
 
+import contextlib
 import ctypes
 import gc
+import itertools
+import os
 import re
+import signal
 import tempfile
+import threading
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -142,3 +148,25 @@ def resident_after_models(counts):
 
 def workload_seconds(name):
     return least_time(build("llvm", WORKLOADS[name]), rounds=3)
+
+
+def interrupt_seconds():
+    """The longest wait for Ctrl-C: in many short steps, in long steps and in an endless loop."""
+    wide, x = classifier((1024, 1024, 1024)), noise(4096, 1024)
+    endless = gx.Composition()
+    endless.node(
+        "y", gx.while_loop(lambda h: h > 0, lambda h: h, endless.input("x", ()), max_steps=2**60)[0]
+    )
+    jobs = [
+        xor_learning(10**6, losses=None),
+        lambda: wide.learn(x, x, epochs=10**6, minibatch_size=256, progress=False),
+        lambda: endless.run([1.0], progress=False),
+    ]
+    waits = []
+    for job, delay in itertools.product(jobs, (0.1, 3)):  # the first comes while it compiles
+        due = time.perf_counter() + delay
+        threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with contextlib.suppress(KeyboardInterrupt):
+            job()
+        waits.append(time.perf_counter() - due)
+    return max(waits)

@@ -5,7 +5,17 @@ from functools import partial
 import pytest
 from contenders import isolated, race
 from peak import peak_flops
-from workloads import WORKLOADS, Tagger, Voxels, in_float64, mlp, operations, semantic, xor
+from workloads import (
+    WORKLOADS,
+    Tagger,
+    Voxels,
+    in_float64,
+    mlp,
+    operations,
+    semantic,
+    without_zeros,
+    xor,
+)
 
 PEERS = ["JAX", "PyTorch", "PyTorch, 1 thread", "torch.compile"]
 AIMS = {"xor": 8, "semantic": 5, "mlp": 2.5, "mlp-wide": 1.1, "mlp-run": 1.3, "mlp-each": 4}
@@ -57,6 +67,8 @@ SWEEP = {
 }
 for family in ("xor", "semantic", "mlp", "mlp-run", "birnn", "voxels"):
     SWEEP[family]["float64"] = partial(in_float64, WORKLOADS[family])
+for family in ("mlp", "mlp-wide", "mlp-run"):
+    SWEEP[family]["no zeros"] = partial(without_zeros, WORKLOADS[family])
 
 
 @pytest.fixture(scope="module")

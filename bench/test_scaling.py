@@ -102,6 +102,12 @@ def test_threads(claim):
     claim("mlp time beside a busy process, every core over one thread", disturbed, at_most=1.5)
 
 
+def test_ctrl_c(claim):
+    claim(
+        "the longest wait for Ctrl-C, in seconds", isolated(measures.interrupt_seconds), at_most=1
+    )
+
+
 def test_subnormals(claim):
     decaying, steady = (isolated(measures.decay_seconds, rate) for rate in (0.99, 1.0))
     claim("20,000 steps of h = 0.99h over h = 1.0h", decaying / steady, at_most=2)

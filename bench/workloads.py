@@ -171,6 +171,15 @@ def in_float64(make: Callable[[], Work]) -> Work:
     return work
 
 
+def without_zeros(make: Callable[[], Dense]) -> Dense:
+    """Centred inputs and tanh, which leave no product any term to skip."""
+    work = make()
+    work.inputs = {name: x - np.float32(0.3) for name, x in work.inputs.items()}
+    for layer in work.layers:
+        layer.activation = layer.activation and "tanh"
+    return work
+
+
 WORKLOADS: dict[str, Callable[[], Work]] = {
     "xor": xor,
     "semantic": semantic,

@@ -406,3 +406,10 @@ def test_nesting_has_a_limit(mode):
     assert net.run([99, 3], execution_mode=mode)["y"].tolist() == [-99, 3]
     with pytest.raises(gx.TraceError, match=f"limit of {MAX_NESTING}"):
         nest(MAX_NESTING + 1)
+
+
+def test_a_zero_that_a_scan_collects_has_one_sign_in_every_mode(mode):
+    net = gx.Composition()
+    _, products = gx.scan(lambda h, v: (h + v, h * v), 0.0, net.input("x", ("time",)))
+    net.node("y", 1 / products)
+    assert net.run([[-1, 2]], execution_mode=mode)["y"].values.tolist() == [np.inf, -0.5]

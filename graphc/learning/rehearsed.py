@@ -28,6 +28,8 @@ from graphc.learning.schedule import Steps
 
 _SCALARS = frozenset({type(None), bool, int, float, str, ExecutionMode, LearningScale})
 _CAPACITY = 8
+_MOST_BYTES = 1 << 20
+"""Each has its own copy of the variables. To read back more would outweigh what is saved."""
 
 
 def call_form(inputs: Any, targets: Any, *options: Any) -> Hashable | None:
@@ -57,11 +59,11 @@ class Rehearsals:
     """Those for one optimizer, by form. A thread takes one out while it uses it."""
 
     def __init__(self) -> None:
-        self._ready: dict[Hashable, Rehearsal | None] = {}
-        """None for a form that has been seen once."""
+        self._seen: set[Hashable] = set()
+        self._ready: dict[Hashable, Rehearsal] = {}
 
     def repeat(self, form: Hashable | None, inputs: Any, targets: Any) -> History | None:
-        rehearsal = self._ready.get(form) and self._ready.pop(form, None)
+        rehearsal = self._ready.pop(form, None)
         if rehearsal is None:
             return None
         began = time.perf_counter()
@@ -74,12 +76,12 @@ class Rehearsals:
         """After a call that went the long way. `whole` has its steps, if one block took them."""
         if form is None:
             return
-        if form not in self._ready:
-            if len(self._ready) >= _CAPACITY:
-                self._ready = {}
-            self._ready[form] = None
+        if form not in self._seen:
+            self._seen = {form, *self._seen} if len(self._seen) < _CAPACITY else {form}
         elif whole is not None and _is_plain(learner, whole):
             self._ready[form] = Rehearsal(learner, whole)
+            for least_recent in list(self._ready)[:-_CAPACITY]:
+                self._ready.pop(least_recent, None)
 
 
 def _is_plain(learner: Learner, steps: Steps) -> bool:
@@ -92,6 +94,7 @@ def _is_plain(learner: Learner, steps: Steps) -> bool:
         and not (is_watched or options.shuffle or NOISE in learner.compiled.columns)
         and (options.repeats, retained) == (1, [LearningScale.MINIBATCH, None, None])
         and all(field.axis == EXAMPLES for field in steps.schedule.data.fields)
+        and sum(x.array.nbytes for x in learner.variables.values()) <= _MOST_BYTES
         # A loop that the data ends might run long, and Ctrl-C would then lose its finished steps.
         and not learner.compiled.iterates
     )
@@ -105,7 +108,7 @@ class Rehearsal:
         self._learner, self._revision = learner, learner.query.model.revision
         self._count, self._examples = schedule.length, steps.examples
         self._fields = [(x, x.column) for x in fields if x.column in compiled.columns]
-        self._has_indices = any(field.dtype.kind != "f" for field in fields)
+        self._has_integers = any(field.dtype.kind != "f" for field in fields)
         self._epoch_means = SpanMeans(schedule.epoch_steps)
         self._scalars: Coefficients = {}
         """What the bound block's scalars were last set to."""
@@ -125,7 +128,7 @@ class Rehearsal:
         learner, model = self._learner, self._learner.query.model
         if self._revision != model.revision or not learner.is_current:
             return None
-        if self._has_indices:
+        if self._has_integers:  # whose values need the full checks
             names = [field.name for field in learner.query.targets]
             learner.query.dataset(read_inputs(model, inputs), read_targets(model, targets, names))
         losses = np.empty(self._count, model.dtype)

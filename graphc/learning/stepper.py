@@ -16,7 +16,7 @@ class Stepper:
     def __init__(self, learner: Learner) -> None:
         self.learner, self.compiled = learner, learner.compiled
         self._variables, self._team = learner.variables, learner.options.team
-        self._earlier = learner.counts()
+        self._earlier: list[int] = []
         self._runner = self.compiled.acquire()
         self._counted, self._is_counting = 0, False
         self._published = 0
@@ -29,6 +29,7 @@ class Stepper:
 
     def open(self) -> None:
         claims.claim(self, self.learner.updated)
+        self._earlier = self.learner.counts()
         arrays = (self._variables[name].array for name in self.compiled.variables)
         self._team.require_same_start(self.compiled, arrays)
 

@@ -83,11 +83,13 @@ class Training:
         """`begin` is called once it is certain that no other call is changing the weights."""
         try:
             self._stepper.open()
+            self._first_epoch = self._cache.model.epochs  # another call may have ended meanwhile
             begin()
             with self._bar:
                 if self._schedule is None:
                     self._follow_minibatches()
                 else:
+                    self._schedule.counter = self._first_epoch
                     self._follow(self._schedule)
         finally:
             try:

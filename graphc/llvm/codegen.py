@@ -80,7 +80,7 @@ class Codegen:
     def trusted_weights(self) -> set[str]:
         """Those that `Word.FINITE` must answer for."""
         fixed = self.schedule.fixed_weights
-        wide = (k.totals[0].operands[1 - plan.factor] for k, plan in self.sparse_plans.items())
+        wide = (plan.factors(kernel).wide for kernel, plan in self.sparse_plans.items())
         return {fixed[buffer] for buffer in map(buffer_of, wide) if buffer in fixed}
 
     def function(self, kernel: Kernel, plan: Plan) -> str:

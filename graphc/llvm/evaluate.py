@@ -156,14 +156,19 @@ class Evaluator:
         if is_a(offset, "mul") and (factor := known(operands[1])) is not None:
             terms, fixed = self._linear(operands[0], point)
             return tuple((value, times * factor) for value, times in terms), fixed * factor
-        start = point.positions.get(operands[0]) if isinstance(op, Panel | InPanel) else None
-        if start is None or not isinstance(op, Panel | InPanel) or start.multiple % op.width:
-            return ((self(offset, point), 1),), 0
+        if isinstance(op, Panel | InPanel):
+            start = point.positions.get(operands[0])
+            if start is not None and start.multiple % op.width == 0:
+                return self._in_panels(offset, op, start)
+        return ((self(offset, point), 1),), 0
+
+    def _in_panels(self, offset: Node, op: Panel | InPanel, start: Position) -> tuple[_Terms, int]:
+        """For a tile that starts a panel."""
         if isinstance(op, InPanel):
             return (), start.offset % op.width
         if isinstance(start.base, int):
             return (), (start.base + start.offset) // op.width
-        panel = self(offset, Point({operands[0]: Position(start.base)}))
+        panel = self(offset, Point({offset.operands[0]: Position(start.base)}))
         return ((panel, 1),), start.offset // op.width
 
     def _split_address(self, place: Node, point: Point) -> tuple[Value, int]:

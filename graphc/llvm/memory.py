@@ -33,6 +33,7 @@ class Word(IntEnum):
     FINITE = 10
     """Whether the fixed weights of the products that skip zeros are all finite."""
     THREADS = 11
+    """How many serve this call. POOL and DISPATCH are used only if they are several."""
 
 
 class Status(IntEnum):

@@ -300,7 +300,9 @@ class _Scheduler:
             for term in terms(total):
                 self.define_all(term.operands if term.op == Scatter("sum") else [term], round_)
                 if _is_filled_by_rounds(table, total):
-                    self.accumulate(term, None, tables[table])
+                    values, *place = term.operands
+                    positive = values + 0 if is_float(term.dtype) else values  # as 0 + -0 is
+                    self.accumulate(term.op(positive, *place), None, tables[table])
                 else:
                     self.add_term(term, tables[table])
         return self.fuser.finish(set(tables.values()), {})[0]

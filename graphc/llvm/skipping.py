@@ -2,7 +2,7 @@
 
 The sum goes in stretches. For each row, a mask marks the steps of a stretch at which the factor is
 not 0, and the row visits only those. The others add nothing, so the bits are those of the dense
-product; and as 0 times infinity is NaN, nothing is skipped where the other factor is not finite.
+product; and as 0 times infinity is NaN, nothing is skipped where the wide factor is not finite.
 """
 
 from __future__ import annotations
@@ -20,8 +20,10 @@ from graphc.llvm.sparsity import STRETCH, SparsePlan
 
 _STEP = REDUCED_AXES[0]
 _CYCLES_PER_SAMPLE = 2000
+_SCATTERING = 49471, 37345
+"""Fractions of 2^16 whose multiples cover a square evenly: inverse powers of the plastic number."""
 _FEWEST_ROWS = 8
-"""Fewer would not repay the check of the other factor."""
+"""Fewer would not repay the check of the wide factor."""
 
 
 class SkippingEmitter(KernelEmitter):
@@ -33,48 +35,46 @@ class SkippingEmitter(KernelEmitter):
         return AXES[len(self.kernel.domain) if self.plan.row is None else self.plan.row]
 
     @property
-    def _factor(self) -> Node:
-        return self.totals[0].operands[self.plan.factor]
+    def _narrow(self) -> Node:
+        return self.plan.factors(self.kernel).narrow
 
     def _depth(self) -> Count:
         return self.new_evaluator().count(self.kernel.reduced[0].stop)
 
     def is_sparse(self) -> Value:
-        """Whether enough of a sample is zero. It is scattered by two irrational strides."""
+        """Whether enough of a sample of the narrow factor is zero."""
         fn, depth = self.fn, self._depth()
         samples = min(max(int(self.plan.cycles) // _CYCLES_PER_SAMPLE, 8), 64)
-        filled = Local(fn.constant(samples, "i64"))
+        spare = Local(fn.constant(-1, "i64"))  # how many more non-zeros the sample could have
         fewest = 1 if self.plan.trusts_weights else _FEWEST_ROWS
         rows, steps = (fn.constant(size, "i64") for size in (self.rows, depth))
         with fn.when((rows >= fewest) & (steps > 0)):
+            spare.set(int(self.plan.densest * samples))
             for i in fn.range(0, samples):
                 row, step = (
                     (i * share & 0xFFFF) * size >> 16
-                    for share, size in ((49471, rows), (37345, steps))
+                    for share, size in zip(_SCATTERING, (rows, steps), strict=True)
                 )
                 at = Point({self._row_axis: Position(row), _STEP: Position(step)})
-                filled.set(filled.get() - self.new_evaluator()(self._factor, at).eq(0).to("i64"))
-        return filled.get() <= int(self.plan.densest * samples)
+                spare.set(spare.get() - self.new_evaluator()(self._narrow, at).ne(0).to("i64"))
+        return spare.get() >= 0
 
     def keeps_busy(self, threads: Value) -> Value:
-        """Whether its units, which are larger than the dense ones, fall evenly enough."""
+        """Whether its units, which are larger than the dense ones, leave at most a sixth idle."""
         shares = self.grid["panel"] if self.plan.panels_first else self.units()
         return (threads + shares - 1) // threads * threads * 5 <= shares * 6
 
     def _rows(self, outer: Positions, panel: list[Vector], first: Count, stop: Count) -> None:
         fn, depth, (total,) = self.fn, self._depth(), self.totals
-        masks, spill = (
-            fn.stack("i64", self.plan.block),
-            Spill(fn, total, self.plan, self.plan.block),
-        )
+        wide, masks = self.plan.factors(self.kernel).wide, fn.stack("i64", self.plan.block)
+        spill = Spill(fn, total, self.plan, self.plan.block)
         for start in fn.range(0, depth, STRETCH):
             start = fn.constant(start, "i64")
             count = (depth - start).at_most(STRETCH)
             self._mark(masks, first, stop, start, count)
             begin, evaluator = {_STEP: Position(start)}, self.new_evaluator()
-            wide = total.operands[1 - self.plan.factor]
             readers = [evaluator.reader(wide, self._point(begin, x), _STEP) for x in panel]
-            forced: Count = 0
+            forced: Count = 0  # the steps that every row visits
             if not self.plan.trusts_weights:
                 forced = self._is_finite(panel, readers, count).select(0, _lowest_bits(count))
             for row in fn.range(first, stop):
@@ -84,9 +84,9 @@ class SkippingEmitter(KernelEmitter):
                     for local, so_far in zip(sums, spill.read([place], panel), strict=True):
                         local.set(so_far[total])
                 self._fetch_next_block(panel, start, first, row, stop)
-                read_factor = self.new_evaluator().reader(self._factor, Point(at | begin), _STEP)
+                read_narrow = self.new_evaluator().reader(self._narrow, Point(at | begin), _STEP)
                 for step in _set_bits(masks.at(place, "i64").load("i64") | forced):
-                    factor = read_factor(step)
+                    factor = read_narrow(step)
                     for local, read in zip(sums, readers, strict=True):
                         local.set(factor.fma(read(step), local.get()))
                 totals = [{total: local.get()} for local in sums]
@@ -107,9 +107,7 @@ class SkippingEmitter(KernelEmitter):
         is_finite = fn.constant(True, "i1")
         for vector, local in zip(panel, sums, strict=True):
             is_nan = (local.get() - local.get()).ne(0)
-            is_finite &= ~(
-                is_nan.shuffle(range(vector.length)) if vector.width > 1 else is_nan
-            ).any()
+            is_finite &= ~is_nan.shuffle(range(vector.length)).any()
         return is_finite
 
     def _mark(self, masks: Value, first: Count, stop: Count, start: Value, count: Value) -> None:
@@ -121,7 +119,7 @@ class SkippingEmitter(KernelEmitter):
             begin = start.at_most(depth - length)  # the last stretch overlaps the one before
             for row in fn.range(first, stop):
                 at = {self._row_axis: Position(row), _STEP: Position(begin)}
-                values = self.new_evaluator()(self._factor, Point(at, _STEP, length, length))
+                values = self.new_evaluator()(self._narrow, Point(at, _STEP, length, length))
                 mask = values.ne(0).bitcast(f"i{length}", 1).widened()
                 masks.at(row - first, "i64").store(mask.shift_in_zeros(start - begin))
             return
@@ -140,10 +138,10 @@ class SkippingEmitter(KernelEmitter):
     def _masks_of(self, top: Count, rows: int, start: Value, count: Value) -> Value:
         """Of adjacent rows, one in each lane. A lane of float32 holds only half of a mask."""
         fn, lanes = self.fn, self.lanes
-        bits = 8 * BYTES[KINDS[self._factor.dtype]]
+        bits = 8 * BYTES[KINDS[self._narrow.dtype]]
         at = {self._row_axis: Position(top, 0, lanes), _STEP: Position(start)}
         read = self.new_evaluator().reader(
-            self._factor, Point(at, self._row_axis, rows, lanes), _STEP
+            self._narrow, Point(at, self._row_axis, rows, lanes), _STEP
         )
         masks = Local(fn.constant(0, "i64", lanes))
         for part in fn.range(0, count, bits):
@@ -160,7 +158,7 @@ class SkippingEmitter(KernelEmitter):
         """A few cache lines for each pass of a row, which in all cover the rows from `stop` on."""
         if self.plan.streamed is None:
             return
-        line = ALIGNMENT // BYTES[KINDS[self._factor.dtype]]
+        line = ALIGNMENT // BYTES[KINDS[self._narrow.dtype]]
         panels = math.ceil(self.kernel.domain[self.plan.column].expected / self.panel_width)
         stretches = math.ceil(self.kernel.reduced[0].expected / STRETCH)
         lines = math.ceil(STRETCH / (line * panels))
@@ -168,7 +166,7 @@ class SkippingEmitter(KernelEmitter):
         done = (stretch * (stop - first) + row - first) * lines
         evaluator, at = self.new_evaluator(), {self._row_axis: Position(stop), _STEP: Position(0)}
         for i in range(lines):
-            evaluator.prefetch(self._factor, Point(at), (done + i) * line)
+            evaluator.prefetch(self._narrow, Point(at), (done + i) * line)
 
 
 def _lowest_bits(count: Value) -> Value:

@@ -24,25 +24,38 @@ from graphc.llvm.tiling import FMA_LATENCY, L1_BYTES, Plan, Tile
 STRETCH = 64
 """The steps of a sum that one mask covers."""
 _BLOCK = 128
-"""The rows that pass over a stretch of the other factor while it is in the L1 cache."""
-_STRETCH_BYTES = 24 << 10
-_WIDEST = 12
+"""The rows that pass over a stretch of the wide factor while it is in the L1 cache."""
+_STRETCH_BYTES = L1_BYTES * 3 // 4
+_NARROWEST, _WIDEST = 8, 12
+"""The vectors of a panel: enough to hide a multiply-add's latency, and few enough for registers."""
+_MISPREDICT_CYCLES = 20
 _LEAST_CYCLES = 40_000
+"""A quicker product would not repay the sample."""
 _DENSEST = 0.65
-"""Loads gain less than multiply-adds do from a core that is shared, so the guesses are capped."""
+"""A cap on the guesses, which are too kind to this way where two threads share a core."""
+_TYPICAL_TIME = 0.75
+"""Of the dense way's, with half of the terms skipped."""
 _KEEPS_ZEROS = Broadcast | Reshape | Transpose | Slice | Gather | Concat | Repack
+
+
+class Factors(NamedTuple):
+    narrow: Node
+    """The same along a row of the result. Its zeros are skipped."""
+    wide: Node
+    """The same for all rows."""
 
 
 @dataclass(frozen=True)
 class SparsePlan(Plan):
-    factor: int = 0
-    """Which one has the zeros."""
     densest: float = 0
     """The share of non-zeros up to which it is expected to win."""
     masks_along_the_sum: bool = True
-    """Whether the factor's elements are adjacent along the sum, or else along the rows."""
+    """Whether the narrow factor's elements are adjacent along the sum, or else along the rows."""
     trusts_weights: bool = False
-    """Whether the other factor is a fixed weight, which is found finite when it is written."""
+    """Whether the wide factor is a fixed weight, which is found finite when it is written."""
+
+    def factors(self, kernel: Kernel) -> Factors:
+        return _factors(kernel, self.column)
 
 
 def zero_rich(roots: Sequence[Node]) -> set[Node]:
@@ -73,7 +86,7 @@ class _Product(NamedTuple):
 
     @property
     def is_long(self) -> bool:
-        """Whether it repays the sample. One row waits for the cache instead of the arithmetic."""
+        """One row waits for the cache instead of the arithmetic, so its size is what counts."""
         if self.rows == 1:
             return self.vectors * self.depth * self.machine.vector_bytes >= 2 * L1_BYTES
         return self.rows * self.vectors * self.depth / 2 >= _LEAST_CYCLES
@@ -85,7 +98,7 @@ class _Product(NamedTuple):
         dense = steps * self.vectors * (1 if is_alone else 0.5)
         # Each multiply-add loads a vector, and each pass mispredicts a branch.
         full = sum(steps * max((width + 1) * load, FMA_LATENCY) for width in widths)
-        fixed = sum(20 + width for width in widths)
+        fixed = sum(_MISPREDICT_CYCLES + width for width in widths)
         check = 0 if is_alone else full / min(self.rows, _BLOCK)
         return (dense - fixed - check) / full
 
@@ -97,8 +110,8 @@ class _Product(NamedTuple):
             return [width if even else min(width, self.vectors - start) for start in starts]
 
         fitting = _STRETCH_BYTES // (min(self.depth, STRETCH) * self.machine.vector_bytes)
-        most = min(max(fitting, 8), _WIDEST)
-        choices = [self.vectors] if self.vectors <= most else range(8, most + 1, 2)
+        most = min(max(fitting, _NARROWEST), _WIDEST)
+        choices = [self.vectors] if self.vectors <= most else range(_NARROWEST, most + 1, 2)
         return max((self.break_even(widths(width)), width) for width in choices)
 
 
@@ -108,55 +121,69 @@ def may_skip(rows: int, columns: int, depth: int, machine: Machine) -> bool:
     return product.is_long and product.best_panel(even=True)[0] >= 0.5
 
 
+def _factors(kernel: Kernel, column: int) -> Factors:
+    a, b = kernel.totals[0].operands
+    return Factors(b, a) if AXES[column] in a.free else Factors(a, b)
+
+
+def _is_matrix_product(kernel: Kernel, plan: Plan) -> bool:
+    """Of two stored factors, along one whole axis, into a fixed number of columns."""
+    if plan.across or plan.outer or len(kernel.reduced) != 1 or not kernel.domain:
+        return False
+    if [isinstance(x.op, Load) for x in kernel.totals[0].operands] != [True, True]:
+        return False
+    narrow, wide = _factors(kernel, plan.column)
+    return (
+        kernel.reduced[0].start == 0
+        and isinstance(kernel.domain[plan.column].stop, int)
+        and AXES[plan.column] not in narrow.free
+        and (plan.row is None or AXES[plan.row] not in wide.free)
+    )
+
+
 def plan_sparse(
     kernel: Kernel, dense: Plan, machine: Machine, fixed: Container[Buffer]
 ) -> SparsePlan | None:
     """`fixed` has the weights that no step changes."""
-    totals, column = kernel.totals, AXES[dense.column]
-    if dense.across or dense.outer or len(kernel.reduced) != 1 or not kernel.domain:
+    if not _is_matrix_product(kernel, dense):
         return None
-    factors, (summed,), columns = totals[0].operands, kernel.reduced, kernel.domain[dense.column]
-    if len(factors) != 2 or not all(isinstance(factor.op, Load) for factor in factors):
-        return None
-    position = int(column in factors[0].free)
-    narrow, wide = factors[position], factors[1 - position]
-    if column in narrow.free or not buffer_of(narrow).is_zero_rich or summed.start != 0:
-        return None
-    is_fixed = buffer_of(wide) in fixed
+    narrow, wide = _factors(kernel, dense.column)
+    (summed,), columns = kernel.reduced, kernel.domain[dense.column].expected
     rows = Range(0, 1, 1) if dense.row is None else kernel.domain[dense.row]
-    if not isinstance(columns.stop, int) or (rows.expected == 1 and not is_fixed):
-        return None
-    if not may_skip(rows.expected, columns.stop, summed.expected, machine):
+    is_fixed = buffer_of(wide) in fixed
+    # For one row, to check that the wide factor is finite would cost all that is saved.
+    may_gain = buffer_of(narrow).is_zero_rich and (is_fixed or rows.expected > 1)
+    if not may_gain or not may_skip(rows.expected, columns, summed.expected, machine):
         return None
 
-    def step(factor: Node, axis: Node) -> int | None:
-        return stride(factor.operands[0], axis, machine.lanes)
+    def apart(factor: Node, axis: Node) -> int:
+        """0 unless its elements are evenly spaced along the axis."""
+        return stride(factor.operands[0], axis, machine.lanes) or 0
 
-    # Masks are made from whole vectors, and long rows of the wide factor would collide in cache.
-    is_run = step(narrow, REDUCED_AXES[0]) == 1 and not buffer_of(narrow).panels
-    along_the_sum = is_run and isinstance(summed.stop, int)
-    along_rows = dense.row is not None and step(narrow, AXES[dense.row]) == 1
-    along_rows &= isinstance(rows.stop, int) and step(narrow, REDUCED_AXES[0]) is not None
-    if not (along_the_sum or along_rows):
+    # Masks are made from whole vectors. As a factor in panels is then adjacent along some other
+    # axis than the sum's, steps are evenly spaced all through it. Long steps collide in the cache.
+    narrow_step, wide_step = (apart(factor, REDUCED_AXES[0]) for factor in (narrow, wide))
+    along_the_sum = (
+        narrow_step == 1 and isinstance(summed.stop, int) and not buffer_of(narrow).panels
+    )
+    along_rows = dense.row is not None and apart(narrow, AXES[dense.row]) == 1
+    has_masks = along_the_sum or (along_rows and narrow_step > 1 and isinstance(rows.stop, int))
+    is_compact = apart(wide, AXES[dense.column]) == 1 and 1 < wide_step <= _WIDEST * machine.lanes
+    if not (has_masks and is_compact):
         return None
-    if (
-        step(wide, column) != 1
-        or not 0 < (step(wide, REDUCED_AXES[0]) or 0) <= _WIDEST * machine.lanes
-    ):
-        return None
-    product = _Product(rows.expected, -(-columns.stop // machine.lanes), summed.expected, machine)
+
+    product = _Product(rows.expected, -(-columns // machine.lanes), summed.expected, machine)
     densest, width = product.best_panel(even=dense.panels_first or rows.expected <= _BLOCK)
     return SparsePlan(
         dense.column,
         dense.lanes,
-        cycles=dense.cycles * 0.75,
+        cycles=dense.cycles * _TYPICAL_TIME,
         tile=Tile(1, width),
         streamed=dense.streamed,
         row=dense.row,
         by_panel=True,
         block=1 if dense.row is None else _BLOCK,
         panels_first=dense.panels_first,
-        factor=position,
         densest=min(densest, _DENSEST),
         masks_along_the_sum=along_the_sum,
         trusts_weights=is_fixed,

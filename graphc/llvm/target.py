@@ -48,7 +48,7 @@ class Machine(NamedTuple):
     element_bytes: int
     lanes: int
     registers: int
-    load_cycles: float = 0.55
+    load_cycles: float
 
     @property
     def vector_bytes(self) -> int:

@@ -34,7 +34,7 @@ _CHAINS = 8
 _UNROLLED_FMAS = 64
 _WORTH_UNROLLING = 8000
 """Cycles. A quicker kernel would not repay the time to compile it."""
-L1_BYTES, L2_BYTES = 32 << 10, 512 << 10
+L1_BYTES, _L2_BYTES = 32 << 10, 512 << 10
 """Low guesses, true of nearly every CPU. Reading the real sizes would tie the bits to the host."""
 
 
@@ -247,7 +247,7 @@ def _product(
     # A block of rows stays in cache while the panels pass over it.
     row_bytes = max(depth, 1) * machine.element_bytes
     is_small = row_bytes * vectors * plan.lanes <= 2 * L1_BYTES
-    budget = L1_BYTES // 4 if is_small and not writes_panels else L2_BYTES * 3 // 8
+    budget = L1_BYTES // 4 if is_small and not writes_panels else _L2_BYTES * 3 // 8
     blocks = max(-(-rows * row_bytes // budget), 1)
     block = -(-rows // (blocks * tile.rows)) * tile.rows
 

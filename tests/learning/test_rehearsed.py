@@ -1,6 +1,7 @@
 """Brief calls of `learn` in a row, which in LLVM mode take a shorter path from the third on."""
 
 import gc
+import inspect
 import weakref
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import graphc as gx
-from graphc.learning import compiled, rehearsed
+from graphc.learning import compiled, rehearsed, runnable
 from tests.learning.models import by_hand, close, constant, data, identical, mlp, same_weights
 
 
@@ -135,3 +136,12 @@ def test_a_weight_that_overflows_is_reported(repeats):
     with pytest.raises(gx.DivergenceError, match="'w' is not finite"):
         net.learn(np.zeros(1), np.full(1, 1e10))
     assert len(repeats) == 2
+
+
+def test_every_argument_is_part_of_the_form(monkeypatch):
+    names = inspect.signature(gx.Composition.learn).parameters.keys() - {"self", "optimizer"}
+    seen = []
+    monkeypatch.setattr(runnable, "call_form", lambda *arguments: seen.extend(arguments))
+    with pytest.raises(gx.InputError):
+        mlp().learn(**{name: name for name in names})
+    assert sorted(seen) == sorted(names)

@@ -25,7 +25,9 @@ def test_every_op_has_a_lowering():
     assert index_ops - {"window", "live"} == ROUTINES.keys() - {"compact"}
 
 
-@pytest.mark.parametrize("machine", [Machine(4, 4, 16), Machine(4, 8, 16), Machine(8, 8, 32)])
+@pytest.mark.parametrize(
+    "machine", [Machine(*sizes, 0.5) for sizes in [(4, 4, 16), (4, 8, 16), (8, 8, 32)]]
+)
 def test_a_tile_fits_the_registers_and_hides_latency(machine):
     for rows in (2, 3, 20, 24, 32, 256):
         for columns in (37, 53, 150, 1024):

@@ -7,6 +7,7 @@ import torch
 import graphc as gx
 from graphc.llvm import sparsity
 from tests.learning.models import identical
+from tests.llvm.eager import eager_to_skip
 from tests.llvm.models import normal, perceptron, torch_perceptron
 
 
@@ -15,12 +16,9 @@ def sparse(*shape, density=0.3):
 
 
 @pytest.fixture(autouse=True)
-def eager_to_skip(monkeypatch):
-    """On one thread, and whatever the CPU, every product that can skip zeros does."""
-    monkeypatch.setattr(sparsity._Product, "is_long", True)
-    monkeypatch.setattr(sparsity._Product, "break_even", lambda self, widths: 1)
-    monkeypatch.setattr(sparsity, "_DENSEST", 1)
-    monkeypatch.setenv("GRAPHC_NUM_THREADS", "1")
+def _eager():
+    with eager_to_skip():
+        yield
 
 
 def skipping(net, **options):
@@ -83,3 +81,10 @@ def test_zero_times_infinity_is_still_nan(isa, bad, is_weight, minibatch):
 def test_only_what_may_hold_zeros_is_looked_at():
     assert skipping(perceptron((64, 64, 64), activation=gx.relu), minibatch_size=64) == 2
     assert skipping(perceptron((64, 64, 64)), minibatch_size=64) == 1
+
+
+def test_a_matrix_for_each_example():
+    net, x, matrices = gx.Composition(dtype="float64"), sparse(9, 128), normal(9, 128, 16)
+    net.node("y", gx.tanh(net.input("x", 128) @ net.input("m", (128, 16))))
+    expected = np.tanh(np.einsum("bi,bij->bj", x, matrices, dtype=np.float64))
+    np.testing.assert_allclose(net.run({"x": x, "m": matrices})["y"], expected, 1e-9, 1e-12)

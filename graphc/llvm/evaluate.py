@@ -40,6 +40,11 @@ class Position(NamedTuple):
     def moved(self, amount: int) -> Position:
         return self._replace(offset=self.offset + amount)
 
+    def keeps_step_with(self, width: int) -> bool:
+        """Whether the tile at `base` starts a panel of this width, or lies inside one."""
+        lies_inside = width % self.multiple == 0 and self.offset < self.multiple
+        return lies_inside or self.multiple % width == 0
+
 
 class Point(NamedTuple):
     """Where a formula is evaluated: at `length` consecutive positions along `axis`."""
@@ -100,6 +105,13 @@ class Evaluator:
                 self._known[keys[node]] = self._emit(node, operands, point)
         return self._known[keys[formula]]
 
+    def spread(self, formula: Node, point: Point) -> Value:
+        """As a vector, even if it is the same in all lanes."""
+        value = self(formula, point)
+        if (value, point.width) not in self._known:
+            self._known[value, point.width] = value.splat(max(point.width, value.width))
+        return self._known[value, point.width]
+
     def interleave(self, formulas: Sequence[Node], points: Sequence[Point]) -> None:
         """Evaluate the costly functions for several vectors as one wide vector.
 
@@ -158,18 +170,17 @@ class Evaluator:
             return tuple((value, times * factor) for value, times in terms), fixed * factor
         if isinstance(op, Panel | InPanel):
             start = point.positions.get(operands[0])
-            if start is not None and start.multiple % op.width == 0:
+            if start is not None and start.keeps_step_with(op.width):
                 return self._in_panels(offset, op, start)
         return ((self(offset, point), 1),), 0
 
     def _in_panels(self, offset: Node, op: Panel | InPanel, start: Position) -> tuple[_Terms, int]:
-        """For a tile that starts a panel."""
-        if isinstance(op, InPanel):
-            return (), start.offset % op.width
-        if isinstance(start.base, int):
-            return (), (start.base + start.offset) // op.width
-        panel = self(offset, Point({offset.operands[0]: Position(start.base)}))
-        return ((panel, 1),), start.offset // op.width
+        """From the tile's corner, the same distances serve wherever the tile is."""
+        panels, within = divmod(start.offset, op.width)
+        if isinstance(op, InPanel) and start.multiple % op.width == 0:
+            return (), within
+        corner = self(offset, Point({offset.operands[0]: Position(start.base)}))
+        return ((corner, 1),), within if isinstance(op, InPanel) else panels
 
     def _split_address(self, place: Node, point: Point) -> tuple[Value, int]:
         """A pointer that the elements of a tile share, and how many elements on this one lies."""

@@ -261,7 +261,7 @@ class KernelEmitter:
                 yield {**outer, REDUCED_AXES[len(spans) - 1]: Position(k)}
 
     def _advance(self, evaluator: Evaluator, point: Point, total: Node, so_far: Value) -> Value:
-        terms = [evaluator(term, point) for term in total.operands]
+        terms = [evaluator.spread(term, point) for term in total.operands]
         if len(terms) == 2:
             return terms[0].fma(terms[1], so_far)
         return combine(_kind(total), so_far, terms[0])
@@ -278,13 +278,18 @@ class KernelEmitter:
         axis = REDUCED_AXES[len(outer)]
 
         def advance(step: Positions, k: Count, count: int) -> None:
+            sums = {
+                x: x.get() for part in parts[:count] for totals in part for x in totals.values()
+            }
             for i in range(count):
                 evaluator, at = self.new_evaluator(), {**step, axis: Position(k, i)}
                 self._fetch_ahead(evaluator, points[0], at[axis])
                 for point, totals in zip(points, parts[i % ways], strict=True):
                     here = point._replace(positions={**point.positions, **at})
                     for total, local in totals.items():
-                        local.set(self._advance(evaluator, here, total, local.get()))
+                        sums[local] = self._advance(evaluator, here, total, sums[local])
+            for local, value in sums.items():
+                local.set(value)
 
         start, stop = (self.new_evaluator().count(end, points[0].positions) for end in last[:2])
         rest = 0 if stride == 1 else (stop - start) % stride

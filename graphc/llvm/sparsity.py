@@ -111,7 +111,9 @@ class _Product(NamedTuple):
 
         fitting = _STRETCH_BYTES // (min(self.depth, STRETCH) * self.machine.vector_bytes)
         most = min(max(fitting, _NARROWEST), _WIDEST)
-        choices = [self.vectors] if self.vectors <= most else range(_NARROWEST, most + 1, 2)
+        choices = [self.vectors] if self.vectors <= most else [*range(_NARROWEST, most + 1, 2)]
+        if self.vectors > 4 * most:  # a shorter last panel would double the code for little gain
+            choices = [width for width in choices if self.vectors % width == 0] or choices
         return max((self.break_even(widths(width)), width) for width in choices)
 
 

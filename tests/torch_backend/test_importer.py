@@ -233,6 +233,12 @@ def test_mixing_examples_is_refused(fn):
         gx.from_torch(Module(lambda module, x: fn(x)), {"x": draw(4, 3)})
 
 
+def test_a_selection_by_a_mask_is_refused():
+    module = Module(lambda module, x: x[:, torch.tensor([True, False, True])])
+    with pytest.raises(gx.TraceError, match=r"depends on values.*integers"):
+        gx.from_torch(module, {"x": draw(4, 3)})
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, g: -g)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from graphc.errors import TraceError
 from graphc.value import Value
@@ -82,6 +83,11 @@ class Site:
 
     def inner(self, operands: Sequence[tuple[Tensor, int | None]], *, reshapes: bool) -> int | None:
         """The result's `inner`, given each operand's. Raises if the examples do not stay apart."""
+        if free_unbacked_symbols(self.result):
+            raise TraceError(
+                f"{self} has a shape that depends on values, as a selection by a mask does. Index "
+                "with integers, or keep the shape with `torch.where`."
+            )
         axes, shape = open_axes(self.result), self.shape
         batched = [(fake, at, x) for fake, x in operands if (at := batch_axis(fake)) is not None]
         if not axes and not batched:

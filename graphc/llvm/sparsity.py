@@ -118,9 +118,9 @@ class _Product(NamedTuple):
 
 
 def may_skip(rows: int, columns: int, depth: int, machine: Machine) -> bool:
-    """Whether a product of these sizes would gain from a factor that is half zeros."""
+    """Whether a product of these sizes would clearly gain from a factor that is half zeros."""
     product = _Product(rows, -(-columns // machine.lanes), depth, machine)
-    return product.is_long and product.best_panel(even=True)[0] >= 0.5
+    return product.is_long and product.best_panel(even=True)[0] >= 0.55
 
 
 def _factors(kernel: Kernel, column: int) -> Factors:

@@ -33,6 +33,8 @@ SWEEP = {
         "minibatch 2": partial(xor, minibatch=2),
         "minibatch 24": partial(xor, minibatch=24),
         "width 53, minibatch 20": partial(xor, (53,), 20),
+        "width 150, minibatch 24": partial(xor, (150,), 24),
+        "widths 37, 37, minibatch 24": partial(xor, (37, 37), 24),
     },
     "semantic": {
         "width 37": partial(semantic, 37),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,10 +85,13 @@ class Compiled:
         self.columns = {n: _rows(x, _axis(x)) for n, x in program.placeholders("data").items()}
         self.outputs = {name: _rows(*output) for name, output in program.outputs.items()}
         self.ragged_axes = program.placeholders("size").keys() - {EXAMPLES}
-        self.iterates = any(isinstance(node.op, Iterate) for node in walk(program.roots))
         self.seconds_per_byte: float | None = None
         """As last measured. Bytes of data stand for work, so that lengths are allowed for."""
         self._idle: list[Runner] = []
+
+    @cached_property
+    def iterates(self) -> bool:
+        return any(isinstance(node.op, Iterate) for node in walk(self.plan.program.roots))
 
     def acquire(self) -> Runner:
         try:

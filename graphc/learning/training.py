@@ -44,10 +44,9 @@ class Training:
         self._cache, self._lesson = cache, lesson
         self._optimizer, self._options = optimizer, options
         self._stepper = self._new_stepper()
-        self._first_epoch = cache.model.epochs
         self._schedule = None
         if lesson.data is not None:
-            self._schedule = self._scheduled(lesson.data, options.epochs, self._first_epoch)
+            self._schedule = self._scheduled(lesson.data, options.epochs, cache.model.epochs)
         epoch_steps = self._schedule.epoch_steps if self._schedule else None
         self._recorder = Recorder(options, epoch_steps, lesson.outputs, lesson.query.targets)
         self._bar = Progress(options.progress, self._schedule.length if self._schedule else None)
@@ -83,13 +82,12 @@ class Training:
         """`begin` is called once it is certain that no other call is changing the weights."""
         try:
             self._stepper.open()
-            self._first_epoch = self._cache.model.epochs  # another call may have ended meanwhile
             begin()
             with self._bar:
                 if self._schedule is None:
                     self._follow_minibatches()
                 else:
-                    self._schedule.counter = self._first_epoch
+                    self._schedule.counter = self._cache.model.epochs  # another call may have ended
                     self._follow(self._schedule)
         finally:
             try:
@@ -105,10 +103,11 @@ class Training:
         return self._recorder.history
 
     def _follow_minibatches(self) -> None:
+        first_epoch = self._cache.model.epochs
         for epoch in range(self._options.epochs):
             for number, (first, data) in enumerate(self._lesson.minibatches()):
                 self._epoch, self._minibatch = epoch, number
-                self._follow(self._scheduled(data, 1, self._first_epoch + epoch, first))
+                self._follow(self._scheduled(data, 1, first_epoch + epoch, first))
                 if self._stopped:
                     if not self._lesson.is_last(number):
                         return

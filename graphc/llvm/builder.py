@@ -241,12 +241,6 @@ class Value:
         return self.fn.emit(f"atomicrmw add {self}, {operand} acq_rel", "i64")
 
 
-def least(a: Count, b: Count) -> Count:
-    if isinstance(a, Value):
-        return a.at_most(b)
-    return b.at_most(a) if isinstance(b, Value) else min(a, b)
-
-
 class Local:
     """A variable. LLVM keeps it in a register."""
 

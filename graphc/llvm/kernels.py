@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from graphc.ir.arrays import Reduction, identity
 from graphc.ir.node import Node
-from graphc.llvm.builder import BYTES, KINDS, Count, Function, Local, Value, least
+from graphc.llvm.builder import BYTES, KINDS, Count, Function, Local, Value
 from graphc.llvm.elementwise import combine
 from graphc.llvm.evaluate import Evaluator, Point, Position
 from graphc.llvm.formulas import AXES, REDUCED_AXES, Buffer, Total
@@ -34,6 +34,12 @@ class Vector(NamedTuple):
 
 def _power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
+
+
+def _least(a: Count, b: Count) -> Count:
+    if isinstance(a, Value):
+        return a.at_most(b)
+    return b.at_most(a) if isinstance(b, Value) else min(a, b)
 
 
 def _fixed(size: Count) -> int:
@@ -123,7 +129,7 @@ class KernelEmitter:
             outer = {AXES[axis]: Position(at[axis]) for axis in plan.outer}
             for panel in self._panel(at["panel"]) if plan.by_panel else self._all_panels():
                 first = at.get("block", 0) * plan.block
-                self._rows(outer, panel, first, least(first + plan.block, self.rows))
+                self._rows(outer, panel, first, _least(first + plan.block, self.rows))
 
     def _coordinates(self, unit: Count) -> dict[int | str, Count]:
         at: dict[int | str, Count] = dict.fromkeys(self.grid, 0)
@@ -178,7 +184,7 @@ class KernelEmitter:
             return [{**outer, axis: position(row)} for row in rows]
 
         for top in fn.range(first, stop, height, unroll=2 if height == 1 else 1):
-            count = 1 if height == 1 else least(stop - top, height)
+            count = 1 if height == 1 else _least(stop - top, height)
             for rows in self._row_tiles(count):
                 tile = at(top, rows)
                 totals = self._reduce(tile, panel)
@@ -210,7 +216,7 @@ class KernelEmitter:
     def _groups(self, count: Count, size: int) -> Iterator[list[Count]]:
         """`count` rows, `size` at a time. The last row fills up a group that would be short."""
         for start in self.fn.range(0, count, size):
-            yield [least(start + i, count - 1) if i else start for i in range(size)]
+            yield [_least(start + i, count - 1) if i else start for i in range(size)]
 
     def _point(self, positions: Positions, vector: Vector) -> Point:
         at = {**positions, self.column_axis: vector.start}

@@ -130,6 +130,7 @@ class NativeSession:
         rows: dict[str | None, int] = {None: block.steps}
         for axis, word in self._program.memory.bounds.items():
             edges = np.ascontiguousarray(block.bounds[axis], np.int64)
+            assert len(edges) == block.steps + 1, axis
             words[word], rows[axis] = address_of(edges), edges.item(block.steps)
             self._bound[word] = edges
         for word, role, name, along, dtype, stride in self._program.ports:
@@ -144,17 +145,20 @@ class NativeSession:
             words[word] = address_of(array)
             self._bound[word] = array
         words[_STOP], words[_THREADS] = block.steps, 1
-        return self._call_with_threads if self._program.wants_threads(block.steps) else self._call
+        return self._caller(block.steps)
+
+    def _caller(self, steps: int) -> Callable[[], None]:
+        return self._call_with_threads if self._program.wants_threads(steps) else self._call
 
     def rerun(self, arrays: Mapping[str, Array]) -> int:
-        program, words, bound = self._program, self._words, self._bound
+        words, bound = self._words, self._bound
         self._bound = dict(bound)
         try:
-            for word, role, name, _, dtype, _ in program.ports:
+            for word, role, name, _, dtype, _ in self._program.ports:
                 if role != "step" and (array := arrays.get(name)) is not None:
                     assert array.nbytes == bound[word].nbytes and array.dtype == dtype, name
                     words[word], self._bound[word] = address_of(array), array
-            (self._call_with_threads if program.wants_threads(words[_STOP]) else self._call)()
+            self._caller(words[_STOP])()
         finally:
             self._bound = bound
         return words[_STEP]

@@ -23,6 +23,9 @@ CONTENDERS = {
     "PyTorch": ("with_torch", {"compiled": False, "threads": CORES}),
     "PyTorch, 1 thread": ("with_torch", {"compiled": False, "threads": 1}),
     "torch.compile": ("with_torch", {"compiled": True, "threads": CORES}),
+    "torch mode, GPU": ("with_graphc", {"mode": "torch", "device": "cuda"}),
+    "PyTorch, GPU": ("with_torch", {"compiled": False, "threads": CORES, "device": "cuda"}),
+    "torch.compile, GPU": ("with_torch", {"compiled": True, "threads": CORES, "device": "cuda"}),
 }
 ROUNDS = 7
 SECONDS_EACH = 2.5

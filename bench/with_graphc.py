@@ -8,8 +8,9 @@ from workloads import Dense, Job, Tagger, Voxels, precision
 import graphc as gx
 
 
-def build(work: Dense | Tagger | Voxels, mode: str) -> Job:
-    return {"Dense": dense, "Tagger": tagger, "Voxels": voxels}[type(work).__name__](work, mode)
+def build(work: Dense | Tagger | Voxels, mode: str, device: str | None = None) -> Job:
+    make = {"Dense": dense, "Tagger": tagger, "Voxels": voxels}[type(work).__name__]
+    return make(work, mode, device)
 
 
 def load(net: gx.Composition, weights: dict[str, np.ndarray]) -> None:
@@ -20,7 +21,7 @@ def training(net: gx.Composition, inputs: dict, targets: dict, **options: object
     return lambda: float(np.mean(net.learn(inputs, targets, progress=False, **options).losses))
 
 
-def dense(work: Dense, mode: str) -> Job:
+def dense(work: Dense, mode: str, device: str | None) -> Job:
     net = gx.Composition(dtype=precision(work))
     values = {name: net.input(name, data.shape[1]) for name, data in work.inputs.items()}
     for layer in work.layers:
@@ -34,11 +35,15 @@ def dense(work: Dense, mode: str) -> Job:
     last = work.layers[-1].name
 
     if work.task == "run":
-        return lambda: float(np.abs(net.run(work.inputs, execution_mode=mode)[last][-1]).sum())
+        return lambda: float(
+            np.abs(net.run(work.inputs, execution_mode=mode, device=device)[last][-1]).sum()
+        )
     if work.task == "each":
         examples = [{k: v[i] for k, v in work.inputs.items()} for i in range(work.count)]
         return lambda: float(
-            np.abs([net.run_one(x, execution_mode=mode) for x in examples][-1][last]).sum()
+            np.abs(
+                [net.run_one(x, execution_mode=mode, device=device) for x in examples][-1][last]
+            ).sum()
         )
     optimizer = {"sgd": gx.SGD, "adam": gx.Adam}[work.optimizer](work.rate)
     return training(
@@ -49,10 +54,11 @@ def dense(work: Dense, mode: str) -> Job:
         optimizer=optimizer,
         minibatch_size=work.minibatch,
         execution_mode=mode,
+        device=device,
     )
 
 
-def tagger(work: Tagger, mode: str) -> Job:
+def tagger(work: Tagger, mode: str, device: str | None) -> Job:
     net = gx.Composition(dtype=precision(work))
     words = net.input("words", ("time", work.features))
 
@@ -80,10 +86,11 @@ def tagger(work: Tagger, mode: str) -> Job:
         optimizer=gx.SGD(work.rate),
         minibatch_size=work.minibatch,
         execution_mode=mode,
+        device=device,
     )
 
 
-def voxels(work: Voxels, mode: str) -> Job:
+def voxels(work: Voxels, mode: str, device: str | None) -> Job:
     net = gx.Composition(dtype=precision(work))
     points = net.input("points", ("point", work.features))
     fc = net.add("fc", gx.nn.Linear(work.features, work.channels))
@@ -97,4 +104,5 @@ def voxels(work: Voxels, mode: str) -> Job:
         optimizer=gx.SGD(work.rate),
         minibatch_size=work.count,
         execution_mode=mode,
+        device=device,
     )

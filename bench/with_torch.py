@@ -1,4 +1,5 @@
-"""The workloads as a practised PyTorch user writes them. Converting the data is not timed."""
+"""The workloads as a practised PyTorch user writes them. Converting the data, and moving it to
+the device, is not timed."""
 
 from __future__ import annotations
 
@@ -16,17 +17,21 @@ LOSSES = {"mse": F.mse_loss, "cross_entropy": F.cross_entropy}
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}
 
 
-def build(work: Dense | Tagger | Voxels, compiled: bool, threads: int) -> Job | None:
+def build(
+    work: Dense | Tagger | Voxels, compiled: bool, threads: int, device: str = "cpu"
+) -> Job | None:
     torch.set_num_threads(threads)
     torch.set_default_dtype(getattr(torch, precision(work)))
     wrap = torch.compile if compiled else lambda f: f
     if isinstance(work, Tagger):
-        return None if compiled else tagger(work)  # nn.RNN is one fused call, which Dynamo skips
-    return voxels(work, wrap) if isinstance(work, Voxels) else dense(work, wrap)
+        return None if compiled else tagger(work, device)  # Dynamo skips nn.RNN
+    return (voxels if isinstance(work, Voxels) else dense)(work, wrap, device)
 
 
-def tensors(arrays: dict[str, np.ndarray], grad: bool = False) -> dict[str, torch.Tensor]:
-    return {name: torch.tensor(array, requires_grad=grad) for name, array in arrays.items()}
+def tensors(
+    arrays: dict[str, np.ndarray], device: str, grad: bool = False
+) -> dict[str, torch.Tensor]:
+    return {name: torch.tensor(x, device=device, requires_grad=grad) for name, x in arrays.items()}
 
 
 def epoch(loss: Callable, optimizer: torch.optim.Optimizer, batches: Iterable[tuple]) -> float:
@@ -36,13 +41,13 @@ def epoch(loss: Callable, optimizer: torch.optim.Optimizer, batches: Iterable[tu
         value = loss(*batch)
         value.backward()
         optimizer.step()
-        losses.append(value.item())
-    return float(np.mean(losses))
+        losses.append(value.detach())  # reading it here would make the host wait for a GPU
+    return torch.stack(losses).mean().item()
 
 
-def dense(work: Dense, wrap: Callable) -> Job:
-    p = tensors(work.weights, grad=work.task == "learn")
-    inputs, targets = tensors(work.inputs), tensors(work.targets)
+def dense(work: Dense, wrap: Callable, device: str) -> Job:
+    p = tensors(work.weights, device, grad=work.task == "learn")
+    inputs, targets = tensors(work.inputs, device), tensors(work.targets, device)
 
     def forward(given: dict) -> dict:
         values = dict(given)
@@ -74,14 +79,14 @@ def dense(work: Dense, wrap: Callable) -> Job:
     return job
 
 
-def tagger(work: Tagger) -> Job:
-    p = tensors(work.weights, grad=True)
-    rnn = nn.RNN(work.features, work.hidden, bidirectional=True)
+def tagger(work: Tagger, device: str) -> Job:
+    p = tensors(work.weights, device, grad=True)
+    rnn = nn.RNN(work.features, work.hidden, bidirectional=True, device=device)
     ends = {"fwd": "_l0", "bwd": "_l0_reverse"}
     rnn.load_state_dict({k[4:] + ends[k[:3]]: v for k, v in p.items() if k[:3] in ends})
 
     def pack(arrays: list[np.ndarray]) -> nn.utils.rnn.PackedSequence:
-        return pack_sequence([torch.tensor(a) for a in arrays], enforce_sorted=False)
+        return pack_sequence([torch.tensor(a) for a in arrays], enforce_sorted=False).to(device)
 
     batches = []
     for i in range(0, work.count, work.minibatch):
@@ -97,10 +102,10 @@ def tagger(work: Tagger) -> Job:
     return lambda: epoch(loss, optimizer, batches)
 
 
-def voxels(work: Voxels, wrap: Callable) -> Job:
+def voxels(work: Voxels, wrap: Callable, device: str) -> Job:
     """Flat points and a scatter max: no padding."""
-    p = tensors(work.weights, grad=True)
-    owner = torch.repeat_interleave(torch.tensor(work.lengths))
+    p = tensors(work.weights, device, grad=True)
+    owner = torch.repeat_interleave(torch.tensor(work.lengths, device=device))
 
     @wrap
     def loss(points, target) -> torch.Tensor:
@@ -110,5 +115,5 @@ def voxels(work: Voxels, wrap: Callable) -> Job:
         return F.mse_loss(lowest.scatter_reduce(0, owner[:, None].expand_as(x), x, "amax"), target)
 
     optimizer = torch.optim.SGD(p.values(), work.rate)
-    batches = [(torch.tensor(work.points), torch.tensor(work.target))]
+    batches = [(torch.tensor(work.points, device=device), torch.tensor(work.target, device=device))]
     return lambda: epoch(loss, optimizer, batches)

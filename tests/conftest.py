@@ -3,6 +3,8 @@ import signal
 
 import pytest
 
+from tests.default_device import default_torch_device
+
 MODES = ("numpy", "llvm", "torch-eager")
 
 
@@ -25,6 +27,16 @@ def private_cache(tmp_path_factory):
     """Compiled code never comes from, or lands in, the user's own cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRAPHC_CACHE_DIR", os.fspath(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--torch-device", help="where the torch modes run, if a test names no device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def torch_device(request):
+    with default_torch_device(request.config.getoption("--torch-device")):
         yield
 
 

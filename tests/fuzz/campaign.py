@@ -9,6 +9,7 @@ from typing import NamedTuple
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis.database import InMemoryExampleDatabase
 
+from tests.default_device import default_torch_device
 from tests.fuzz.cases import cases
 from tests.fuzz.compare import check
 
@@ -20,6 +21,7 @@ class Campaign(NamedTuple):
     seed: int = 0
     nested: bool = False
     compiled_torch: bool = False
+    torch_device: str | None = None
 
 
 def _as_test(campaign, fn):
@@ -51,7 +53,8 @@ def _work(pipe, campaign, numbers, check):
     gc.freeze()  # or every full collection would walk all of torch
     for number in numbers:
         try:
-            pipe.send(check(case_at(campaign, number), campaign.compiled_torch))
+            with default_torch_device(campaign.torch_device):
+                pipe.send(check(case_at(campaign, number), campaign.compiled_torch))
         except Exception:
             pipe.send(traceback.format_exc(limit=-6))
 
@@ -83,7 +86,8 @@ def shrink(campaign, number):
     """If the program fails, raises the failure of the simplest one that Hypothesis finds."""
 
     def require(case):
-        check(case, campaign.compiled_torch)
+        with default_torch_device(campaign.torch_device):
+            check(case, campaign.compiled_torch)
 
     test = _as_test(campaign, require)
     try:

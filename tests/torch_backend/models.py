@@ -143,3 +143,14 @@ def assert_close(found, expected, tolerance=1e-9):
         pair = found[name], expected[name]
         a, b = (x.detach().cpu().numpy() if hasattr(x, "detach") else x for x in pair)
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, err_msg=name, strict=True)
+
+
+def learned(case, **options):
+    options = {"minibatch_size": 3, "epochs": 2, "optimizer": gx.Adam(0.05), **options}
+    history = case.net.learn(case.inputs, case.targets, shuffle=True, **options)
+    return {"losses": history.losses, **case.net.state_dict()}
+
+
+def assert_learns_as_numpy(make, mode, device=None, **options):
+    expected = learned(make(), execution_mode="numpy", **options)
+    assert_close(learned(make(), execution_mode=mode, device=device, **options), expected)

@@ -1,4 +1,4 @@
-"""What each rank runs: `python -m tests.torch_backend.ranks SCENARIO FOLDER`."""
+"""What each rank runs: `python -m tests.torch_backend.ranks SCENARIO FOLDER [DEVICE [BACKEND]]`."""
 
 import os
 import pickle
@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import graphc as gx
 from tests.torch_backend import models
@@ -109,8 +110,10 @@ def lose_rank_one(how, **options):
 
 
 if __name__ == "__main__":
-    scenario, folder = sys.argv[1:]
-    shared = {"distributed": True, "execution_mode": "torch-eager"}
+    scenario, folder, device, backend = [*sys.argv[1:], None, None][:4]
+    shared = {"distributed": True, "execution_mode": "torch-eager", "device": device}
+    if backend:
+        torch.distributed.init_process_group(backend)
     if scenario == "all":
         scenarios = AS_ONE_PROCESS | {f.__name__: f for f in (other_weights, other_data)}
         results = {name: scenario(**shared) for name, scenario in scenarios.items()}

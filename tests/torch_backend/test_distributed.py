@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import graphc as gx
 from tests.snippets import ROOT
@@ -26,24 +27,43 @@ def results_of(folder, rank):
     return pickle.loads((folder / f"rank {rank}").read_bytes())
 
 
+def launch(count, folder, *where):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = [*torchrun, "-m", ranks.__name__, "all", folder, *where]
+    subprocess.run(command, cwd=ROOT, env=os.environ | LOOPBACK, check=True, timeout=600)
+    return [results_of(folder, rank) for rank in range(count)]
+
+
 @pytest.fixture(scope="module")
 def both_ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    command = [*torchrun, "-m", ranks.__name__, "all", folder]
-    subprocess.run(command, cwd=ROOT, env=os.environ | LOOPBACK, check=True, timeout=600)
-    return [results_of(folder, rank) for rank in range(2)]
+    return launch(2, tmp_path_factory.mktemp("ranks"))
+
+
+def assert_as_one_process(scenario, all_results):
+    expected = ranks.AS_ONE_PROCESS[scenario](execution_mode="numpy")
+    error = expected.pop("error", "")
+    assert error is not None
+    for results in all_results:
+        assert results[scenario].pop("error", "") == error
+        assert_close(results[scenario], expected)
 
 
 @pytest.mark.parametrize("scenario", ranks.AS_ONE_PROCESS)
 def test_as_one_process(scenario, both_ranks):
-    expected = ranks.AS_ONE_PROCESS[scenario](execution_mode="numpy")
-    error = expected.pop("error", "")
-    assert error is not None
-    for results in both_ranks:
-        assert results[scenario].pop("error", "") == error
-        assert_close(results[scenario], expected)
+    assert_as_one_process(scenario, both_ranks)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_on_gpus(backend, tmp_path):
+    """NCCL, which graphc starts, needs a GPU for each rank. With gloo two ranks share one."""
+    if backend == "nccl":
+        all_results = launch(min(2, torch.cuda.device_count()), tmp_path, "cuda")
+    else:
+        all_results = launch(2, tmp_path, "cuda:0", "gloo")
+    for scenario in ranks.AS_ONE_PROCESS:
+        assert_as_one_process(scenario, all_results)
 
 
 @pytest.mark.parametrize("what", ["weights", "data"])

@@ -17,41 +17,13 @@ from torch.utils._pytree import tree_leaves
 import graphc as gx
 from graphc.torch import devices
 from tests.torch_backend import models
-from tests.torch_backend.models import FAMILIES, assert_close
-
-
-def learned(case, **options):
-    options = {"minibatch_size": 3, "epochs": 2, "optimizer": gx.Adam(0.05), **options}
-    history = case.net.learn(case.inputs, case.targets, shuffle=True, **options)
-    return {"losses": history.losses, **case.net.state_dict()}
-
-
-def assert_learns_as_numpy(make, mode, device=None, **options):
-    expected = learned(make(), execution_mode="numpy", **options)
-    assert_close(learned(make(), execution_mode=mode, device=device, **options), expected)
+from tests.torch_backend.models import FAMILIES, assert_close, assert_learns_as_numpy, learned
 
 
 @pytest.mark.parametrize("size", [1, 3])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_eager(family, size):
     assert_learns_as_numpy(FAMILIES[family], "torch-eager", minibatch_size=size)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("mode", ["torch", "torch-eager"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_cuda(family, mode):
-    assert_learns_as_numpy(FAMILIES[family], mode, "cuda")
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("mode", ["torch", "torch-eager"])
-def test_cuda_sees_data_change_between_calls(mode):
-    net, inputs, _ = models.dense()
-    net.run(inputs, execution_mode=mode, device="cuda")
-    inputs["x"] *= 2
-    found = net.run(inputs, execution_mode=mode, device="cuda")
-    assert_close(found, net.run(inputs, execution_mode="numpy"))
 
 
 def graphs():

@@ -89,6 +89,11 @@ def matrix_product(a: Tensor, flip_a: bool, b: Tensor, flip_b: bool) -> Tensor:
     return torch.mm(a.t() if flip_a else a, b.t() if flip_b else b)
 
 
+def widening_product(a: Tensor, flip_a: bool, b: Tensor) -> Tensor:
+    """Autograd lays a gradient out as its operand, and BLAS is slow to fill very short rows."""
+    return matrix_product(a, flip_a, b.t().contiguous(), False)
+
+
 def contract(
     a: Tensor, left: Sequence[Axes], b: Tensor, right: Sequence[Axes], order: Axes
 ) -> Tensor:

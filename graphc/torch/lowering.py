@@ -21,6 +21,8 @@ DTYPES: dict[DType, torch.dtype] = {
     "float64": torch.float64,
 }
 
+_SHORT_ROW = 32
+
 
 class Host(NamedTuple):
     """A node's value in Python. The node itself stands for its tensor on the device."""
@@ -64,10 +66,20 @@ def _reduce(op: arrays.Reduce, node: Node, x: Node) -> Call:
     return Call(kernels.extreme, x, op.axes, op.kind, arrays.identity(op.kind, x.dtype))
 
 
+def _widens(x: Node, weight: Node) -> bool:
+    """Whether the weight turns a few features into more, for rows that are not a loop's."""
+    outputs, inputs = weight.shape
+    if x.free or not isinstance(outputs, int) or not isinstance(inputs, int):
+        return False
+    return 1 < inputs < min(outputs, _SHORT_ROW)
+
+
 def _contract(op: arrays.Contract, node: Node, a: Node, b: Node) -> Call:
     if is_float(node.dtype) and a.rank == b.rank == node.rank == 2 and len(op.summed) == 1:
         (inner,) = op.summed
         (x, xs), (y, ys) = [(a, op.left), (b, op.right)][:: 1 if op.out[0] in op.left else -1]
+        if ys[1] == inner and _widens(x, y):
+            return Call(kernels.widening_product, x, xs[0] == inner, y)
         return Call(kernels.matrix_product, x, xs[0] == inner, y, ys[1] == inner)
     shared = [label for label in op.out if label in op.left and label in op.right]
     own_a = [label for label in op.out if label not in op.right]

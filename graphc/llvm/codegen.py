@@ -10,18 +10,17 @@ from graphc.ir.leaves import EXAMPLES
 from graphc.llvm.builder import Count, Function, Module, Value
 from graphc.llvm.evaluate import Evaluator
 from graphc.llvm.formulas import Buffer, buffer_of
-from graphc.llvm.kernels import KernelEmitter, expected_units
+from graphc.llvm.kernels import KernelEmitter
 from graphc.llvm.memory import ALIGNMENT, MemoryPlan, Status, Word
 from graphc.llvm.routines import ROUTINES
 from graphc.llvm.runtime import flushing_subnormals
+from graphc.llvm.sharing import TASK_CYCLES, share, shared_if_long
 from graphc.llvm.skipping import SkippingEmitter
 from graphc.llvm.sparsity import SparsePlan, plan_sparse
 from graphc.llvm.statements import Halt, Kernel, Repeat, Routine, Schedule, Statement, flatten
 from graphc.llvm.target import Target
 from graphc.llvm.tiling import Plan, plan_kernel
 
-_TASK_CYCLES = 4000
-"""The least work that is worth handing to another core."""
 _STRAIGHT_LINE_CYCLES = 1500
 """A step that is quicker than this has its kernels inlined."""
 _BYTES_PER_TICK = 1024
@@ -29,19 +28,13 @@ _LONGEST_FUNCTION = 48
 """Statements. LLVM's time grows faster than a function's length."""
 
 
-def is_shared_out(kernel: Kernel, plan: Plan) -> bool:
-    """Whether threads may share the kernel. Its sizes at run time decide whether they do."""
-    if any(store.collides for store in kernel.stores):
-        return False
-    is_open = any(not isinstance(span.stop, int) for span in kernel.domain)
-    return plan.cycles >= 2 * _TASK_CYCLES and (is_open or expected_units(kernel, plan) > 1)
-
-
 def _plans(kernel: Kernel, schedule: Schedule) -> tuple[Plan, SparsePlan | None]:
     """Where there are two, they add in the same order, so that either gives the same bits."""
     dense = plan_kernel(kernel, schedule.machine)
     sparse = plan_sparse(kernel, dense, schedule.machine, schedule.fixed_weights)
-    return replace(dense, in_order=sparse is not None), sparse
+    if sparse is None:
+        return dense, None
+    return replace(dense, in_order=True), replace(sparse, is_shared=shared_if_long(kernel, sparse))
 
 
 class Codegen:
@@ -56,7 +49,7 @@ class Codegen:
         }
         self._functions: dict[tuple[Kernel, Plan], str] = {}
         plans = {kernel: _plans(kernel, schedule) for kernel in firsts.values()}
-        self.plans = {kernel: plans[first][0] for kernel, first in self._first_like.items()}
+        self.plans = share({k: plans[first][0] for k, first in self._first_like.items()}, schedule)
         self.sparse_plans = {k: plan for k in kernels if (plan := plans[self._first_like[k]][1])}
         self.cycles = sum(plan.cycles + 10 for plan in self.plans.values())
         self.inline = self.cycles < _STRAIGHT_LINE_CYCLES and len(kernels) <= _LONGEST_FUNCTION
@@ -64,7 +57,7 @@ class Codegen:
         has_loops = any(isinstance(statement, Repeat) for statement in schedule.statements)
         self.is_open_ended = has_loops or bool(memory.bounds.keys() - {EXAMPLES})
         """Whether the data decides how long a step takes."""
-        is_fine_grained = has_loops or self.cycles <= _TASK_CYCLES * len(kernels)
+        is_fine_grained = has_loops or self.cycles <= TASK_CYCLES * len(kernels)
         self.module = Module(target, is_fine_grained=is_fine_grained)
 
         steps = _Frame(self)
@@ -87,7 +80,7 @@ class Codegen:
         """It takes the kernel's buffers, and if threads share it, a span of units."""
         kernel = self._first_like[kernel]
         if (kernel, plan) not in self._functions:
-            span = ["i64", "i64"] if is_shared_out(kernel, plan) else []
+            span = ["i64", "i64"] if plan.is_shared else []
             fn = Function(self.module, ["ptr noalias"] * len(kernel.buffers) + span)
             emitter = self.emitter(
                 fn, kernel, plan, lambda b: fn.parameters[kernel.buffers.index(b)]
@@ -251,7 +244,7 @@ class _Frame:
             return self.launch(kernel, dense)
         sampler = SkippingEmitter(self.fn, kernel, sparse, self.pointer, sparse.lanes)
         can_skip = sampler.is_sparse()
-        if is_shared_out(kernel, dense):
+        if dense.is_shared:
             can_skip &= sampler.keeps_busy(self.get(Word.THREADS))
         if sparse.trusts_weights:
             can_skip &= self.get(Word.FINITE).ne(0)
@@ -263,7 +256,7 @@ class _Frame:
     def launch(self, kernel: Kernel, plan: Plan) -> None:
         codegen = self.codegen
         name, buffers = codegen.function(kernel, plan), kernel.buffers
-        if not is_shared_out(kernel, plan):
+        if not plan.is_shared:
             self.fn.call(name, [self.pointer(buffer) for buffer in buffers])
             return
         codegen.uses_threads = True
@@ -273,7 +266,7 @@ class _Frame:
 
         emitter = codegen.emitter(self.fn, kernel, plan, self.pointer)
         units = self.fn.constant(emitter.units(), "i64")
-        tasks = (self.fn.constant(emitter.cycles(), "i64") // _TASK_CYCLES).at_most(units)
+        tasks = units.at_most(plan.tasks or emitter.cycles() // TASK_CYCLES)
         with self.fn.either((tasks > 1) & (self.get(Word.THREADS) > 1)) as otherwise:
             job = [self.get(Word.POOL, "ptr"), self.fn.address_of(task_name), self.block]
             self.fn.call(self.get(Word.DISPATCH, "ptr"), [*job, units, tasks])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from graphc.llvm.codegen import Codegen, is_shared_out
+from graphc.llvm.codegen import Codegen
 from graphc.llvm.formulas import Buffer
 from graphc.llvm.statements import Halt, Kernel, Range, Repeat, Routine, Statement
 
@@ -46,4 +46,4 @@ def _nest(kernel: Kernel, codegen: Codegen) -> str:
     words += [f"tile {plan.tile.rows}x{plan.tile.vectors}"]
     if sparse := codegen.sparse_plans.get(kernel):
         words += [f"or 1x{sparse.tile.vectors} past zeros up to {sparse.densest:.0%} full"]
-    return " ".join(words + ["threads"] * is_shared_out(kernel, plan))
+    return " ".join(words + ["threads"] * plan.is_shared)

@@ -385,12 +385,3 @@ def _transposed_totals(vectors: list[Value], kind: str) -> Value:
             merged.append(combine(kind, *halves))
         vectors = merged
     return vectors[0]
-
-
-def expected_units(kernel: Kernel, plan: Plan) -> int:
-    sizes = [span.expected for span in domain_of(kernel)]
-    units = math.prod(sizes[axis] for axis in plan.outer)
-    if plan.by_panel:
-        units *= -(-sizes[plan.column] // (plan.tile.vectors * plan.lanes))
-        units *= 1 if plan.row is None else -(-sizes[plan.row] // plan.block)
-    return max(units, 1)

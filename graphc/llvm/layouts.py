@@ -77,6 +77,12 @@ def _wastes_lanes(matrix: Node, axis: int, machine: Machine) -> bool:
     return -(-other // machine.lanes) * along < 0.85 * -(-along // machine.lanes) * other
 
 
+def _evened(width: int, vectors: int) -> int:
+    """A width at which several panels are about equal and even in number, for threads to share."""
+    panels = -(-vectors // width)
+    return width if panels == 1 else -(-vectors // (panels + panels % 2))
+
+
 def _weight_layouts(nodes: list[Node], sizes: Sizes, machine: Machine) -> dict[Node, Panels]:
     """A weight's first suitable product decides for all that is joined to it by elementwise ops."""
     neighbours: dict[Node, list[Node]] = defaultdict(list)
@@ -99,11 +105,11 @@ def _weight_layouts(nodes: list[Node], sizes: Sizes, machine: Machine) -> dict[N
             roles = {member.op.role for member in family if isinstance(member.op, Placeholder)}
             axis, is_learned = labels.index(column), len(family) > 1
             if roles == {"variable"} and not (is_learned and _wastes_lanes(x, axis, machine)):
-                tile = register_tile(
-                    sizes.elements(node.shape[:-1]), sizes(node.shape[-1]), machine
-                )
-                panels = Panels(axis, tile.vectors * machine.lanes)
-                layouts |= dict.fromkeys(family, panels)
+                rows, columns = sizes.elements(node.shape[:-1]), sizes(node.shape[-1])
+                width = register_tile(rows, columns, machine).vectors
+                if is_learned and rows == 1:
+                    width = _evened(width, -(-columns // machine.lanes))
+                layouts |= dict.fromkeys(family, Panels(axis, width * machine.lanes))
     return layouts
 
 

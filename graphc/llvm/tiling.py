@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from graphc.ir.node import Node
 from graphc.llvm.formulas import (
     AXES,
     REDUCED_AXES,
+    Buffer,
     InPanel,
     Load,
     Total,
@@ -34,7 +35,7 @@ _CHAINS = 8
 _UNROLLED_FMAS = 64
 _WORTH_UNROLLING = 8000
 """Cycles. A quicker kernel would not repay the time to compile it."""
-L1_BYTES, _L2_BYTES = 32 << 10, 512 << 10
+L1_BYTES, L2_BYTES = 32 << 10, 512 << 10
 """Low guesses, true of nearly every CPU. Reading the real sizes would tie the bits to the host."""
 
 
@@ -50,8 +51,11 @@ def _step_cycles(rows: int, vectors: int) -> float:
     return max(rows * vectors / 2, (rows + vectors) / 2, FMA_LATENCY) if rows and vectors else 0
 
 
-def register_tile(rows: int, columns: int, machine: Machine) -> Tile:
-    """The tile that covers a product's result in the fewest cycles, edges included."""
+def register_tile(rows: int, columns: int, machine: Machine, width: int = 0) -> Tile:
+    """The tile that covers a product's result in the fewest cycles, edges included.
+
+    If it is given, `width` is the number of its vectors.
+    """
     rows, vectors = max(rows, 1), max(-(-columns // machine.lanes), 1)
 
     def cycles(tile: Tile) -> tuple[float, int, float]:
@@ -74,7 +78,7 @@ def register_tile(rows: int, columns: int, machine: Machine) -> Tile:
         for r in range(1, min(rows, _CHAINS) + 1)
         if r == 1 or (r * v + v + 1 <= machine.registers and v <= 4)
     ]
-    return min(candidates, key=cycles)
+    return min([tile for tile in candidates if tile.vectors == width] or candidates, key=cycles)
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,10 @@ class Plan:
     block: int = 1
     panels_first: bool = False
     """Whether a panel's blocks are consecutive units, so that a thread keeps the same panels."""
+    is_shared: bool = False
+    """Whether threads may take spans of its units."""
+    tasks: int = 0
+    """Into how many spans they are cut, if that must agree with other kernels."""
 
 
 def partial_sums(kernel: Kernel, points: int) -> int:
@@ -134,6 +142,16 @@ def _may_repeat(kernel: Kernel) -> bool:
 
 def domain_of(kernel: Kernel) -> tuple[Range, ...]:
     return kernel.domain or (Range(0, 1, 1),)
+
+
+def panel_vectors(kernel: Kernel, plan: Plan, buffers: Container[Buffer]) -> int:
+    """The width of the panels into which any of these buffers is cut along the plan's vectors."""
+    for place in [*(store.place for store in kernel.stores), *kernel.loads]:
+        if buffer_of(place) in buffers:
+            for node in walk(place.operands):
+                if isinstance(node.op, InPanel) and node.operands[0] is AXES[plan.column]:
+                    return node.op.width // plan.lanes if plan.lanes > 1 else 0
+    return 0
 
 
 def _work(formulas: Iterable[Node], axis: Node, span: Range, lanes: int) -> float:
@@ -204,7 +222,10 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     formulas = [x for total in totals for x in total.operands] or [s.value for s in kernel.stores]
     most = 1 if plan.across or plan.lanes == 1 else _CHAINS // len(totals) if totals else 4
     most = min(most, (320 if totals else 120) // max(_instructions(formulas), 1))
-    plan = replace(plan, tile=Tile(1, max(min(vectors, most), 1)))
+    stored = 0 if plan.across else panel_vectors(kernel, plan, kernel.buffers)
+    plan = replace(
+        plan, tile=Tile(1, stored if 0 < stored <= 2 * most else max(min(vectors, most), 1))
+    )
     if len(others) == 1 and any(isinstance(x.op, InPanel) and axis in x.free for x in walk(places)):
         return replace(plan, row=others[0], by_panel=True, block=256, panels_first=True)
     is_narrow = isinstance(columns.stop, int) and vectors <= most
@@ -240,14 +261,15 @@ def _product(
     assert plan.row is not None
     rows, depth = kernel.domain[plan.row].expected, math.prod(r.expected for r in kernel.reduced)
     factors = _instructions(kernel.totals[0].operands)
-    tile = register_tile(rows, vectors * plan.lanes, machine)
+    stored = panel_vectors(kernel, plan, kernel.buffers) if writes_panels else 0
+    tile = register_tile(rows, vectors * plan.lanes, machine, stored)
     if factors > 8:  # computing a factor outweighs the product, so do it as seldom as possible
         tile = Tile(max(min(rows, machine.registers - 4), 1), 1)
 
     # A block of rows stays in cache while the panels pass over it.
     row_bytes = max(depth, 1) * machine.element_bytes
     is_small = row_bytes * vectors * plan.lanes <= 2 * L1_BYTES
-    budget = L1_BYTES // 4 if is_small and not writes_panels else _L2_BYTES * 3 // 8
+    budget = L1_BYTES // 4 if is_small and not writes_panels else L2_BYTES * 3 // 8
     blocks = max(-(-rows * row_bytes // budget), 1)
     block = -(-rows // (blocks * tile.rows)) * tile.rows
 

@@ -14,6 +14,7 @@ from graphc.ir.program import Block, Borrow
 from graphc.llvm import borrowing, jit
 from graphc.llvm.buffers import View, address_of, aligned_bytes, memory_limit
 from graphc.llvm.codegen import Codegen
+from graphc.llvm.contest import Contest
 from graphc.llvm.memory import MemoryPlan, Status, Word
 from graphc.llvm.pool import shared_pool
 
@@ -29,6 +30,7 @@ class NativeProgram:
     def __init__(self, codegen: Codegen) -> None:
         self.schedule, self.memory = codegen.schedule, codegen.memory
         self._uses_threads, self._cycles = codegen.uses_threads, codegen.cycles
+        self.contest = Contest()
         self.is_open_ended = codegen.is_open_ended
         self.trusted_weights = codegen.trusted_weights
         self.ports = [
@@ -80,6 +82,7 @@ class NativeSession:
         self._arena = aligned_bytes(0)
         self._bound: dict[int, Array] = {}
         """The arrays whose addresses the block holds, by word."""
+        self._steps = 0
 
         memory, schedule = self._block[plan.header :], program.schedule
         self._variables = {
@@ -144,11 +147,12 @@ class NativeSession:
             assert array.nbytes >= rows[along] * stride, name
             words[word] = address_of(array)
             self._bound[word] = array
-        words[_STOP], words[_THREADS] = block.steps, 1
-        return self._caller(block.steps)
+        self._steps = words[_STOP] = block.steps
+        words[_THREADS] = 1
+        return self._caller()
 
-    def _caller(self, steps: int) -> Callable[[], None]:
-        return self._call_with_threads if self._program.wants_threads(steps) else self._call
+    def _caller(self) -> Callable[[], None]:
+        return self._call_with_threads if self._program.wants_threads(self._steps) else self._call
 
     def rerun(self, arrays: Mapping[str, Array]) -> int:
         words, bound = self._words, self._bound
@@ -158,7 +162,7 @@ class NativeSession:
                 if role != "step" and (array := arrays.get(name)) is not None:
                     assert array.nbytes == bound[word].nbytes and array.dtype == dtype, name
                     words[word], self._bound[word] = address_of(array), array
-            self._caller(words[_STOP])()
+            self._caller()()
         finally:
             self._bound = bound
         return words[_STEP]
@@ -175,17 +179,36 @@ class NativeSession:
         return borrowing.borrower(self._program.address, block, places)
 
     def _call_with_threads(self) -> None:
-        pool = shared_pool()
-        try:
-            self._words[Word.POOL], self._words[Word.DISPATCH] = pool.address, pool.dispatch
-            self._words[_THREADS] = pool.acquire(self)
-            self._call()
-        finally:
-            pool.release(self)
+        words, pool, contest = self._words, shared_pool(), self._program.contest
+        words[Word.POOL], words[Word.DISPATCH] = pool.address, pool.dispatch
+        words[_STEP] = words[_STOP] = 0
+        contest.begin_call(time.perf_counter())
+        while self._has_steps_left():
+            with_threads = contest.with_threads
+            try:
+                words[_THREADS] = pool.acquire(self) if with_threads else 1
+                while contest.with_threads == with_threads and self._has_steps_left():
+                    self._take_lap(contest, counts=with_threads == (words[_THREADS] > 1))
+            finally:
+                pool.release(self)
 
-    def _call(self) -> None:
+    def _has_steps_left(self) -> bool:
+        """A halt leaves a lap unfinished."""
+        return self._words[_STEP] == self._words[_STOP] < self._steps
+
+    def _take_lap(self, contest: Contest, *, counts: bool) -> None:
+        first, began = self._words[_STEP], time.perf_counter()
+        stop = min(first + contest.steps_in_lap(), self._steps) if counts else self._steps
+        self._words[_STOP] = stop
+        self._call(first)
+        if counts and self._words[_STEP] == stop:
+            edges = [self._bound[word] for word in self._program.memory.bounds.values()]
+            rows = sum(x.item(stop) - x.item(first) for x in edges)
+            contest.record(began, time.perf_counter(), stop - first, max(rows, 1))
+
+    def _call(self, first: int = 0) -> None:
         words = self._words
-        words[_STEP], words[_COUNTDOWN] = 0, _FIRST_COUNTDOWN
+        words[_STEP], words[_COUNTDOWN] = first, _FIRST_COUNTDOWN
         if self._program.is_open_ended and self._poll is None:
             self._watch()
         while status := self._program.entry(self._address):

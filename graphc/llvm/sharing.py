@@ -64,7 +64,7 @@ def _learned_weights(schedule: Schedule) -> dict[Buffer, list[Kernel]]:
 
 
 def _common_tasks(weight: Buffer, users: Mapping[Kernel, Plan]) -> int:
-    """Into how many runs of the weight's panels to cut all of its kernels, or 0 if they cannot be."""
+    """Into how many runs of the weight's panels to cut all of its kernels, or else 0."""
     if weight.panels is None:
         return 0
     for kernel, plan in users.items():

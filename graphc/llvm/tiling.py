@@ -222,7 +222,8 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     formulas = [x for total in totals for x in total.operands] or [s.value for s in kernel.stores]
     most = 1 if plan.across or plan.lanes == 1 else _CHAINS // len(totals) if totals else 4
     most = min(most, (320 if totals else 120) // max(_instructions(formulas), 1))
-    stored = 0 if plan.across else panel_vectors(kernel, plan, kernel.buffers)
+    follows_weight = (writes_panels or not others) and not plan.across
+    stored = panel_vectors(kernel, plan, kernel.buffers) if follows_weight else 0
     plan = replace(
         plan, tile=Tile(1, stored if 0 < stored <= 2 * most else max(min(vectors, most), 1))
     )

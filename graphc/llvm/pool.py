@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import os
 import queue
@@ -12,7 +13,7 @@ import time
 from graphc.llvm import jit
 from graphc.llvm.buffers import aligned_bytes
 from graphc.llvm.runtime import POOL_WORDS, PoolWord, pool_module
-from graphc.llvm.threads import get_num_threads, usable_cores
+from graphc.llvm.threads import get_num_threads, other_cores, usable_cores
 
 _WINDOW_SECONDS = 0.03
 _LEAST_SHARE = 0.7
@@ -57,6 +58,7 @@ class Pool:
         self.address = self._words.ctypes.data
         self._workers: list[tuple[threading.Thread, queue.SimpleQueue[bool]]] = []
         self._owners: dict[None, object] = {}
+        self._placement: tuple[set[int], int] = set(), 0
         self._crowding = _Crowding()
         self._process = os.getpid()
         atexit.register(self._stop)
@@ -78,11 +80,21 @@ class Pool:
             )
             thread.start()
             self._workers.append((thread, bell))
+        self._keep_workers_away()
         self._words[PoolWord.THREADS], self._words[PoolWord.ACTIVE] = threads, 1
         for _, bell in self._workers[: threads - 1]:
             if bell.empty():
                 bell.put(True)
         return threads
+
+    def _keep_workers_away(self) -> None:
+        """Linux often wakes a thread on its waker's core, and leaves it there for milliseconds."""
+        placement = other_cores(), len(self._workers)
+        if placement[0] and placement != self._placement:
+            with contextlib.suppress(OSError):  # a sandbox may forbid it, which only costs time
+                for thread, _ in self._workers:
+                    os.sched_setaffinity(thread.native_id or 0, placement[0])
+            self._placement = placement
 
     def release(self, owner: object) -> None:
         if self._owners.get(None) is owner:

@@ -1,6 +1,8 @@
 """When threads share a kernel: as it is planned, and as a contest on a made-up clock decides."""
 
 import itertools
+import os
+import threading
 
 import numpy as np
 import pytest
@@ -121,3 +123,16 @@ def test_threads_get_a_new_trial_after_a_pause():
     assert not race.with_threads
     race.begin_call(now + 1)
     assert race.with_threads
+
+
+@pytest.mark.skipif(not threads.other_cores(), reason="needs Linux and two cores")
+def test_workers_keep_off_the_callers_core(three_threads, monkeypatch):
+    cores = os.sched_getaffinity(0)
+    for own in sorted(cores)[:2]:
+        monkeypatch.setattr(threads, "_current_core", lambda own=own: own)
+        trained_bits()
+        workers = [thread for thread in threading.enumerate() if thread.name == "graphc"]
+        assert {frozenset(os.sched_getaffinity(x.native_id)) for x in workers} == {
+            frozenset(cores - {own})
+        }
+    assert os.sched_getaffinity(0) == cores

@@ -24,6 +24,7 @@ from graphc.llvm.formulas import (
     known,
     stride,
 )
+from graphc.llvm.shuffles import transposed
 from graphc.llvm.statements import Store
 
 Reader: TypeAlias = Callable[[Count], Value]
@@ -129,6 +130,19 @@ class Evaluator:
                 for point, part in zip(points, parts, strict=True):
                     self.assume(node, point, wide.shuffle(range(start, start + point.width)))
                     start += part.width
+
+    def transpose(self, place: Node, points: Sequence[Point]) -> None:
+        """Load a vector for each of several rows, where it is the rows that are adjacent in memory.
+
+        Each lane then takes one short load, instead of one for every row.
+        """
+        first, height, kind = points[0], len(points), KINDS[place.dtype]
+        runs = [
+            self._address(place, first.lane(min(lane, first.length - 1))).load(kind, height, height)
+            for lane in range(first.width)
+        ]
+        for point, vector in zip(points, transposed(runs), strict=True):
+            self.assume(place, point, vector)
 
     def _emit(self, node: Node, operands: list[Value], point: Point) -> Value:
         op, fn = node.op, self.fn

@@ -14,6 +14,7 @@ from graphc.llvm.elementwise import combine
 from graphc.llvm.evaluate import Evaluator, Point, Position
 from graphc.llvm.formulas import AXES, REDUCED_AXES, Buffer, Total
 from graphc.llvm.memory import ALIGNMENT
+from graphc.llvm.shuffles import joined, lane_totals, power_of_two
 from graphc.llvm.statements import Kernel, Range
 from graphc.llvm.tiling import INTERLEAVED, Plan, domain_of, partial_sums, rows_together
 
@@ -29,11 +30,7 @@ class Vector(NamedTuple):
 
     @property
     def width(self) -> int:
-        return _power_of_two(self.length)
-
-
-def _power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()
+        return power_of_two(self.length)
 
 
 def _least(a: Count, b: Count) -> Count:
@@ -231,6 +228,9 @@ class KernelEmitter:
             for total, value in found.items():
                 varies = self.column_axis in total.free
                 evaluator.assume(total, point, value if varies else value.lane(0))
+        for i, vector in enumerate(panel):
+            if self.plan.transposes and self.plan.tile.rows == len(rows) <= vector.width:
+                evaluator.transpose(formulas[0], points[i :: len(panel)])
         groups = math.ceil(sum(point.width for point in points) / (INTERLEAVED * self.plan.lanes))
         size = math.ceil(len(points) / groups)
         for start in range(0, len(points), size):
@@ -308,10 +308,7 @@ class KernelEmitter:
                 for k in self.fn.range(stop - rest, stop):
                     advance(step, k, 1)
         return [
-            {
-                total: _joined([part[total].get() for part in sums], _kind(total))
-                for total in sums[0]
-            }
+            {total: joined([part[total].get() for part in sums], _kind(total)) for total in sums[0]}
             for sums in zip(*parts, strict=True)
         ]
 
@@ -333,7 +330,7 @@ class KernelEmitter:
         length = stop - start
         width = self.lanes
         if isinstance(length, int):
-            width = min(width, max(_power_of_two(length), point.width))
+            width = min(width, max(power_of_two(length), point.width))
         sums = [self._accumulators(width) for _ in columns]
 
         def advance(step: Positions, k: Count, count: int) -> None:
@@ -358,30 +355,6 @@ class KernelEmitter:
             elif length % width:
                 advance(step, whole, length % width)
         return {
-            total: _transposed_totals([totals[total].get() for totals in sums], _kind(total))
+            total: lane_totals([totals[total].get() for totals in sums], _kind(total))
             for total in self.totals
         }
-
-
-def _joined(values: list[Value], kind: str) -> Value:
-    """Pairwise, which keeps the chain of dependent operations short."""
-    if len(values) == 1:
-        return values[0]
-    half = len(values) // 2
-    return combine(kind, _joined(values[:half], kind), _joined(values[half:], kind))
-
-
-def _transposed_totals(vectors: list[Value], kind: str) -> Value:
-    """A vector whose lane `i` combines the lanes of `vectors[i]`. Pairs share each shuffle."""
-    vectors = vectors + vectors[-1:] * (_power_of_two(len(vectors)) - len(vectors))
-    span = vectors[0].width
-    while span > 1:
-        span //= 2
-        merged = []
-        for i in range(0, len(vectors), 2):
-            a, *b = vectors[i : i + 2]
-            low = [lane for lane in range(a.width * (1 + len(b))) if lane // span % 2 == 0]
-            halves = a.shuffle(low, *b), a.shuffle([lane + span for lane in low], *b)
-            merged.append(combine(kind, *halves))
-        vectors = merged
-    return vectors[0]

@@ -97,6 +97,8 @@ class Plan:
     """Whether totals pass through the stack, so that one row's stores serve for the whole tile."""
     streamed: int | None = None
     """Which factor of a product is long rows laid end to end, to be fetched a tile ahead."""
+    transposes: bool = False
+    """Whether it copies from an array in which the tile's rows are adjacent."""
     in_order: bool = False
     """Whether each total must take its terms one after the other."""
     unroll: int = 1
@@ -199,6 +201,8 @@ def _instructions(formulas: Iterable[Node]) -> int:
 
 
 def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
+    if transposing := _transposing_copy(kernel, machine):
+        return transposing
     plan = min(_candidates(kernel, machine), key=lambda candidate: candidate.cycles)
     domain, totals, axis = domain_of(kernel), kernel.totals, AXES[plan.column]
     others = [number for number in range(len(domain)) if number != plan.column]
@@ -236,6 +240,26 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
             plan = replace(plan, tile=Tile(height, vectors), row=others[-1], block=8 * height)
             return replace(plan, outer=tuple(others[:-1]), by_panel=True)
     return replace(plan, outer=tuple(others), by_panel=not others)
+
+
+def _transposing_copy(kernel: Kernel, machine: Machine) -> Plan | None:
+    """Its tile is as tall as 16 bytes are long, since shuffles within those are the cheapest."""
+    (place, value, combine, collides), *more = kernel.stores
+    is_copy = isinstance(value.op, Load) and not (more or combine or collides)
+    if not is_copy or len(kernel.domain) != 2 or not _may_repeat(kernel):
+        return None
+    height = 16 // machine.element_bytes
+    for column, row in (0, 1), (1, 0):
+        steps = [
+            stride(x.operands[0], AXES[axis], machine.lanes)
+            for x, axis in [(place, column), (value, row), (value, column)]
+        ]
+        rows, columns = (kernel.domain[axis].expected for axis in (row, column))
+        if steps[:2] == [1, 1] and steps[2] not in (0, 1) and min(rows, columns) >= height:
+            plan = Plan(column, machine.lanes, cycles=rows * columns / 2, transposes=True)
+            tile = Tile(height, min(-(-columns // machine.lanes), 2))
+            return replace(plan, tile=tile, row=row, by_panel=True, block=256, panels_first=True)
+    return None
 
 
 def _streamed(kernel: Kernel, row: Node, machine: Machine) -> int | None:

@@ -1,0 +1,55 @@
+"""Arithmetic across several vectors, and across their lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graphc.llvm.builder import Value
+from graphc.llvm.elementwise import combine
+
+
+def power_of_two(n: int) -> int:
+    """The least that is at least `n`."""
+    return 1 << (n - 1).bit_length()
+
+
+def joined(values: list[Value], kind: str) -> Value:
+    """Pairwise, which keeps the chain of dependent operations short."""
+    if len(values) == 1:
+        return values[0]
+    half = len(values) // 2
+    return combine(kind, joined(values[:half], kind), joined(values[half:], kind))
+
+
+def lane_totals(vectors: list[Value], kind: str) -> Value:
+    """A vector whose lane `i` combines the lanes of `vectors[i]`. Pairs share each shuffle."""
+    vectors = vectors + vectors[-1:] * (power_of_two(len(vectors)) - len(vectors))
+    span = vectors[0].width
+    while span > 1:
+        span //= 2
+        merged = []
+        for i in range(0, len(vectors), 2):
+            a, *b = vectors[i : i + 2]
+            low = [lane for lane in range(a.width * (1 + len(b))) if lane // span % 2 == 0]
+            halves = a.shuffle(low, *b), a.shuffle([lane + span for lane in low], *b)
+            merged.append(combine(kind, *halves))
+        vectors = merged
+    return vectors[0]
+
+
+def transposed(runs: Sequence[Value]) -> list[Value]:
+    """Vectors of which the `i`th has lane `i` of each run. There are at least as many runs as lanes.
+
+    The runs are first laid side by side, so that no shuffle crosses from one's place to another's.
+    """
+    size, width = runs[0].width, len(runs)
+    vectors = [runs[0].fn.join(runs[i::size]) for i in range(size)]
+    half = size // 2
+    low = [s + i + side for s in range(0, width, size) for i in range(half) for side in (0, width)]
+    for _ in range(size.bit_length() - 1):
+        vectors = [
+            a.shuffle([lane + offset for lane in low], b)
+            for a, b in zip(vectors[:half], vectors[half:], strict=True)
+            for offset in (0, half)
+        ]
+    return vectors

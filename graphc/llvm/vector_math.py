@@ -48,17 +48,16 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return x.fn.constant(terms[0], x.kind)
 
 
-def _nearest(x: Value, scale: float) -> tuple[Value, Value]:
-    """The whole number nearest to `x * scale`: as a float, and in the low bits of an integer."""
+def _nearest(x: Value, scale: float, bias: int = 0) -> tuple[Value, Value]:
+    """The whole number nearest to `x * scale`, and that plus `bias` in an integer's low bits."""
     form = _FORMATS[x.kind]
-    shift = 1.5 * 2.0**form.mantissa
+    shift = 1.5 * 2.0**form.mantissa + bias
     shifted = x.fma(scale, shift)
     return shifted - shift, shifted.bitcast(form.integer)
 
 
-def _power_of_two(exponent: Value, kind: str) -> Value:
-    form = _FORMATS[kind]
-    return ((exponent + form.bias) << form.mantissa).bitcast(kind)
+def _power_of_two(biased_exponent: Value, kind: str) -> Value:
+    return (biased_exponent << _FORMATS[kind].mantissa).bitcast(kind)
 
 
 def _fitted(function: Callable[[float], float], terms: int) -> list[float]:
@@ -98,16 +97,19 @@ def _coth_series(terms: int) -> list[float]:
     return [taylor[k + 1] + tail[k] / reach**k for k in range(terms)]
 
 
-def _reduced(x: Value, sign: int = 1) -> tuple[Value, Value]:
-    """`n` (in the low bits) and a small `r` such that x = sign n ln(2) + r."""
+def _reduced(x: Value, sign: int = 1, factors: int = 1) -> tuple[Value, Value]:
+    """`n` and a small `r` such that x = sign n ln(2) + r.
+
+    `n` is in the low bits, with the exponent's bias added once for each factor that it is to make.
+    """
     form = _FORMATS[x.kind]
-    n, bits = _nearest(x, sign / _LN2)
+    n, bits = _nearest(x, sign / _LN2, factors * form.bias)
     return bits, n.fma(-sign * form.ln2_low, n.fma(-sign * form.ln2_high, x))
 
 
-def _split_exp(x: Value) -> tuple[Value, Value]:
-    """`n` (in the low bits) and `p` such that exp(x) = 2^n (1 + p)."""
-    bits, r = _reduced(x)
+def _split_exp(x: Value, factors: int = 1) -> tuple[Value, Value]:
+    """`n` as above, and `p` such that exp(x) = 2^n (1 + p)."""
+    bits, r = _reduced(x, 1, factors)
     series = _polynomial(r, _exp_series(_FORMATS[x.kind].exp_terms))
     return bits, (r * r).fma(series, r)
 
@@ -121,8 +123,8 @@ def _exp_plus(x: Value, addend: float) -> Value:
 
 def exp(x: Value) -> Value:
     limit = (_FORMATS[x.kind].bias + _FORMATS[x.kind].mantissa + 4) * _LN2
-    n, p = _split_exp(x.at_least(-limit).at_most(limit))
-    half = n >> 1  # two factors, as 2^n alone may overflow when the result does not
+    n, p = _split_exp(x.at_least(-limit).at_most(limit), factors=2)
+    half = n >> 1  # 2^n alone may overflow when the result does not
     scale = _power_of_two(half, x.kind)
     return p.fma(scale, scale) * _power_of_two(n - half, x.kind)
 

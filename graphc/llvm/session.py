@@ -187,8 +187,11 @@ class NativeSession:
             with_threads = contest.with_threads
             try:
                 words[_THREADS] = pool.acquire(self) if with_threads else 1
+                if with_threads and words[_THREADS] == 1:  # none to be had, so nothing to time
+                    words[_STOP] = self._steps
+                    return self._call(words[_STEP])
                 while contest.with_threads == with_threads and self._has_steps_left():
-                    self._take_lap(contest, counts=with_threads == (words[_THREADS] > 1))
+                    self._take_lap(contest)
             finally:
                 pool.release(self)
 
@@ -196,12 +199,11 @@ class NativeSession:
         """A halt leaves a lap unfinished."""
         return self._words[_STEP] == self._words[_STOP] < self._steps
 
-    def _take_lap(self, contest: Contest, *, counts: bool) -> None:
+    def _take_lap(self, contest: Contest) -> None:
         first, began = self._words[_STEP], time.perf_counter()
-        stop = min(first + contest.steps_in_lap(), self._steps) if counts else self._steps
-        self._words[_STOP] = stop
+        self._words[_STOP] = stop = min(first + contest.steps_in_lap(), self._steps)
         self._call(first)
-        if counts and self._words[_STEP] == stop:
+        if self._words[_STEP] == stop:
             edges = [self._bound[word] for word in self._program.memory.bounds.values()]
             rows = sum(x.item(stop) - x.item(first) for x in edges)
             contest.record(began, time.perf_counter(), stop - first, max(rows, 1))

@@ -29,9 +29,13 @@ def expected_units(kernel: Kernel, plan: Plan) -> int:
     return max(units, 1)
 
 
+def _collides(kernel: Kernel) -> bool:
+    return any(store.collides for store in kernel.stores)
+
+
 def shared_if_long(kernel: Kernel, plan: Plan) -> bool:
     """Whether threads may share a kernel on its own. Its sizes at run time decide if they do."""
-    if any(store.collides for store in kernel.stores):
+    if _collides(kernel):
         return False
     is_open = any(not isinstance(span.stop, int) for span in kernel.domain)
     return plan.cycles >= 2 * TASK_CYCLES and (is_open or expected_units(kernel, plan) > 1)
@@ -46,12 +50,12 @@ def share(plans: Mapping[Kernel, Plan], schedule: Schedule) -> dict[Kernel, Plan
         if tasks := _common_tasks(weight, users):
             shared |= {k: _in_whole_panels(k, plan, tasks) for k, plan in users.items()}
         elif weight.row_bytes <= 2 * L2_BYTES:  # a larger one stays in no core's cache anyway
-            shared |= users
+            shared |= {k: replace(plan, is_shared=False) for k, plan in users.items()}
     return shared
 
 
 def _learned_weights(schedule: Schedule) -> dict[Buffer, list[Kernel]]:
-    """Each with the kernels that use it. Those that a loop reads repay the move many times."""
+    """Each with its kernels. One that a loop reads repays its move, and so is left out."""
     learned = set(schedule.variables.values()) - schedule.fixed_weights.keys()
     users: dict[Buffer, list[Kernel]] = {}
     for statement in schedule.statements:
@@ -65,7 +69,7 @@ def _learned_weights(schedule: Schedule) -> dict[Buffer, list[Kernel]]:
 
 def _common_tasks(weight: Buffer, users: Mapping[Kernel, Plan]) -> int:
     """Into how many runs of the weight's panels to cut all of its kernels, or else 0."""
-    if weight.panels is None:
+    if weight.panels is None or any(map(_collides, users)):
         return 0
     for kernel, plan in users.items():
         takes_panels = plan.by_panel and not plan.outer and not plan.across
@@ -74,6 +78,7 @@ def _common_tasks(weight: Buffer, users: Mapping[Kernel, Plan]) -> int:
     kernel, plan = next(iter(users.items()))
     columns, width = kernel.domain[plan.column].expected, weight.panels.width
     panels = -(-columns // width)
+    # The share of the work that a second thread would take must repay handing it over.
     handed_over = min(panels // 2 * width, columns - panels // 2 * width) / columns
     cycles = sum(plan.cycles for plan in users.values()) / len(users)
     return min(panels, int(cycles // TASK_CYCLES)) if cycles * handed_over >= TASK_CYCLES else 0
@@ -81,5 +86,5 @@ def _common_tasks(weight: Buffer, users: Mapping[Kernel, Plan]) -> int:
 
 def _in_whole_panels(kernel: Kernel, plan: Plan, tasks: int) -> Plan:
     rows = 1 if plan.row is None else kernel.domain[plan.row].expected
-    block = -(-rows // plan.tile.rows) * plan.tile.rows
+    block = -(-max(rows, 1) // plan.tile.rows) * plan.tile.rows
     return replace(plan, is_shared=True, tasks=tasks, block=block, panels_first=True)

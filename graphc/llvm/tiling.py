@@ -54,7 +54,7 @@ def _step_cycles(rows: int, vectors: int) -> float:
 def register_tile(rows: int, columns: int, machine: Machine, width: int = 0) -> Tile:
     """The tile that covers a product's result in the fewest cycles, edges included.
 
-    If it is given, `width` is the number of its vectors.
+    It is `width` vectors wide, if any such tile fits the registers.
     """
     rows, vectors = max(rows, 1), max(-(-columns // machine.lanes), 1)
 

@@ -30,6 +30,24 @@ def test_a_lightly_used_weight_does_not_move(monkeypatch, widths, size, weight, 
     assert ["threads" in line for line in lines if weight in line] == shared
 
 
+def test_stores_that_may_collide_are_never_shared():
+    net = gx.Composition()
+    weight, table = net.parameter("w", normal(256, 784)), net.parameter("t", np.zeros(5))
+    picked = table[net.input("i", 256, "int64")] * gx.stop_gradient(weight)[:, 0]
+    net.node("y", gx.tanh(weight @ net.input("x", 784)) + picked)
+    lines = net.explain("schedule", loss="mse", minibatch_size=1).splitlines()
+    assert {"threads" in line for line in lines if ": scatter" in line} == {False}
+
+
+def test_a_weight_may_also_meet_no_rows():
+    net = gx.Composition(dtype="float64")
+    weight = net.parameter("w", normal(784, 256) / 28)
+    nothing = gx.sum(gx.tanh(net.input("none", (0, 784)) @ weight), axis=0)
+    net.node("y", gx.tanh(net.input("x", 784) @ weight) + nothing)
+    inputs = {"x": normal(3, 784), "none": np.zeros((3, 0, 784))}
+    assert "llvm" in gx.testing.assert_equivalent(net, inputs, normal(3, 256), modes=["llvm"])
+
+
 @pytest.fixture
 def three_threads(monkeypatch):
     monkeypatch.setattr(threads, "_chosen", 3)
@@ -110,7 +128,12 @@ def test_an_interruption_is_no_defeat():
 
 
 def test_long_steps_are_never_tried_on_one_thread():
-    assert time_taken(lambda with_threads, _: 0.25 if with_threads else 4, steps=100) == 25
+    """Not even after the short last minibatch of an epoch."""
+    race, now = Contest(), 0.0
+    for rows in [64, 64, 64, 64, 1] * 20:
+        began, now = now, now + rows / 256
+        race.record(began, now, 1, rows)
+        assert race.with_threads
 
 
 def test_threads_get_a_new_trial_after_a_pause():

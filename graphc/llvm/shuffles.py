@@ -38,7 +38,7 @@ def lane_totals(vectors: list[Value], kind: str) -> Value:
 
 
 def transposed(runs: Sequence[Value]) -> list[Value]:
-    """Vectors of which the `i`th has lane `i` of each run. There are at least as many runs as lanes.
+    """Vectors of which the `i`th has lane `i` of each run. No run is longer than they are.
 
     The runs are first laid side by side, so that no shuffle crosses from one's place to another's.
     """

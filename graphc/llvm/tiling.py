@@ -228,9 +228,8 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     most = min(most, (320 if totals else 120) // max(_instructions(formulas), 1))
     follows_weight = (writes_panels or not others) and not plan.across
     stored = panel_vectors(kernel, plan, kernel.buffers) if follows_weight else 0
-    plan = replace(
-        plan, tile=Tile(1, stored if 0 < stored <= 2 * most else max(min(vectors, most), 1))
-    )
+    width = stored if 0 < stored <= 2 * most else max(min(vectors, most), 1)
+    plan = replace(plan, tile=Tile(1, width))
     if len(others) == 1 and any(isinstance(x.op, InPanel) and axis in x.free for x in walk(places)):
         return replace(plan, row=others[0], by_panel=True, block=256, panels_first=True)
     is_narrow = isinstance(columns.stop, int) and vectors <= most

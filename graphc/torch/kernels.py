@@ -90,7 +90,7 @@ def matrix_product(a: Tensor, flip_a: bool, b: Tensor, flip_b: bool) -> Tensor:
 
 
 def widening_product(a: Tensor, flip_a: bool, b: Tensor) -> Tensor:
-    """Autograd lays a gradient out as its operand, and BLAS is slow to fill very short rows."""
+    """`b` is copied because autograd lays its gradient out like it, and so in long rows."""
     return matrix_product(a, flip_a, b.t().contiguous(), False)
 
 

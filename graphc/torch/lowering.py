@@ -20,8 +20,8 @@ DTYPES: dict[DType, torch.dtype] = {
     "float32": torch.float32,
     "float64": torch.float64,
 }
-
 _SHORT_ROW = 32
+"""Elements. BLAS fills shorter rows of a result at a fraction of its speed."""
 
 
 class Host(NamedTuple):

@@ -101,3 +101,13 @@ def test_integer_division_never_traps(isa):
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(results["quotient"], a // b)
         np.testing.assert_array_equal(results["remainder"], a % b)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", [(4, 4), (5, 9), (19, 6), (37, 53)])
+def test_a_transposing_copy(isa, dtype, shape):
+    net, weight = gx.Composition(dtype=dtype), normal(*shape)
+    net.node("y", net.parameter("w", weight).T)
+    net.node("z", net.input("x", shape).T)
+    found = net.run_one({"x": guarded(weight.astype(dtype))})
+    assert found["y"].tolist() == found["z"].tolist() == weight.T.tolist()

@@ -109,5 +109,5 @@ def test_a_transposing_copy(isa, dtype, shape):
     net, weight = gx.Composition(dtype=dtype), normal(*shape)
     net.node("y", net.parameter("w", weight).T)
     net.node("z", net.input("x", shape).T)
-    found = net.run_one({"x": guarded(weight.astype(dtype))})
-    assert found["y"].tolist() == found["z"].tolist() == weight.T.tolist()
+    found = net.run(guarded(weight.astype(dtype)[None]), minibatch_size=1)
+    assert found["y"].tolist() == found["z"].tolist() == [weight.T.tolist()]

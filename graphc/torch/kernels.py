@@ -45,6 +45,15 @@ def sign(x: Tensor) -> Tensor:
     return torch.where(x.isnan(), x, x.sign()).detach()
 
 
+def equal(x: Tensor, y: Tensor) -> Tensor:
+    return ~unequal(x, y) if x.dtype == torch.bool else x == y
+
+
+def unequal(x: Tensor, y: Tensor) -> Tensor:
+    """Inductor fails to compile `==` and `!=` of booleans whose range it has worked out."""
+    return x ^ y if x.dtype == torch.bool else x != y
+
+
 def shift_right(x: Tensor, bits: Tensor) -> Tensor:
     """Torch has only the shift that copies the sign bit, so the copies are masked off."""
     mask = torch.full_like(bits, 2**63 - 1) >> (bits - 1)
@@ -58,7 +67,7 @@ def _safe_divisor(y: Tensor) -> Tensor:
 
 def mod(x: Tensor, y: Tensor) -> Tensor:
     rest = torch.fmod(x, y if x.is_floating_point() else _safe_divisor(y))
-    return torch.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+    return torch.where((rest != 0) & unequal(rest < 0, y < 0), rest + y, rest)
 
 
 def floordiv(x: Tensor, y: Tensor) -> Tensor:
@@ -67,7 +76,7 @@ def floordiv(x: Tensor, y: Tensor) -> Tensor:
     # Compiled code would round down the rounded quotient, and make 10 of 1 // 0.1.
     rest = torch.fmod(x, y)
     whole = ((x - rest) / y).round()
-    whole = torch.where((rest != 0) & ((rest < 0) != (y < 0)), whole - 1, whole)
+    whole = torch.where((rest != 0) & unequal(rest < 0, y < 0), whole - 1, whole)
     return torch.where(y == 0, x / y, whole).detach()
 
 

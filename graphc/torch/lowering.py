@@ -104,7 +104,8 @@ ELEMENTWISE: dict[str, Callable[..., torch.Tensor]] = {
     "exp": torch.exp, "log": torch.log, "log1p": torch.log1p, "sqrt": torch.sqrt,
     "sin": torch.sin, "cos": torch.cos, "tanh": torch.tanh, "sigmoid": torch.sigmoid,
     "erf": torch.erf, "relu": torch.relu, "maximum": torch.maximum, "minimum": torch.minimum,
-    "where": torch.where, "eq": torch.eq, "ne": torch.ne, "lt": torch.lt, "le": torch.le,
+    "where": torch.where, "eq": kernels.equal, "ne": kernels.unequal,
+    "lt": torch.lt, "le": torch.le,
     "and": torch.bitwise_and, "or": torch.bitwise_or, "xor": torch.bitwise_xor,
     "not": torch.bitwise_not, "shift_right": kernels.shift_right, "stop_gradient": kernels.detach,
 }

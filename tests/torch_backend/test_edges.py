@@ -99,3 +99,20 @@ def test_noise_indices_and_resetting():
     assert net.run(np.zeros(0), **COMPILED)["y"].shape == (0,)
     with pytest.raises(gx.InputError, match="example 1"):
         net.run([0, 2], **COMPILED)
+
+
+def test_comparing_booleans_that_follow_from_positions():
+    """Inductor's analysis of ranges fails on their `==` and `!=`."""
+    formulas = {
+        "mod": lambda i: (i - 1) % 7,
+        "floordiv": lambda i: (i - 1.0) // 7.0,
+        "ne": lambda i: (i < 1) != (i < 2),
+        "eq": lambda i: (i < 1) == (i < 2),
+    }
+    net = gx.Composition(dtype="float64")
+    x = net.input("x", ("time", 3))
+    for name, formula in formulas.items():
+        net.node(name, gx.sum(x, 0) * formula(gx.arange(gx.length(x, 1))))
+    found = net.run(np.ones((2, 4, 3)), **COMPILED)
+    for name, formula in formulas.items():
+        close(found[name], [4 * formula(np.arange(3))] * 2)

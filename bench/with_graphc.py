@@ -10,7 +10,7 @@ import graphc as gx
 
 def build(work: Dense | Tagger | Voxels, mode: str, device: str | None = None) -> Job:
     make = {"Dense": dense, "Tagger": tagger, "Voxels": voxels}[type(work).__name__]
-    return make(work, mode, device)
+    return make(work, execution_mode=mode, device=device)
 
 
 def load(net: gx.Composition, weights: dict[str, np.ndarray]) -> None:
@@ -21,7 +21,7 @@ def training(net: gx.Composition, inputs: dict, targets: dict, **options: object
     return lambda: float(np.mean(net.learn(inputs, targets, progress=False, **options).losses))
 
 
-def dense(work: Dense, mode: str, device: str | None) -> Job:
+def dense(work: Dense, **where: str | None) -> Job:
     net = gx.Composition(dtype=precision(work))
     values = {name: net.input(name, data.shape[1]) for name, data in work.inputs.items()}
     for layer in work.layers:
@@ -35,16 +35,10 @@ def dense(work: Dense, mode: str, device: str | None) -> Job:
     last = work.layers[-1].name
 
     if work.task == "run":
-        return lambda: float(
-            np.abs(net.run(work.inputs, execution_mode=mode, device=device)[last][-1]).sum()
-        )
+        return lambda: float(np.abs(net.run(work.inputs, **where)[last][-1]).sum())
     if work.task == "each":
         examples = [{k: v[i] for k, v in work.inputs.items()} for i in range(work.count)]
-        return lambda: float(
-            np.abs(
-                [net.run_one(x, execution_mode=mode, device=device) for x in examples][-1][last]
-            ).sum()
-        )
+        return lambda: float(np.abs([net.run_one(x, **where) for x in examples][-1][last]).sum())
     optimizer = {"sgd": gx.SGD, "adam": gx.Adam}[work.optimizer](work.rate)
     return training(
         net,
@@ -53,12 +47,11 @@ def dense(work: Dense, mode: str, device: str | None) -> Job:
         loss=work.loss,
         optimizer=optimizer,
         minibatch_size=work.minibatch,
-        execution_mode=mode,
-        device=device,
+        **where,
     )
 
 
-def tagger(work: Tagger, mode: str, device: str | None) -> Job:
+def tagger(work: Tagger, **where: str | None) -> Job:
     net = gx.Composition(dtype=precision(work))
     words = net.input("words", ("time", work.features))
 
@@ -85,12 +78,11 @@ def tagger(work: Tagger, mode: str, device: str | None) -> Job:
         loss="cross_entropy",
         optimizer=gx.SGD(work.rate),
         minibatch_size=work.minibatch,
-        execution_mode=mode,
-        device=device,
+        **where,
     )
 
 
-def voxels(work: Voxels, mode: str, device: str | None) -> Job:
+def voxels(work: Voxels, **where: str | None) -> Job:
     net = gx.Composition(dtype=precision(work))
     points = net.input("points", ("point", work.features))
     fc = net.add("fc", gx.nn.Linear(work.features, work.channels))
@@ -103,6 +95,5 @@ def voxels(work: Voxels, mode: str, device: str | None) -> Job:
         {"voxel": work.target},
         optimizer=gx.SGD(work.rate),
         minibatch_size=work.count,
-        execution_mode=mode,
-        device=device,
+        **where,
     )

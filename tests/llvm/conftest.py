@@ -3,7 +3,7 @@ import os
 import pytest
 
 import graphc as gx
-from graphc.llvm import jit
+from graphc.llvm import jit, pool
 from graphc.llvm.target import INSTRUCTION_SETS
 from tests.llvm.emulated import emulated_arm
 from tests.llvm.hostile import hostile_memory
@@ -24,6 +24,14 @@ def isa(request, monkeypatch, tmp_path):
         pytest.skip(f"this CPU cannot run {name}")
     with hostile_memory(at_end=name != "sse2"):
         yield name
+
+
+@pytest.fixture
+def many_cores(monkeypatch):
+    """Every thread that is asked for is used, however small or busy the machine is."""
+    monkeypatch.setattr(pool, "usable_cores", lambda: 64)
+    monkeypatch.setattr(pool, "_LEAST_SHARE", 0)
+    monkeypatch.setattr(pool.shared_pool()._crowding, "until", 0)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import graphc as gx
-from graphc.llvm import buffers, jit, pool, session, threads
+from graphc.llvm import buffers, jit, session, threads
 from tests.llvm.models import normal, perceptron, trained_bits
 
 
@@ -22,10 +22,7 @@ def default_threads(monkeypatch):
     monkeypatch.setattr(threads, "_chosen", None)
 
 
-def test_results_are_bit_identical_for_any_number_of_threads(monkeypatch):
-    monkeypatch.setattr(pool, "usable_cores", lambda: 64)
-    monkeypatch.setattr(pool, "_LEAST_SHARE", 0)  # use them all, however busy the machine is
-    monkeypatch.setattr(pool.shared_pool()._crowding, "until", 0)
+def test_results_are_bit_identical_for_any_number_of_threads(many_cores):
     results = set()
     for count in (1, 2, 3, 7):
         gx.set_num_threads(count)

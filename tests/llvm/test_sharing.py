@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import graphc as gx
-from graphc.llvm import jit, pool, threads
+from graphc.llvm import jit, threads
 from graphc.llvm.contest import Contest
 from graphc.llvm.target import INSTRUCTION_SETS
 from tests.llvm.models import normal, perceptron, torch_perceptron, trained_bits
@@ -49,11 +49,8 @@ def test_a_weight_may_also_meet_no_rows():
 
 
 @pytest.fixture
-def three_threads(monkeypatch):
+def three_threads(many_cores, monkeypatch):
     monkeypatch.setattr(threads, "_chosen", 3)
-    monkeypatch.setattr(pool, "usable_cores", lambda: 3)
-    monkeypatch.setattr(pool, "_LEAST_SHARE", 0)
-    monkeypatch.setattr(pool.shared_pool()._crowding, "until", 0)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])

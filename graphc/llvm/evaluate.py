@@ -243,7 +243,13 @@ class Evaluator:
         to_read, into_l2, as_data = (self.fn.constant(flag, "i32") for flag in (0, 2, 1))
         self.fn.call("llvm.prefetch.p0", [address, to_read, into_l2, as_data])
 
-    def store(self, store: Store, value: Value, point: Point) -> None:
+    def store_all(self, stores: Sequence[Store], point: Point) -> None:
+        """Every value comes first, since it may read what another replaces."""
+        values = [self(store.value, point) for store in stores]
+        for store, value in zip(stores, values, strict=True):
+            self._store(store, value, point)
+
+    def _store(self, store: Store, value: Value, point: Point) -> None:
         addresses, step = self._addresses(store.place, point)
         if step == 1:
             reach = point.reach(buffer_of(store.place))

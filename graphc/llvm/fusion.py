@@ -56,8 +56,8 @@ class Fuser:
             found += still_open if buffer.shape else []
         return [other for other in dict.fromkeys(found) if isinstance(other, Kernel)]
 
-    def finish(self, kept: set[Buffer], commits: dict[Buffer, Node]) -> tuple[list[Statement], int]:
-        """The statements, and how many come before the first that commits.
+    def finish(self, kept: set[Buffer], commits: dict[Buffer, Node]) -> tuple[list[Statement], list[Statement]]:
+        """The statements that commit nothing, and then those that do.
 
         `kept` is what is read afterwards. `commits` sends each of some temporaries to the place
         that it is to replace; that happens last, and without the temporary where possible.
@@ -81,7 +81,7 @@ class Fuser:
             for store in statement.stores
             if buffer_of(store.place) in commits
         ]
-        return [*reversed(early), *reversed(late), *copies], len(early)
+        return early[::-1], [*reversed(late), *copies]
 
 
 def _merged(first: Kernel, second: Kernel) -> Kernel | None:

@@ -237,9 +237,7 @@ class KernelEmitter:
             group = points[start : start + size]
             evaluator.interleave(formulas, group)
             for point in group:
-                values = [evaluator(formula, point) for formula in formulas]
-                for store, value in zip(self.kernel.stores, values, strict=True):
-                    evaluator.store(store, value, point)
+                evaluator.store_all(self.kernel.stores, point)
 
     def _reduce(self, rows: Sequence[Positions], panel: list[Vector]) -> list[Totals]:
         """The totals of each vector of each row."""
@@ -294,6 +292,7 @@ class KernelEmitter:
                     here = point._replace(positions={**point.positions, **at})
                     for total, local in totals.items():
                         sums[local] = self._advance(evaluator, here, total, sums[local])
+                    evaluator.store_all(self.kernel.passing, here)
             for local, value in sums.items():
                 local.set(value)
 
@@ -333,27 +332,30 @@ class KernelEmitter:
             width = min(width, max(power_of_two(length), point.width))
         sums = [self._accumulators(width) for _ in columns]
 
-        def advance(step: Positions, k: Count, count: int) -> None:
+        def advance(step: Positions, first: Position, steps: int) -> None:
             evaluator = self.new_evaluator()
             for column, totals in zip(columns, sums, strict=True):
-                at = {**column.positions, **step, axis: Position(k)}
-                here = Point(at, axis, count, width, _fixed(length))
-                for total, local in totals.items():
-                    new = self._advance(evaluator, here, total, local.get())
-                    if count < width:
-                        is_real = fn.vector([lane < count for lane in range(width)], "i1")
-                        new = is_real.select(new, local.get())
-                    local.set(new)
+                for i in range(0, steps, width):
+                    at = {**column.positions, **step, axis: first.moved(i)}
+                    here = Point(at, axis, min(width, steps - i), width, _fixed(length))
+                    for total, local in totals.items():
+                        new = self._advance(evaluator, here, total, local.get())
+                        if here.length < width:
+                            is_real = fn.vector([x < here.length for x in range(width)], "i1")
+                            new = is_real.select(new, local.get())
+                        local.set(new)
+                    evaluator.store_all(self.kernel.passing, here)
 
-        whole = stop - length % width
+        stride = width * self.plan.unroll
+        whole = stop - length % stride
         for step in self._steps(outer, point.positions):
-            for k in fn.range(start, whole, width):
-                advance(step, k, width)
+            for k in fn.range(start, whole, stride):
+                advance(step, Position(k, 0, stride if start == 0 else 1), stride)
             if isinstance(length, Value):
                 for k in fn.range(whole, stop):
-                    advance(step, k, 1)
-            elif length % width:
-                advance(step, whole, length % width)
+                    advance(step, Position(k), 1)
+            elif length % stride:
+                advance(step, Position(whole), length % stride)
         return {
             total: lane_totals([totals[total].get() for totals in sums], _kind(total))
             for total in self.totals

@@ -44,6 +44,7 @@ from graphc.llvm.inlining import (
     summed_in_chunks,
 )
 from graphc.llvm.layouts import choose_layouts, reshaped_in_place, row_padding
+from graphc.llvm.passing import update_in_passing
 from graphc.llvm.sizes import ROWS_PER_EXAMPLE, Sizes
 from graphc.llvm.sparsity import zero_rich
 from graphc.llvm.statements import (
@@ -104,9 +105,9 @@ class _Scheduler:
             new.panels, new.padding = old.panels, old.padding
             self.copy(value, new)
             commits[new] = old[axes_for(value.shape)]
-        statements, early = self.fuser.finish(kept | set(flags), commits)
-        statements[early:early] = [Halt(flags)] if flags else []
-        self.schedule.statements = statements
+        kept.update(flags)
+        before, after = update_in_passing(*self.fuser.finish(kept, commits), kept)
+        self.schedule.statements = [*before, Halt(flags), *after] if flags else before + after
 
     def define_all(self, roots: Sequence[Node], binder: Node | None) -> None:
         """Reductions come by depth, so that siblings meet; elementwise work comes when needed."""
@@ -322,9 +323,9 @@ class _Scheduler:
             first, *rest = axes_for(values.shape)
             commits[self.copied(values, "new")] = tables[table][[places[[first]], *rest]]
             kept.add(places)
-        body, _ = self.fuser.finish(kept, commits)
+        computing, committing = self.fuser.finish(kept, commits)
         live = [self.buffers[Live()(remaining)], self.buffers[remaining]]
-        return [*body, Routine("compact", [flags], live, [])]
+        return [*computing, *committing, Routine("compact", [flags], live, [])]
 
 
 def _is_filled_by_rounds(table: Node, change: Node) -> bool:

@@ -41,12 +41,18 @@ class Kernel:
     domain: tuple[Range, ...]
     reduced: tuple[Range, ...]
     stores: list[Store]
+    passing: Sequence[Store] = ()
+    """Made at each point of `reduced` too, once the totals have taken their terms there."""
+
+    @property
+    def all_stores(self) -> list[Store]:
+        return [*self.passing, *self.stores]
 
     @cached_property
     def _formulas(self) -> list[Node]:
         """All that is evaluated. A store's place is not: only its offset."""
         ends = [end for span in self.domain + self.reduced for end in (span.start, span.stop)]
-        used = [x for store in self.stores for x in (*store.place.operands, store.value)]
+        used = [x for store in self.all_stores for x in (*store.place.operands, store.value)]
         return walk(used + [end for end in ends if isinstance(end, Node)])
 
     @cached_property
@@ -64,7 +70,7 @@ class Kernel:
 
     @cached_property
     def writes(self) -> list[Buffer]:
-        return list(dict.fromkeys(buffer_of(store.place) for store in self.stores))
+        return list(dict.fromkeys(buffer_of(store.place) for store in self.all_stores))
 
     @cached_property
     def buffers(self) -> list[Buffer]:
@@ -85,7 +91,9 @@ class Kernel:
             [tuple((numbers[x],) if isinstance(x, Node) else x for x in span) for span in group]
             for group in (self.domain, self.reduced)
         ]
-        stores = [(entry(s.place), numbers[s.value], s.combine, s.collides) for s in self.stores]
+        stores = [
+            (entry(s.place), numbers[s.value], s.combine, s.collides) for s in self.all_stores
+        ]
         return tuple(map(tuple, [map(entry, self._formulas), stores, *spans]))
 
 

@@ -102,7 +102,7 @@ class Plan:
     in_order: bool = False
     """Whether each total must take its terms one after the other."""
     unroll: int = 1
-    """The steps that a full tile takes in each pass of its loop."""
+    """The steps that a full tile takes in each pass of its loop; if `across`, the vectors."""
     row: int | None = None
     outer: tuple[int, ...] = ()
     by_panel: bool = False
@@ -175,6 +175,7 @@ def _candidates(kernel: Kernel, machine: Machine) -> Iterable[Plan]:
     domain, totals = domain_of(kernel), kernel.totals
     terms = [term for total in totals for term in total.operands]
     results = [x for store in kernel.stores for x in (store.place, store.value)]
+    terms += [x for store in kernel.passing for x in (store.place, store.value)]
     elements = math.prod(span.expected for span in domain)
     depth = math.prod(span.expected for span in kernel.reduced)
     for column in reversed(range(len(domain))):
@@ -204,6 +205,8 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     if transposing := _transposing_copy(kernel, machine):
         return transposing
     plan = min(_candidates(kernel, machine), key=lambda candidate: candidate.cycles)
+    if kernel.passing and plan.across:
+        return _across_in_passing(kernel, plan, machine)
     domain, totals, axis = domain_of(kernel), kernel.totals, AXES[plan.column]
     others = [number for number in range(len(domain)) if number != plan.column]
     columns = domain[plan.column]
@@ -239,6 +242,17 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
             plan = replace(plan, tile=Tile(height, vectors), row=others[-1], block=8 * height)
             return replace(plan, outer=tuple(others[:-1]), by_panel=True)
     return replace(plan, outer=tuple(others), by_panel=not others)
+
+
+def _across_in_passing(kernel: Kernel, plan: Plan, machine: Machine) -> Plan:
+    """A column goes through a whole panel at a time, since stores to adjacent places are quicker.
+
+    Each column holds its factor in a register, as well as its sum.
+    """
+    panels = buffer_of(kernel.passing[0].place).panels
+    vectors = panels.width // machine.lanes if panels else 1
+    lanes = min(machine.lanes, machine.registers // 4)
+    return replace(plan, lanes=lanes, unroll=vectors, by_panel=True)
 
 
 def _transposing_copy(kernel: Kernel, machine: Machine) -> Plan | None:

@@ -1,0 +1,94 @@
+"""Makes a weight's update while the backward product passes over it.
+
+A step that learns from one example does little with each weight but move it, and goes through a
+layer three times: forward, backward and to update it. With plain SGD, the last two can be one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from graphc.ir.elementwise import is_a
+from graphc.ir.graph import substitute
+from graphc.ir.node import Node
+from graphc.llvm.formulas import AXES, REDUCED_AXES, Buffer, Fma, buffer_of
+from graphc.llvm.statements import Kernel, Statement, Store, needs
+
+
+def update_in_passing(
+    computing: list[Statement], committing: list[Statement], kept: Iterable[Buffer]
+) -> tuple[list[Statement], list[Statement]]:
+    """The statements before the halt and after it. A product that takes an update goes after."""
+    before, waiting = _split(computing, kept)
+    after = _with_updates_joined(waiting + committing)
+    return (before, after) if len(after) < len(waiting + committing) else (computing, committing)
+
+
+def _split(
+    statements: Sequence[Statement], kept: Iterable[Buffer]
+) -> tuple[list[Statement], list[Statement]]:
+    """Those that must run before any variable changes, and the kernels that can wait.
+
+    The first give the `kept` buffers, or may run out of arena and have the step taken again.
+    """
+    before: list[Statement] = []
+    after: list[Statement] = []
+    used, written = set(kept), set[Buffer]()
+    for statement in reversed(statements):
+        is_fixed = isinstance(statement, Kernel) and not any(b.rows for b in statement.writes)
+        if is_fixed and used.isdisjoint(statement.writes) and written.isdisjoint(needs(statement)):
+            after.append(statement)
+        else:
+            before.append(statement)
+            used.update(needs(statement), statement.writes)
+            written.update(statement.writes)
+    return before[::-1], after[::-1]
+
+
+def _with_updates_joined(statements: Sequence[Statement]) -> list[Statement]:
+    """Each update that can joins the last kernel to read what it overwrites."""
+    result: list[Statement] = []
+    last_read: dict[Buffer, int] = {}
+    last_written: dict[Buffer, int] = {}
+    for statement in statements:
+        place = max((last_read.get(buffer, -1) for buffer in statement.writes), default=-1)
+        is_ready = all(last_written.get(buffer, -1) < place for buffer in needs(statement))
+        if place >= 0 and is_ready and (joined := _joined(result[place], statement)):
+            result[place] = joined
+        else:
+            place = len(result)
+            result.append(statement)
+        last_read |= {b: max(last_read.get(b, -1), place) for b in needs(statement)}
+        last_written |= dict.fromkeys(statement.writes, place)
+    return result
+
+
+def _joined(product: Statement, update: Statement) -> Kernel | None:
+    if not isinstance(product, Kernel) or not isinstance(update, Kernel):
+        return None
+    if len(product.domain) != 1 or len(product.reduced) != 1 or product.passing:
+        return None
+    if update.reduced or len(update.stores) != 1:
+        return None
+    spans = {AXES[0]: product.domain[0], REDUCED_AXES[0]: product.reduced[0]}
+    weights = [load for load in product.loads if buffer_of(load) in update.writes]
+    for axes in list(spans), list(reversed(spans)):
+        if update.domain == tuple(spans[axis] for axis in axes):
+            place, value = substitute(update.stores[0][:2], dict(zip(AXES, axes, strict=False)))
+            if weights == [place] and (fused := _rank_one_step(place, value)):
+                return replace(product, passing=[Store(place, fused)])
+    return None
+
+
+def _rank_one_step(weight: Node, value: Node) -> Node | None:
+    """`weight - rate * (a * b)` as one multiply-add. A longer update would gain nothing here."""
+    if not is_a(value, "sub") or value.operands[0] is not weight:
+        return None
+    step = value.operands[1]
+    if not is_a(step, "mul") or not is_a(step.operands[1], "mul"):
+        return None
+    rate, outer = step.operands
+    steady, varying = sorted(outer.operands, key=lambda factor: REDUCED_AXES[0] in factor.free)
+    is_outer = not rate.free and (steady.free, varying.free) == ({AXES[0]}, {REDUCED_AXES[0]})
+    return Fma()(-rate * steady, varying, weight) if is_outer else None

@@ -22,19 +22,20 @@ def joined(values: list[Value], kind: str) -> Value:
 
 
 def lane_totals(vectors: list[Value], kind: str) -> Value:
-    """A vector whose lane `i` combines the lanes of `vectors[i]`. Pairs share each shuffle."""
-    vectors = vectors + vectors[-1:] * (power_of_two(len(vectors)) - len(vectors))
-    span = vectors[0].width
-    while span > 1:
-        span //= 2
-        merged = []
-        for i in range(0, len(vectors), 2):
-            a, *b = vectors[i : i + 2]
-            low = [lane for lane in range(a.width * (1 + len(b))) if lane // span % 2 == 0]
-            halves = a.shuffle(low, *b), a.shuffle([lane + span for lane in low], *b)
-            merged.append(combine(kind, *halves))
-        vectors = merged
-    return vectors[0]
+    """A vector whose lane `i` combines the lanes of `vectors[i]`. Pairs share each shuffle.
+
+    Near lanes meet first, so that the slow shuffles between far ones are the fewest.
+    """
+    count, width = power_of_two(len(vectors)), vectors[0].width
+    vectors = vectors + vectors[-1:] * (count - len(vectors))
+    for bit in (1 << i for i in range(width.bit_length() - 1)):
+        own = [lane + width * bool(lane & bit) for lane in range(width)]
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        vectors = [
+            combine(kind, a.shuffle(own, b), a.shuffle([lane ^ bit for lane in own], b))
+            for a, b in pairs
+        ]
+    return vectors[0].shuffle(range(count))
 
 
 def transposed(runs: Sequence[Value]) -> list[Value]:

@@ -120,12 +120,12 @@ def partial_sums(kernel: Kernel, points: int) -> int:
 
     Each step of a sum waits for the one before, so a few long sums leave the core idle.
     """
-    start, stop, _ = kernel.reduced[-1]
-    if not isinstance(start, int) or not isinstance(stop, int):
+    start, _, length = kernel.reduced[-1]
+    if not isinstance(start, int):
         return 1
     wanted = -(-_CHAINS // (points * len(kernel.totals)))
     is_short = _instructions(x for total in kernel.totals for x in total.operands) <= _CHAINS
-    return max(min(wanted, math.isqrt(stop - start)), 1) if is_short else 1
+    return max(min(wanted, math.isqrt(length)), 1) if is_short else 1
 
 
 def rows_together(kernel: Kernel, vectors: float, most: int) -> int:

@@ -90,5 +90,5 @@ def _rank_one_step(weight: Node, value: Node) -> Node | None:
         return None
     rate, outer = step.operands
     steady, varying = sorted(outer.operands, key=lambda factor: REDUCED_AXES[0] in factor.free)
-    is_outer = not rate.free and (steady.free, varying.free) == ({AXES[0]}, {REDUCED_AXES[0]})
+    is_outer = not rate.free and steady.free == {AXES[0]} and varying.free == {REDUCED_AXES[0]}
     return Fma()(-rate * steady, varying, weight) if is_outer else None

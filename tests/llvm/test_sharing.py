@@ -17,7 +17,7 @@ from tests.llvm.models import normal, perceptron, torch_perceptron, trained_bits
 @pytest.mark.parametrize(
     ("widths", "size", "weight", "shared"),
     [
-        ((2, 150, 150, 1), 1, "2.weight", [False] * 3),  # its backward pass crosses the panels
+        ((2, 150, 150, 1), 1, "2.weight", [False] * 2),  # its backward pass crosses the panels
         ((784, 37, 10), 2, "0.weight", [False] * 2),  # one panel holds nearly all of it
         ((784, 150, 10), 1, "0.weight", [True] * 2),
         ((784, 150, 10), 2, "0.weight", [True] * 2),

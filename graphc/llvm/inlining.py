@@ -19,6 +19,7 @@ from graphc.ir.elementwise import Cast, Elementwise
 from graphc.ir.graph import rewrite, walk
 from graphc.ir.leaves import Constant, Iota
 from graphc.ir.node import Dim, Node
+from graphc.ir.program import Program
 from graphc.ir.rows import Gather, Indices, Scatter, Window
 from graphc.llvm.formulas import op_cost
 from graphc.llvm.sizes import Sizes
@@ -83,13 +84,13 @@ def nest_long_sums(roots: Sequence[Node]) -> list[Node]:
     return rewrite(roots, rule)
 
 
-def stored_nodes(roots: Sequence[Node], sizes: Sizes) -> set[Node]:
-    nodes = walk(roots)
+def stored_nodes(program: Program, sizes: Sizes) -> set[Node]:
+    nodes = walk([*program.roots, *program.updates])
     users: dict[Node, list[Node]] = defaultdict(list)
     for node in nodes:
         for operand in dict.fromkeys(node.operands):
             users[operand].append(node)
-    results = set(roots)
+    results, new_values = set(program.roots), set(program.updates.values())
 
     stored: set[Node] = set()
     cost: dict[Node, int] = defaultdict(int)
@@ -107,7 +108,8 @@ def stored_nodes(roots: Sequence[Node], sizes: Sizes) -> set[Node]:
         # A cheap scalar is computed once a kernel wherever it is used.
         is_scalar = all(dim == 1 for dim in node.shape)
         limit = 0 if is_reread and not is_scalar else cheap if is_shared or is_reread else total
-        if total > limit or height > _DEEPEST:
+        # Storing a new moment fuses it with the weight that reads it, so both can change in place.
+        if total > limit or (is_shared and node in new_values) or height > _DEEPEST:
             stored.add(node)
         else:
             cost[node], depth[node] = total, height

@@ -77,7 +77,7 @@ class _Scheduler:
         self, program: Program, sizes: Sizes, layouts: Mapping[Node, Panels], machine: Machine
     ) -> None:
         self.sizes, self.layouts = sizes, layouts
-        self.stored = stored_nodes([*program.roots, *program.updates], sizes)
+        self.stored = stored_nodes(program, sizes)
         self.reshaped = reshaped_in_place(program.roots)
         self.zero_rich = zero_rich(program.roots)
         self.elements = Elements()

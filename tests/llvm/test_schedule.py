@@ -45,6 +45,15 @@ def test_a_layer_is_one_kernel_forward_and_its_update_rides_on_the_gradient():
     assert lines.index(update) > next(i for i, line in enumerate(lines) if line.startswith("halt"))
 
 
+@pytest.mark.parametrize("optimizer", [gx.Adam(), gx.SGD(0.1, momentum=0.9)])
+def test_a_weight_that_is_used_twice_changes_in_place_with_its_moments(optimizer):
+    net = gx.Composition()
+    weight = net.parameter("w", [[0.5, 1.0], [2.0, 0.1]])
+    net.node("y", weight @ gx.tanh(weight @ net.input("x", 2)))
+    _, updates = learning_step(net, "schedule", optimizer=optimizer).split("halt if")
+    assert sum(" of w>" in line for line in updates.splitlines()) == 1
+
+
 def test_a_tiny_model_uses_no_threads():
     assert "threads" not in learning_step(perceptron((2, 10, 1)), "schedule")
 

@@ -17,6 +17,7 @@ from graphc.ir.leaves import Placeholder
 from graphc.ir.node import Node
 from graphc.llvm.formulas import Panels, Repack
 from graphc.llvm.inlining import is_recomputed, keeps_long_axes, summed_in_chunks
+from graphc.llvm.memory import ALIGNMENT
 from graphc.llvm.sizes import Sizes
 from graphc.llvm.sparsity import may_skip, zero_rich
 from graphc.llvm.target import Machine
@@ -26,6 +27,8 @@ _USES_TO_TRANSPOSE = 6
 """Below this many rows, dot products along the contiguous axis beat transposing the operand."""
 _USES_TO_COMPACT = 64
 """From this many uses of each element, a copy repays itself in cache misses alone."""
+_COLLIDING_ROW_BYTES = 1024
+"""Rows that lie a multiple of this apart put a whole column into a few sets of the cache."""
 
 
 def choose_layouts(
@@ -55,6 +58,8 @@ def choose_layouts(
 
 def row_padding(size: int, machine: Machine) -> int:
     """What lets a row end with a whole vector. A long row also keeps the next one aligned."""
+    if size and size * machine.element_bytes % _COLLIDING_ROW_BYTES == 0:
+        return ALIGNMENT // machine.element_bytes
     rest = size % machine.lanes
     if not rest or 3 * (machine.lanes - rest) <= size:
         return -size % machine.lanes

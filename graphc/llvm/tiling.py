@@ -282,7 +282,7 @@ def _streamed(kernel: Kernel, row: Node, machine: Machine) -> int | None:
     for position, factor in enumerate(kernel.totals[0].operands):
         if isinstance(factor.op, Load):
             steps = [stride(factor.operands[0], x, machine.lanes) for x in (row, REDUCED_AXES[0])]
-            if steps == [depth, 1]:
+            if steps == [depth + buffer_of(factor).spare_after(depth), 1]:
                 return position
     return None
 

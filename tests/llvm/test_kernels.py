@@ -26,6 +26,7 @@ TOLERANCES = {"float32": 2e-4, "float64": 1e-10}
         ((15, 8, 25, 16), 7, 17, "float32", "SGD"),
         ((37, 53, 5), 20, 45, "float64", "Adam"),
         ((67, 130, 71, 3), 70, 93, "float32", "SGD"),  # operands repacked, threads
+        ((128, 256, 128, 3), 9, 20, "float64", "SGD"),  # rows padded against cache conflicts
         ((5, 12, 3), 1100, 1361, "float64", "SGD"),  # sums in chunks
     ],
 )

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from graphc.ir.node import Node
 from graphc.ir.program import Executable, Program
 from graphc.llvm import jit
 from graphc.llvm.codegen import Codegen
@@ -9,12 +12,17 @@ from graphc.llvm.describe import describe
 from graphc.llvm.memory import MemoryPlan
 from graphc.llvm.scheduler import make_schedule
 from graphc.llvm.session import NativeProgram
+from graphc.llvm.siblings import join_siblings
+from graphc.llvm.sizes import Sizes
 from graphc.llvm.target import Target
 from graphc.passes import prepare
 
 
 def generate(program: Program, target: Target) -> Codegen:
-    schedule = make_schedule(prepare(program, differentiate=True), target)
+    def joining_siblings(roots: Sequence[Node]) -> list[Node]:
+        return join_siblings(roots, Sizes(program.examples), target)
+
+    schedule = make_schedule(prepare(program, differentiate=True, own=(joining_siblings,)), target)
     return Codegen(schedule, MemoryPlan(schedule), target)
 
 

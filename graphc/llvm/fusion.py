@@ -56,7 +56,9 @@ class Fuser:
             found += still_open if buffer.shape else []
         return [other for other in dict.fromkeys(found) if isinstance(other, Kernel)]
 
-    def finish(self, kept: set[Buffer], commits: dict[Buffer, Node]) -> tuple[list[Statement], list[Statement]]:
+    def finish(
+        self, kept: set[Buffer], commits: dict[Buffer, Node]
+    ) -> tuple[list[Statement], list[Statement]]:
         """The statements that commit nothing, and then those that do.
 
         `kept` is what is read afterwards. `commits` sends each of some temporaries to the place

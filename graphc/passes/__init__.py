@@ -13,13 +13,13 @@ from graphc.ir.node import DType, IRError, Node
 from graphc.ir.program import Program
 from graphc.ir.verifier import verify_program
 from graphc.passes import autodiff
-from graphc.passes.autodiff import reached
+from graphc.passes.autodiff import reached, upstream
 from graphc.passes.batch import Batcher
 from graphc.passes.lift import lift, prune
 from graphc.passes.merge import merge_loops
 from graphc.passes.simplify import simplify
 
-__all__ = ["Batcher", "merge_loops", "prepare", "reached", "specialize"]
+__all__ = ["Batcher", "merge_loops", "prepare", "reached", "specialize", "upstream"]
 
 Pass = Callable[[Sequence[Node]], Sequence[Node]]
 
@@ -45,10 +45,13 @@ def specialize(roots: Sequence[Node], dtype: DType, training: bool) -> list[Node
     return simplify(rewrite(roots, rule))
 
 
-def prepare(program: Program, *, differentiate: bool, then: tuple[Pass, ...] = ()) -> Program:
-    """Take a batched program to the form that backends lower, verifying it after each pass."""
+def prepare(program: Program, *, differentiate: bool, own: tuple[Pass, ...] = ()) -> Program:
+    """Take a batched program to the form that backends lower, verifying it after each pass.
+
+    A backend's `own` passes come before differentiation.
+    """
     verify_program(program)
-    for run_pass in OPTIMIZE + (DIFFERENTIATE if differentiate else ()) + then:
+    for run_pass in OPTIMIZE + own + (DIFFERENTIATE if differentiate else ()):
         try:
             before, program = program.roots, program.transformed(run_pass)
             if program.roots != before:

@@ -37,11 +37,11 @@ def differentiate(roots: Sequence[Node]) -> list[Node]:
 
 def reached(loss: Node) -> set[Node]:
     """The variables that a gradient flows to, even one that turns out to be zero."""
-    nodes = _upstream([loss])
+    nodes = upstream([loss])
     return {n for n in nodes if isinstance(n.op, Placeholder) and n.op.role == "variable"}
 
 
-def _upstream(results: Sequence[Node], binder: Node | None = None) -> set[Node]:
+def upstream(results: Sequence[Node], binder: Node | None = None) -> set[Node]:
     """Where cotangents of `results` flow to: anywhere, or up to the edge of `binder`'s loop."""
     increments: dict[Node, Node] = {}
 
@@ -128,8 +128,8 @@ def _backward_loop(
     round_ = Round(fresh_tag(), not old_round.op.reverse)(*old_round.operands)
     finals = {stored: final(forward, stored) for stored in changes(forward)}
     # No other table gets a cotangent, not even of zero, which an infinite slope would make NaN.
-    upstream = _upstream([finals[stored] for stored in of_tables], old_round)
-    floats = [stored for stored in finals if stored in upstream]
+    reaching = upstream([finals[stored] for stored in of_tables], old_round)
+    floats = [stored for stored in finals if stored in reaching]
     replayed = substitute([changes(forward)[t] for t in floats], {old_round: round_, **finals})
 
     adjoints = [table(round_, of_tables.get(t) or _zeros_like(t)) for t in floats]

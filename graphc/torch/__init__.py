@@ -32,5 +32,5 @@ def compile_program(
     found = find_device(device)
     if compiled:
         require_compiler(found)
-    prepared = prepare(program, differentiate=False, then=(merge_loops,))
+    prepared = prepare(program, differentiate=False, own=(merge_loops,))
     return TorchProgram(prepared, compiled=compiled, device=found)

@@ -96,7 +96,7 @@ def test_input_products_and_weight_gradients_leave_the_loop():
 def test_loops_are_merged_unless_one_needs_the_other():
     def loops(node):
         program = Program({"y": Output(minibatch_sum(node))})
-        merged = passes.prepare(program, differentiate=False, then=(passes.merge_loops,))
+        merged = passes.prepare(program, differentiate=False, own=(passes.merge_loops,))
         return sum(isinstance(step.op, Loop) for step in schedule(merged.roots))
 
     assert loops(recurrence() * recurrence(reverse=True)) == 1

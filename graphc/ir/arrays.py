@@ -133,9 +133,13 @@ class Slice(Op):
         return operands[0][(slice(None),) * self.axis + (slice(self.start, self.stop),)]
 
     def pull_back(self, node: Node, cotangent: Node, position: int) -> Node | None:
-        margins = self.start, fixed_size([node.operands[0].shape[self.axis]]) - self.stop
-        before, after = (full(replaced(node.shape, self.axis, n), 0, node.dtype) for n in margins)
-        return concat([before, cotangent, after], self.axis)
+        return self.padded(cotangent, node.operands[0].shape)
+
+    def padded(self, part: Node, shape: Shape) -> Node:
+        """Zeros of this shape, with `part` in the slice's place."""
+        margins = self.start, fixed_size([shape[self.axis]]) - self.stop
+        before, after = (full(replaced(shape, self.axis, n), 0, part.dtype) for n in margins)
+        return concat([before, part, after], self.axis)
 
 
 def slice_axis(x: Node, axis: int, start: int, stop: int) -> Node:

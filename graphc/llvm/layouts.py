@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from graphc.ir.arrays import Contract, Reshape, fixed_size
+from graphc.ir.arrays import Contract, Reshape, Slice, fixed_size
 from graphc.ir.elementwise import Elementwise
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Placeholder
@@ -129,6 +129,8 @@ def _operand_layouts(
     """The operands to repack, for a product whose vectors run along its result's innermost axis."""
 
     def innermost(x: Node) -> int:
+        if isinstance(x.op, Slice):
+            return innermost(x.operands[0])
         return layouts[x].axis if x in layouts else x.rank - 1
 
     if node.rank < 2 or len(op.summed) != 1 or is_recomputed(node, sizes):

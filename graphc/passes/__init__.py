@@ -18,13 +18,14 @@ from graphc.passes.batch import Batcher
 from graphc.passes.lift import lift, prune
 from graphc.passes.merge import merge_loops
 from graphc.passes.simplify import simplify
+from graphc.passes.trim import trim
 
 __all__ = ["Batcher", "merge_loops", "prepare", "reached", "specialize", "upstream"]
 
 Pass = Callable[[Sequence[Node]], Sequence[Node]]
 
 OPTIMIZE: tuple[Pass, ...] = (simplify, prune, lift, simplify)
-DIFFERENTIATE: tuple[Pass, ...] = (autodiff.differentiate, *OPTIMIZE)
+DIFFERENTIATE: tuple[Pass, ...] = (autodiff.differentiate, trim, *OPTIMIZE)
 
 
 def specialize(roots: Sequence[Node], dtype: DType, training: bool) -> list[Node]:

@@ -48,6 +48,27 @@ def test_learning(isa, widths, minibatch, examples, dtype, optimizer):
         np.testing.assert_allclose(net.state_dict()[name], weight, tolerance, tolerance)
 
 
+class TorchJoined(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(5, 19), torch.nn.Linear(29, width)
+
+    def forward(self, x):
+        return self.second(torch.cat([x, self.first(x).tanh(), x], dim=1))
+
+
+@pytest.mark.parametrize(("width", "minibatch"), [(37, 1), (37, 8), (2, 1), (9, 8)])
+def test_a_layer_that_reads_data_beside_another_layer(isa, width, minibatch):
+    net = gx.Composition(dtype="float64")
+    x = net.input("x", 5)
+    hidden = gx.tanh(net.add("first", gx.nn.Linear(5, 19))(x))
+    net.node("y", net.add("second", gx.nn.Linear(29, width))(gx.concat([x, hidden, x])))
+    schedule = net.explain("schedule", loss="mse", minibatch_size=minibatch)
+    assert f"19] over [{width}]" in schedule
+    options = {"modes": ["llvm"], "reference": TorchJoined(width), "minibatch_size": minibatch}
+    gx.testing.assert_equivalent(net, normal(11, 5), normal(11, width), **options)
+
+
 def test_a_chain_of_a_thousand_layers_learns():
     widths = [3] * 1001
     net = perceptron(widths, "float64")

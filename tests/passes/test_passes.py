@@ -16,6 +16,7 @@ from graphc.ir.program import Gradient, Output, Program
 from graphc.ir.rows import gather
 from graphc.passes.autodiff import differentiate
 from graphc.passes.simplify import simplify
+from graphc.passes.trim import trim
 
 A, B = (placeholder("variable", name, "float64", (4, 4)) for name in "ab")
 TIME = axis_size("time")
@@ -82,6 +83,19 @@ def test_gradients_add_up_over_uses_and_stop_where_told():
     np.testing.assert_array_equal(of_a, 2 * a + b)
     np.testing.assert_array_equal(of_b, 0)
     assert passes.reached(loss) == {A}
+
+
+@pytest.mark.parametrize(
+    ("spans", "columns"),
+    [([(1, 3)], 2), ([(0, 1), (2, 3)], 3), ([(0, 1), (3, 4)], 4), ([(2, 2)], 4)],
+)
+def test_a_product_computes_only_the_columns_that_are_read(spans, columns):
+    both = contract(A, [0, 1], B, [1, 2], [0, 2]) + contract(A, [0, 1], B, [2, 1], [0, 2])
+    roots = simplify(trim([slice_axis(both, 1, *span) for span in spans]))
+    assert [x.shape for x in walk(roots) if isinstance(x.op, Contract)] == [(4, columns)] * 2
+    a, b = np.random.default_rng(0).standard_normal((2, 4, 4))
+    for found, span in zip(Interpreter(roots)({A: a, B: b}), spans, strict=True):
+        np.testing.assert_allclose(found, (a @ b + a @ b.T)[:, slice(*span)])
 
 
 def test_input_products_and_weight_gradients_leave_the_loop():

@@ -357,11 +357,12 @@ class Function:
         yield lambda condition: self._branch(condition, label)
         self.lines += [f"  br label %{label}.test", f"{label}.end:"]
 
-    def range(self, start: Count, stop: Count, step: int = 1, unroll: int = 1) -> Iterator[Count]:
+    def range(self, start: Count, stop: Count, step: Count = 1, unroll: int = 1) -> Iterator[Count]:
         """Use with `for`. A loop known to run at most `unroll` times is written out instead."""
-        if isinstance(start, int) and isinstance(stop, int) and stop - start <= unroll * step:
-            yield from range(start, stop, step)
-            return
+        match start, stop, step:
+            case int(first), int(end), int(size) if end - first <= unroll * size:
+                yield from range(first, end, size)
+                return
         counter = Local(self.constant(start, "i64"))
         with self.repeat() as go_on_if:
             index = counter.get()

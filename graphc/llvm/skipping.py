@@ -2,28 +2,33 @@
 
 The sum goes in stretches. For each row, a mask marks the steps of a stretch at which the factor is
 not 0, and the row visits only those. The others add nothing, so the bits are those of the dense
-product; and as 0 times infinity is NaN, nothing is skipped where the wide factor is not finite.
+product, unless the wide factor is not finite: 0 times infinity is NaN. Rows therefore visit every
+step until one of them has finite sums, which proves the wide factor finite too.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import reduce
+from operator import or_
 
 from graphc.ir.node import Node
 from graphc.llvm.builder import BYTES, KINDS, Count, Local, Value
-from graphc.llvm.evaluate import Point, Position, Reader
+from graphc.llvm.evaluate import Point, Position
 from graphc.llvm.formulas import AXES, REDUCED_AXES
 from graphc.llvm.kernels import KernelEmitter, Positions, Spill, Vector
 from graphc.llvm.memory import ALIGNMENT
-from graphc.llvm.sparsity import STRETCH, SparsePlan
+from graphc.llvm.sparsity import SPILLED_ROWS, STRETCH, SparsePlan
 
 _STEP = REDUCED_AXES[0]
 _CYCLES_PER_SAMPLE = 2000
 _SCATTERING = 49471, 37345
 """Fractions of 2^16 whose multiples cover a square evenly: inverse powers of the plastic number."""
+_VECTORS_OF_MASKS = 4
+"""Those of adjacent rows that are made together, so that each step loads whole cache lines."""
 _FEWEST_ROWS = 8
-"""Fewer would not repay the check of the wide factor."""
+"""Fewer would not repay the first one, which skips nothing."""
 
 
 class SkippingEmitter(KernelEmitter):
@@ -65,50 +70,46 @@ class SkippingEmitter(KernelEmitter):
         return (threads + shares - 1) // threads * threads * 5 <= shares * 6
 
     def _rows(self, outer: Positions, panel: list[Vector], first: Count, stop: Count) -> None:
+        """A block that is larger than the spill holds only if the sum turns out to be short."""
+        fn, block = self.fn, self.plan.block
+        if block <= SPILLED_ROWS:
+            self._block(panel, first, stop)
+            return
+        size = (fn.constant(self._depth(), "i64") > STRETCH).select(SPILLED_ROWS, block)
+        for top in fn.range(first, stop, size):
+            self._block(panel, top, (size + top).at_most(stop))
+
+    def _block(self, panel: list[Vector], first: Count, stop: Count) -> None:
         fn, depth, (total,) = self.fn, self._depth(), self.totals
         wide, masks = self.plan.factors(self.kernel).wide, fn.stack("i64", self.plan.block)
-        spill = Spill(fn, total, self.plan, self.plan.block)
+        spill = Spill(fn, total, self.plan, min(self.plan.block, SPILLED_ROWS))
+        is_trusted = self.plan.trusts_weights
         for start in fn.range(0, depth, STRETCH):
             start = fn.constant(start, "i64")
             count = (depth - start).at_most(STRETCH)
             self._mark(masks, first, stop, start, count)
             begin, evaluator = {_STEP: Position(start)}, self.new_evaluator()
             readers = [evaluator.reader(wide, self._point(begin, x), _STEP) for x in panel]
-            forced: Count = 0  # the steps that every row visits
-            if not self.plan.trusts_weights:
-                forced = self._is_finite(panel, readers, count).select(0, _lowest_bits(count))
+            unchecked = Local(fn.constant(0, "i64") if is_trusted else _lowest_bits(count))
             for row in fn.range(first, stop):
                 at, place = {self._row_axis: Position(row)}, row - first
-                sums = self._new_sums(panel)
+                sums = [self._accumulators(vector.width)[total] for vector in panel]
                 with fn.when(start > 0):
                     for local, so_far in zip(sums, spill.read([place], panel), strict=True):
                         local.set(so_far[total])
                 self._fetch_next_block(panel, start, first, row, stop)
                 read_narrow = self.new_evaluator().reader(self._narrow, Point(at | begin), _STEP)
-                for step in _set_bits(masks.at(place, "i64").load("i64") | forced):
+                for step in _set_bits(masks.at(place, "i64").load("i64") | unchecked.get()):
                     factor = read_narrow(step)
                     for local, read in zip(sums, readers, strict=True):
                         local.set(factor.fma(read(step), local.get()))
+                with fn.when(unchecked.get().ne(0)):
+                    unchecked.set(_are_finite(panel, sums).select(0, unchecked.get()))
                 totals = [{total: local.get()} for local in sums]
                 with fn.either(start + count < depth) as otherwise:
                     spill.write([place], totals)
                     otherwise()
                     self._finish([at], panel, totals)
-
-    def _new_sums(self, panel: list[Vector]) -> list[Local]:
-        return [self._accumulators(vector.width)[self.totals[0]] for vector in panel]
-
-    def _is_finite(self, panel: list[Vector], readers: list[Reader], count: Value) -> Value:
-        """Of the wide factor's part in a stretch, which this also brings into the cache."""
-        fn, sums = self.fn, self._new_sums(panel)
-        for step in fn.range(0, count):
-            for local, read in zip(sums, readers, strict=True):
-                local.set(local.get() + read(step))
-        is_finite = fn.constant(True, "i1")
-        for vector, local in zip(panel, sums, strict=True):
-            is_nan = (local.get() - local.get()).ne(0)
-            is_finite &= ~is_nan.shuffle(range(vector.length)).any()
-        return is_finite
 
     def _mark(self, masks: Value, first: Count, stop: Count, start: Value, count: Value) -> None:
         """Write each row's mask."""
@@ -124,33 +125,40 @@ class SkippingEmitter(KernelEmitter):
                 masks.at(row - first, "i64").store(mask.shift_in_zeros(start - begin))
             return
         assert isinstance(self.rows, int)
-        lanes, rest = self.lanes, self.rows % self.lanes
-        for top in fn.range(first, stop, lanes):
+        group = _VECTORS_OF_MASKS * self.lanes
+        rest = self.rows % group
+        for top in fn.range(first, stop, group):
             place = masks.at(top - first, "i64")
             if not rest:
-                place.store(self._masks_of(top, lanes, start, count))
+                self._mark_adjacent(place, top, group, start, count)
                 continue
             with fn.either(fn.constant(top, "i64") < self.rows - rest) as otherwise:
-                place.store(self._masks_of(top, lanes, start, count))
+                self._mark_adjacent(place, top, group, start, count)
                 otherwise()
-                place.store(self._masks_of(top, rest, start, count))
+                self._mark_adjacent(place, top, rest, start, count)
 
-    def _masks_of(self, top: Count, rows: int, start: Value, count: Value) -> Value:
-        """Of adjacent rows, one in each lane. A lane of float32 holds only half of a mask."""
-        fn, lanes = self.fn, self.lanes
+    def _mark_adjacent(
+        self, masks: Value, top: Count, rows: int, start: Value, count: Value
+    ) -> None:
+        """One row in each lane. A lane of float32 holds only half of a mask."""
+        fn, lanes, evaluator = self.fn, self.lanes, self.new_evaluator()
         bits = 8 * BYTES[KINDS[self._narrow.dtype]]
-        at = {self._row_axis: Position(top, 0, lanes), _STEP: Position(start)}
-        read = self.new_evaluator().reader(
-            self._narrow, Point(at, self._row_axis, rows, lanes), _STEP
-        )
-        masks = Local(fn.constant(0, "i64", lanes))
+        readers = {}
+        for i in range(0, rows, lanes):
+            at = {self._row_axis: Position(top, i, lanes), _STEP: Position(start)}
+            point = Point(at, self._row_axis, min(lanes, rows - i), lanes)
+            readers[masks.at(i, "i64")] = evaluator.reader(self._narrow, point, _STEP)
+        for place in readers:
+            place.store(fn.constant(0, "i64", lanes))
         for part in fn.range(0, count, bits):
-            found, bit = (Local(fn.constant(x, f"i{bits}", lanes)) for x in (0, 1))
+            bit = Local(fn.constant(1, f"i{bits}", lanes))
+            found = [Local(fn.constant(0, f"i{bits}", lanes)) for _ in readers]
             for step in fn.range(part, count.at_most(part + bits)):
-                found.set(found.get() | read(step).ne(0).select(bit.get(), 0))
+                for local, read in zip(found, readers.values(), strict=True):
+                    local.set(local.get() | read(step).ne(0).select(bit.get(), 0))
                 bit.set(bit.get() << 1)
-            masks.set(masks.get() | found.get().widened() << part)
-        return masks.get()
+            for local, place in zip(found, readers, strict=True):
+                place.store(place.load("i64", lanes, lanes) | local.get().widened() << part)
 
     def _fetch_next_block(
         self, panel: list[Vector], start: Value, first: Count, row: Count, stop: Count
@@ -167,6 +175,11 @@ class SkippingEmitter(KernelEmitter):
         evaluator, at = self.new_evaluator(), {self._row_axis: Position(stop), _STEP: Position(0)}
         for i in range(lines):
             evaluator.prefetch(self._narrow, Point(at), (done + i) * line)
+
+
+def _are_finite(panel: list[Vector], sums: list[Local]) -> Value:
+    vectors = zip(panel, (local.get() for local in sums), strict=True)
+    return ~reduce(or_, ((x - x).ne(0).shuffle(range(v.length)).any() for v, x in vectors))
 
 
 def _lowest_bits(count: Value) -> Value:

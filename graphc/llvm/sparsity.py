@@ -23,8 +23,10 @@ from graphc.llvm.tiling import FMA_LATENCY, L1_BYTES, Plan, Tile
 
 STRETCH = 64
 """The steps of a sum that one mask covers."""
-_BLOCK = 128
+SPILLED_ROWS = 128
 """The rows that pass over a stretch of the wide factor while it is in the L1 cache."""
+_UNSPILLED_ROWS = 1024
+"""The same for a sum of one stretch, which has no totals to keep."""
 _STRETCH_BYTES = L1_BYTES * 3 // 4
 _NARROWEST, _WIDEST = 8, 12
 """The vectors of a panel: enough to hide a multiply-add's latency, and few enough for registers."""
@@ -99,7 +101,7 @@ class _Product(NamedTuple):
         # Each multiply-add loads a vector, and each pass mispredicts a branch.
         full = sum(steps * max((width + 1) * load, FMA_LATENCY) for width in widths)
         fixed = sum(_MISPREDICT_CYCLES + width for width in widths)
-        check = 0 if is_alone else full / min(self.rows, _BLOCK)
+        check = 0 if is_alone else full / min(self.rows, SPILLED_ROWS)
         return (dense - fixed - check) / full
 
     def best_panel(self, *, even: bool) -> tuple[float, int]:
@@ -175,7 +177,8 @@ def plan_sparse(
         return None
 
     product = _Product(rows.expected, -(-columns // machine.lanes), summed.expected, machine)
-    densest, width = product.best_panel(even=dense.panels_first or rows.expected <= _BLOCK)
+    densest, width = product.best_panel(even=dense.panels_first or rows.expected <= SPILLED_ROWS)
+    is_short_update = dense.panels_first and summed.expected <= STRETCH
     return SparsePlan(
         dense.column,
         dense.lanes,
@@ -184,7 +187,7 @@ def plan_sparse(
         streamed=dense.streamed,
         row=dense.row,
         by_panel=True,
-        block=1 if dense.row is None else _BLOCK,
+        block=1 if dense.row is None else _UNSPILLED_ROWS if is_short_update else SPILLED_ROWS,
         panels_first=dense.panels_first,
         densest=min(densest, _DENSEST),
         masks_along_the_sum=along_the_sum,

@@ -49,6 +49,16 @@ def test_learning(isa, widths, minibatch, dtype):
     )
 
 
+def test_a_gradient_over_more_rows_than_expected(isa):
+    net, x = gx.Composition(dtype="float64"), [sparse(n, 301) for n in (90, 50, 3, 20)]
+    weight = net.parameter("w", normal(301, 230) / 20)
+    net.node("y", gx.sum(gx.tanh(net.input("x", ("time", 301)) @ weight), axis=0))
+    lines = net.explain("schedule", loss="mse", minibatch_size=2).splitlines()
+    assert "over [~64]" in lines[-1] and "past zeros" in lines[-1]
+    modes = ["torch-eager", "llvm"]
+    gx.testing.assert_equivalent(net, x, normal(4, 230), modes=modes, minibatch_size=2)
+
+
 @pytest.mark.parametrize("minibatch", [1, 20])
 def test_either_way_gives_the_same_bits(monkeypatch, minibatch):
     x, results = sparse(40, 150), []

@@ -1,5 +1,6 @@
 """Collects the benchmarks' rows, and prints them as the tables of docs/performance.md."""
 
+import compileall
 import json
 import platform
 from collections import defaultdict
@@ -9,8 +10,15 @@ from pathlib import Path
 import pytest
 from contenders import CORES
 
-RESULTS = Path(__file__).parent.parent / "build" / "bench"
+ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "build" / "bench"
 _tables = defaultdict(list)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _bytecode():
+    """Installing writes it, as it did for the peers. A checkout may have none."""
+    compileall.compile_dir(ROOT / "graphc", quiet=1)
 
 
 @pytest.fixture

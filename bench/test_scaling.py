@@ -1,17 +1,13 @@
 """How time and memory grow, and what start-up, threads and watching cost. All in LLVM mode."""
 
-import compileall
 import subprocess
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import measures
 import numpy as np
 import pytest
 from contenders import CORES, isolated, timed
-
-import graphc as gx
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +66,6 @@ def test_import(claim):
     def seconds(code):
         return timed(lambda: subprocess.run([sys.executable, "-c", code], check=True))[0]
 
-    compileall.compile_dir(Path(gx.__file__).parent, quiet=1)  # as installing does, for NumPy too
     bare, numpy, ours = in_turns(seconds, ["pass", "import numpy", "import graphc"], 15)
     claim("`import graphc` over `import numpy`", (ours - bare) / (numpy - bare), at_most=3)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from graphc.llvm.codegen import Codegen
 from graphc.llvm.formulas import Buffer
-from graphc.llvm.statements import Halt, Kernel, Range, Repeat, Routine, Statement
+from graphc.llvm.statements import Halt, Kernel, Range, Repeat, Routine, SideBySide, Statement
 
 
 def describe(codegen: Codegen) -> str:
@@ -30,6 +30,11 @@ def describe(codegen: Codegen) -> str:
                 case Repeat():
                     yield f"{indent}repeat{' backward' * statement.reverse}:"
                     yield from lines(statement.body, indent + "  ")
+                case SideBySide() if codegen.strand_plans[statement]:
+                    yield f"{indent}side by side:"
+                    yield from lines(statement.loops, indent + "  ")
+                case SideBySide():
+                    yield from lines(statement.loops, indent)
 
     return "\n".join(lines(schedule.statements, "")) + "\n"
 

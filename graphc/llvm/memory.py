@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 from enum import IntEnum
 
 from graphc.llvm.formulas import Buffer
-from graphc.llvm.statements import Repeat, Schedule, Statement, needs
+from graphc.llvm.statements import Repeat, Schedule, SideBySide, Statement, needs
 
 ALIGNMENT = 64
 
@@ -36,6 +36,10 @@ class Word(IntEnum):
     """How many serve this call. POOL and DISPATCH are used only if they are several."""
 
 
+_STRAND_WORDS = Word.STEP, Word.TOP, Word.CAPACITY, Word.COUNTDOWN, Word.THREADS
+_WORDS_APART = 16
+
+
 class Status(IntEnum):
     DONE = 0
     HALTED = 1
@@ -57,6 +61,8 @@ class MemoryPlan:
         """The word that holds the address of each buffer outside the fixed block."""
         self.allocations: dict[Statement, list[Buffer]] = defaultdict(list)
         """What must be cut from the arena before each statement."""
+        self.strands: dict[Repeat, dict[int, int]] = {}
+        """For a loop that runs beside others, its own copies of some words. STEP is its round."""
 
         ports = schedule.ports
         axes = [*schedule.sizes, *(port.axis for port in ports if port.axis is not None)]
@@ -101,9 +107,19 @@ class MemoryPlan:
                 ending[last_use[buffer]].append(buffer)
             if isinstance(statement, Repeat):
                 self._place(statement.body)
+            elif isinstance(statement, SideBySide):
+                for loop in statement.loops:
+                    self._place_strand(loop)
             for buffer in ending.pop(position, []):
                 places = self.pointers if buffer.rows else self.offsets
                 free[_size_class(buffer)].append(places[buffer])
+
+    def _place_strand(self, loop: Repeat) -> None:
+        """No word that its thread writes shares a pair of cache lines with another's."""
+        self.words += _WORDS_APART
+        self.strands[loop] = {word: self._word() for word in _STRAND_WORDS}
+        self._place(loop.body)
+        self.words += _WORDS_APART
 
 
 def _size_class(buffer: Buffer) -> Hashable:

@@ -58,6 +58,7 @@ from graphc.llvm.statements import (
     Statement,
     Store,
 )
+from graphc.llvm.strands import group_loops
 from graphc.llvm.target import Machine, Target
 
 
@@ -107,7 +108,8 @@ class _Scheduler:
             commits[new] = old[axes_for(value.shape)]
         kept.update(flags)
         before, after = update_in_passing(*self.fuser.finish(kept, commits), kept)
-        self.schedule.statements = [*before, Halt(flags), *after] if flags else before + after
+        halts = [Halt(flags)] if flags else []
+        self.schedule.statements = list(group_loops([*before, *halts, *after]))
 
     def define_all(self, roots: Sequence[Node], binder: Node | None) -> None:
         """Reductions come by depth, so that siblings meet; elementwise work comes when needed."""

@@ -134,6 +134,21 @@ class Repeat:
 
 
 @dataclass(eq=False)
+class SideBySide:
+    """Loops of which none reads what another writes, so that each can have a thread."""
+
+    loops: list[Repeat]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [buffer for loop in self.loops for buffer in loop.reads]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [buffer for loop in self.loops for buffer in loop.writes]
+
+
+@dataclass(eq=False)
 class Halt:
     """Ends the call if the flag is set. No variable changes before it."""
 
@@ -141,7 +156,7 @@ class Halt:
     writes: list[Buffer] = field(default_factory=list)
 
 
-Statement: TypeAlias = Kernel | Routine | Repeat | Halt
+Statement: TypeAlias = Kernel | Routine | Repeat | SideBySide | Halt
 
 
 def needs(statement: Statement) -> list[Buffer]:
@@ -154,6 +169,8 @@ def flatten(statements: Sequence[Statement]) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, Repeat):
             yield from flatten(statement.body)
+        elif isinstance(statement, SideBySide):
+            yield from flatten(statement.loops)
 
 
 @dataclass(eq=False, frozen=True)

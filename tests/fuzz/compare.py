@@ -13,7 +13,7 @@ from graphc.llvm import jit
 from graphc.llvm.target import INSTRUCTION_SETS
 from tests.fuzz import plain
 from tests.fuzz.rounding import other_rounding
-from tests.llvm.eager import eager_to_skip
+from tests.llvm.eager import eager_to_combine, eager_to_skip
 from tests.llvm.hostile import hostile_memory
 
 CLOSE_ULPS = 32
@@ -129,7 +129,7 @@ class Check:
             mock.patch.dict(os.environ, GRAPHC_ISA=chosen),
             mock.patch("graphc.llvm.cache.keep"),  # these would crowd out the user's own code
             hostile_memory(at_end=self.case.seed % 4 > 0),
-            eager_to_skip() if self.case.seed % 3 == 1 else contextlib.nullcontext(),
+            [contextlib.nullcontext, eager_to_skip, eager_to_combine][self.case.seed % 3](),
         ):
             self.compare("llvm", self.observe("llvm"))
 

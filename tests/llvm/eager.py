@@ -1,9 +1,9 @@
-"""A setting in which small products skip zeros too."""
+"""Settings in which small models get the schedules of large ones."""
 
 import contextlib
 from unittest import mock
 
-from graphc.llvm import skipping, sparsity
+from graphc.llvm import session, siblings, skipping, sparsity, strands
 
 
 @contextlib.contextmanager
@@ -14,5 +14,16 @@ def eager_to_skip():
         mock.patch.object(sparsity, "_DENSEST", 1),
         mock.patch.object(skipping, "_FEWEST_ROWS", 2),
         mock.patch.object(skipping.SkippingEmitter, "keeps_busy", lambda self, count: count > 0),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def eager_to_combine():
+    """All layers that read one value are joined, and all independent loops get threads."""
+    with (
+        mock.patch.object(siblings, "_gains", lambda layers, *_, learns: len(layers) > 1),
+        mock.patch.object(strands, "_LEAST_CYCLES", 0),
+        mock.patch.object(session, "_WAKING_CYCLES", 0),
     ):
         yield

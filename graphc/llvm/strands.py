@@ -1,0 +1,70 @@
+"""Finds loops that do not depend on each other, such as the two directions of a recurrent net.
+
+A round is mostly too short for threads to share. A whole loop for each thread needs no waiting.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from graphc.llvm.formulas import Buffer
+from graphc.llvm.sharing import TASK_CYCLES
+from graphc.llvm.sizes import ROWS_PER_EXAMPLE
+from graphc.llvm.statements import Halt, Kernel, Repeat, SideBySide, Statement, needs
+from graphc.llvm.threads import MOST_THREADS
+from graphc.llvm.tiling import Plan
+
+_LEAST_CYCLES = 10 * TASK_CYCLES
+"""A shorter loop would not repay bringing its tables to another core."""
+_MOST_LOOPS = 8
+"""All of their inputs are in memory at once."""
+
+
+def group_loops(statements: Sequence[Statement]) -> Iterator[Statement]:
+    """Each loop is put off until something depends on it, and runs with those that have come."""
+    loops: list[Repeat] = []
+    used: set[Buffer] = set()
+    written: set[Buffer] = set()
+    for statement in statements:
+        is_free = written.isdisjoint(needs(statement)) and used.isdisjoint(statement.writes)
+        if not is_free or isinstance(statement, Halt) or len(loops) == _MOST_LOOPS:
+            yield from _together(loops)
+            loops, used, written = [], set(), set()
+        if isinstance(statement, Repeat) and _can_pause(statement):
+            loops.append(statement)
+            used.update(needs(statement), statement.writes)
+            written.update(statement.writes)
+        else:
+            yield statement
+    yield from _together(loops)
+
+
+def _can_pause(loop: Repeat) -> bool:
+    """Only the calling thread can look for signals, so the others must soon come to a stop."""
+    return loop.count is not None and not any(isinstance(part, Repeat) for part in loop.body)
+
+
+def _together(loops: list[Repeat]) -> Sequence[Statement]:
+    return [SideBySide(loops)] if len(loops) > 1 else loops
+
+
+class StrandPlan(NamedTuple):
+    round_cycles: list[int]
+    least_work: int
+    """The cycles of all rounds, from which the loops get threads of their own."""
+    most_threads: int
+    """With more, it is quicker to take the loops in turn and share each of their rounds."""
+
+
+def plan_strands(group: SideBySide, plans: Mapping[Kernel, Plan]) -> StrandPlan | None:
+    """None if no two of the loops are expected to be long."""
+    bodies = [[plans[x] for x in loop.body if isinstance(x, Kernel)] for loop in group.loops]
+    cycles = [1 + int(sum(plan.cycles for plan in body)) for body in bodies]
+    if sorted(cycles)[-2] * ROWS_PER_EXAMPLE < _LEAST_CYCLES:
+        return None
+    # In a shared round, each thread after the first does about half of a thread's work.
+    as_quick = round(2 * sum(cycles) / max(cycles)) - 2
+    tasks = [plan.cycles // TASK_CYCLES for body in bodies for plan in body if plan.is_shared]
+    most_threads = as_quick if max(tasks, default=0) > as_quick else MOST_THREADS
+    return StrandPlan(cycles, len(cycles) * _LEAST_CYCLES, most_threads)

@@ -33,7 +33,10 @@ LONGEST_FUNCTION = 48
 
 
 class Frame:
-    """A function whose only state is the fixed block, so statements can be split off freely."""
+    """A function whose only state is the fixed block, so statements can be split off freely.
+
+    In a loop that runs beside others, `own_words` sends some of the words to the loop's own copies.
+    """
 
     def __init__(
         self,
@@ -167,9 +170,12 @@ class Frame:
         for _ in self.rounds(loop, 0):
             self.count_down(self.round(loop))
 
-    def rounds(self, loop: Repeat, first: Count) -> Iterator[Count]:
+    def length(self, loop: Repeat) -> Count:
         assert loop.count is not None
-        count = self.evaluator().count(loop.count)
+        return self.evaluator().count(loop.count)
+
+    def rounds(self, loop: Repeat, first: Count) -> Iterator[Count]:
+        count = self.length(loop)
         for number in self.fn.range(first, count):
             counter = count - 1 - number if loop.reverse else number
             self.pointer(loop.counter).store(self.fn.constant(counter, "i64"))
@@ -188,7 +194,7 @@ class Frame:
         fn, count, threads = self.fn, len(loops), self.get(Word.THREADS)
         work = fn.constant(0, "i64")
         for loop, cycles in zip(loops, plan.round_cycles, strict=True):
-            work += self.evaluator().count(loop.count or 0) * cycles
+            work += self.length(loop) * cycles
         at_once = (threads > 1) & (threads <= plan.most_threads) & (work >= plan.least_work)
 
         strands, top = [self.memory.strands[loop] for loop in loops], self.get(Word.TOP)
@@ -204,7 +210,7 @@ class Frame:
             self.run_task(self.strands_task(loops), at_once, count, count)
             for own in strands:
                 shortfall = self.get(own[Word.TOP]) - self.get(own[Word.CAPACITY])
-                with fn.when(shortfall > 0):
+                with fn.when(shortfall > 0):  # a task has no status, but `allocate` left its TOP
                     self.set(Word.TOP, top + (share + shortfall) * count)
                     fn.leave(Status.ARENA_FULL)
                 left = self.get(own[Word.COUNTDOWN])

@@ -38,6 +38,7 @@ class Word(IntEnum):
 
 _STRAND_WORDS = Word.STEP, Word.TOP, Word.CAPACITY, Word.COUNTDOWN, Word.THREADS
 _WORDS_APART = 16
+"""So that no two threads write to one cache line, or to a prefetched pair of them."""
 
 
 class Status(IntEnum):
@@ -115,7 +116,6 @@ class MemoryPlan:
                 free[_size_class(buffer)].append(places[buffer])
 
     def _place_strand(self, loop: Repeat) -> None:
-        """No word that its thread writes shares a pair of cache lines with another's."""
         self.words += _WORDS_APART
         self.strands[loop] = {word: self._word() for word in _STRAND_WORDS}
         self._place(loop.body)

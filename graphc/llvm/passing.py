@@ -1,7 +1,8 @@
 """Makes a weight's update while the backward product passes over it.
 
 A step that learns from one example does little with each weight but move it, and goes through a
-layer three times: forward, backward and to update it. With plain SGD, the last two can be one.
+layer three times: forward, backward and to update it. Where the update is one outer product, as
+that of plain SGD is, the last two can be one.
 """
 
 from __future__ import annotations
@@ -22,7 +23,8 @@ def update_in_passing(
     """The statements before the halt and after it. A product that takes an update goes after."""
     before, waiting = _split(computing, kept)
     after = _with_updates_joined(waiting + committing)
-    return (before, after) if len(after) < len(waiting + committing) else (computing, committing)
+    any_joined = any(isinstance(statement, Kernel) and statement.passing for statement in after)
+    return (before, after) if any_joined else (computing, committing)
 
 
 def _split(
@@ -47,42 +49,48 @@ def _split(
 
 
 def _with_updates_joined(statements: Sequence[Statement]) -> list[Statement]:
-    """Each update that can joins the last kernel to read what it overwrites."""
+    """An update is offered to the last kernel that reads what it overwrites."""
     result: list[Statement] = []
     last_read: dict[Buffer, int] = {}
     last_written: dict[Buffer, int] = {}
     for statement in statements:
-        place = max((last_read.get(buffer, -1) for buffer in statement.writes), default=-1)
-        is_ready = all(last_written.get(buffer, -1) < place for buffer in needs(statement))
-        if place >= 0 and is_ready and (joined := _joined(result[place], statement)):
-            result[place] = joined
+        reader = max((last_read.get(buffer, -1) for buffer in statement.writes), default=-1)
+        is_ready = all(last_written.get(buffer, -1) < reader for buffer in needs(statement))
+        if reader >= 0 and is_ready and (joined := _joined(result[reader], statement)):
+            result[reader] = joined
         else:
-            place = len(result)
+            reader = len(result)
             result.append(statement)
-        last_read |= {b: max(last_read.get(b, -1), place) for b in needs(statement)}
-        last_written |= dict.fromkeys(statement.writes, place)
+        last_read |= {b: max(last_read.get(b, -1), reader) for b in needs(statement)}
+        last_written |= dict.fromkeys(statement.writes, reader)
     return result
 
 
 def _joined(product: Statement, update: Statement) -> Kernel | None:
+    """If the product visits each weight just once, and the update's axes can be renamed to its."""
     if not isinstance(product, Kernel) or not isinstance(update, Kernel):
         return None
     if len(product.domain) != 1 or len(product.reduced) != 1 or product.passing:
         return None
-    if update.reduced or len(update.stores) != 1:
+    if update.reduced or len(update.stores) != 1 or update.stores[0].combine:
         return None
+    (store,) = update.stores
     spans = {AXES[0]: product.domain[0], REDUCED_AXES[0]: product.reduced[0]}
     weights = [load for load in product.loads if buffer_of(load) in update.writes]
     for axes in list(spans), list(reversed(spans)):
         if update.domain == tuple(spans[axis] for axis in axes):
-            place, value = substitute(update.stores[0][:2], dict(zip(AXES, axes, strict=False)))
+            renamed = dict(zip(AXES, axes, strict=False))
+            place, value = substitute([store.place, store.value], renamed)
             if weights == [place] and (fused := _rank_one_step(place, value)):
                 return replace(product, passing=[Store(place, fused)])
     return None
 
 
 def _rank_one_step(weight: Node, value: Node) -> Node | None:
-    """`weight - rate * (a * b)` as one multiply-add. A longer update would gain nothing here."""
+    """`weight - rate * (a * b)` as `(-rate * a) * b + weight`: one multiply-add for each weight.
+
+    A longer update would wait for its arithmetic, and so gain nothing from being made in passing.
+    """
     if not is_a(value, "sub") or value.operands[0] is not weight:
         return None
     step = value.operands[1]

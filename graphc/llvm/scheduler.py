@@ -109,7 +109,7 @@ class _Scheduler:
         kept.update(flags)
         before, after = update_in_passing(*self.fuser.finish(kept, commits), kept)
         halts = [Halt(flags)] if flags else []
-        self.schedule.statements = list(group_loops([*before, *halts, *after]))
+        self.schedule.statements = [*group_loops(before), *halts, *after]
 
     def define_all(self, roots: Sequence[Node], binder: Node | None) -> None:
         """Reductions come by depth, so that siblings meet; elementwise work comes when needed."""

@@ -30,7 +30,7 @@ def lane_totals(vectors: list[Value], kind: str) -> Value:
     vectors = vectors + vectors[-1:] * (count - len(vectors))
     for bit in (1 << i for i in range(width.bit_length() - 1)):
         own = [lane + width * bool(lane & bit) for lane in range(width)]
-        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)  # the last meets itself
         vectors = [
             combine(kind, a.shuffle(own, b), a.shuffle([lane ^ bit for lane in own], b))
             for a, b in pairs

@@ -27,7 +27,7 @@ def join_siblings(roots: Sequence[Node], sizes: Sizes, target: Target) -> list[N
     learning = upstream([node.operands[0] for node in nodes if isinstance(node.op, Gradient)])
     groups: dict[Hashable, list[Node]] = defaultdict(list)
     for node in filter(_is_layer, nodes):
-        # One without a gradient would be given zeros, and 0 times an infinite weight is NaN.
+        # A layer that takes no gradient would be given zeros, and 0 times infinity is NaN.
         groups[node.op, node.operands[0], node in learning].append(node)
 
     parts: dict[Node, tuple[Node, int, int]] = {}
@@ -63,5 +63,6 @@ def _gains(layers: Sequence[Node], sizes: Sizes, target: Target, *, learns: bool
     rows, depth = sizes.elements(first.shape[:-1]), fixed_size(first.operands[1].shape) // widths[0]
     # A single column wastes no lanes, as its vectors run along the sum.
     apart, together = sum(-(-w // lanes) for w in widths if w > 1), -(-sum(widths) // lanes)
-    saved = (apart - together) * rows * depth * (1 if learns else 0.5)
+    cycles_per_term = 1 if learns else 0.5  # the backward pass saves about as much again
+    saved = (apart - together) * rows * depth * cycles_per_term
     return saved > together * (_CYCLES_TO_COPY * depth + _CYCLES_TO_REREAD * rows)

@@ -70,7 +70,7 @@ class SkippingEmitter(KernelEmitter):
         return (threads + shares - 1) // threads * threads * 5 <= shares * 6
 
     def _rows(self, outer: Positions, panel: list[Vector], first: Count, stop: Count) -> None:
-        """A block that is larger than the spill holds only if the sum turns out to be short."""
+        """A sum of several stretches must spill, so its block is cut to `SPILLED_ROWS`."""
         fn, block = self.fn, self.plan.block
         if block <= SPILLED_ROWS:
             self._block(panel, first, stop)

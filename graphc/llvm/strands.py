@@ -11,7 +11,7 @@ from typing import NamedTuple
 from graphc.llvm.formulas import Buffer
 from graphc.llvm.sharing import TASK_CYCLES
 from graphc.llvm.sizes import ROWS_PER_EXAMPLE
-from graphc.llvm.statements import Halt, Kernel, Repeat, SideBySide, Statement, needs
+from graphc.llvm.statements import Kernel, Repeat, SideBySide, Statement, needs
 from graphc.llvm.threads import MOST_THREADS
 from graphc.llvm.tiling import Plan
 
@@ -22,13 +22,16 @@ _MOST_LOOPS = 8
 
 
 def group_loops(statements: Sequence[Statement]) -> Iterator[Statement]:
-    """Each loop is put off until something depends on it, and runs with those that have come."""
+    """Each loop is put off until something depends on it, and runs with those that have come.
+
+    No variable may change in `statements`: a loop can run out of arena and have them taken again.
+    """
     loops: list[Repeat] = []
     used: set[Buffer] = set()
     written: set[Buffer] = set()
     for statement in statements:
         is_free = written.isdisjoint(needs(statement)) and used.isdisjoint(statement.writes)
-        if not is_free or isinstance(statement, Halt) or len(loops) == _MOST_LOOPS:
+        if not is_free or len(loops) == _MOST_LOOPS:
             yield from _together(loops)
             loops, used, written = [], set(), set()
         if isinstance(statement, Repeat) and _can_pause(statement):
@@ -61,10 +64,11 @@ def plan_strands(group: SideBySide, plans: Mapping[Kernel, Plan]) -> StrandPlan 
     """None if no two of the loops are expected to be long."""
     bodies = [[plans[x] for x in loop.body if isinstance(x, Kernel)] for loop in group.loops]
     cycles = [1 + int(sum(plan.cycles for plan in body)) for body in bodies]
-    if sorted(cycles)[-2] * ROWS_PER_EXAMPLE < _LEAST_CYCLES:
+    *_, second_longest, longest = sorted(cycles)
+    if second_longest * ROWS_PER_EXAMPLE < _LEAST_CYCLES:
         return None
-    # In a shared round, each thread after the first does about half of a thread's work.
-    as_quick = round(2 * sum(cycles) / max(cycles)) - 2
+    # Sharing a round among n threads gains about (n + 1) / 2, which from here on equals our gain.
+    break_even = round(2 * sum(cycles) / longest - 1)
     tasks = [plan.cycles // TASK_CYCLES for body in bodies for plan in body if plan.is_shared]
-    most_threads = as_quick if max(tasks, default=0) > as_quick else MOST_THREADS
+    most_threads = break_even - 1 if max(tasks, default=0) >= break_even else MOST_THREADS
     return StrandPlan(cycles, len(cycles) * _LEAST_CYCLES, most_threads)

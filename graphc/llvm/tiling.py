@@ -247,7 +247,7 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
 def _across_in_passing(kernel: Kernel, plan: Plan, machine: Machine) -> Plan:
     """A column goes through a whole panel at a time, since stores to adjacent places are quicker.
 
-    Each column holds its factor in a register, as well as its sum.
+    Each column's sum and factor take two registers, and half are left for the panel's vectors.
     """
     panels = buffer_of(kernel.passing[0].place).panels
     vectors = panels.width // machine.lanes if panels else 1

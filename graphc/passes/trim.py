@@ -34,13 +34,14 @@ def _is_plain_sum(node: Node) -> bool:
 
 
 def _parts_read(roots: Sequence[Node]) -> dict[Node, Slice | None]:
-    """For each node, a narrow slice that covers all that is read of it, if there is one."""
+    """For each node, a narrow slice that covers all that is read of it, or None for the whole."""
     parts: dict[Node, Slice | None] = dict.fromkeys(roots)
     for node in reversed(walk(roots)):
-        part = node.op if isinstance(node.op, Slice) else None
-        part = parts[node] if _is_plain_sum(node) else part
+        inherited = parts[node] if _is_plain_sum(node) else None
+        part = node.op if isinstance(node.op, Slice) else inherited
         for operand in node.operands:
-            parts[operand] = _covering(parts.get(operand, part), part, operand)
+            so_far = parts.setdefault(operand, part)
+            parts[operand] = _covering(so_far, part, operand)
     return parts
 
 

@@ -88,6 +88,20 @@ def test_the_bits_are_the_same_for_any_number_of_threads(monkeypatch):
         identical(results[0], result)
 
 
+def test_no_state_changes_before_a_loop_that_may_run_out_of_arena():
+    net = gx.Composition(dtype="float64")
+    x, weight = net.input("x", ("time", 64)), net.parameter("w", np.eye(64) / 2)
+    count, memory = net.state("count", 0.0), net.state("memory", np.zeros(64))
+    last, _ = gx.scan(lambda h, row: (weight @ gx.tanh(weight @ h) + row, None), gx.zeros(64), x)
+    net.update(count, lambda before: before + 1)
+    net.update(memory, lambda before, h: before + h, last)
+    net.node("y", memory + count)
+    schedule = net.explain("schedule", minibatch_size=1)
+    assert schedule.index("repeat:") < schedule.index(": count <-")
+    net.run([np.ones((112, 64))])
+    assert net.state_dict()["count"] == 1
+
+
 def test_a_signal_ends_them_and_the_model_still_works(monkeypatch, ctrl_c):
     monkeypatch.setattr(threads, "_chosen", 2)
     net = gx.Composition()

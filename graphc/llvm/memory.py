@@ -14,6 +14,8 @@ from graphc.llvm.formulas import Buffer
 from graphc.llvm.statements import Repeat, Schedule, SideBySide, Statement, needs
 
 ALIGNMENT = 64
+WORDS_APART = 16
+"""Between what two threads write, so that they share no cache line or prefetched pair of them."""
 
 
 class Word(IntEnum):
@@ -37,8 +39,6 @@ class Word(IntEnum):
 
 
 _STRAND_WORDS = Word.STEP, Word.TOP, Word.CAPACITY, Word.COUNTDOWN, Word.THREADS
-_WORDS_APART = 16
-"""So that no two threads write to one cache line, or to a prefetched pair of them."""
 
 
 class Status(IntEnum):
@@ -116,10 +116,10 @@ class MemoryPlan:
                 free[_size_class(buffer)].append(places[buffer])
 
     def _place_strand(self, loop: Repeat) -> None:
-        self.words += _WORDS_APART
+        self.words += WORDS_APART
         self.strands[loop] = {word: self._word() for word in _STRAND_WORDS}
         self._place(loop.body)
-        self.words += _WORDS_APART
+        self.words += WORDS_APART
 
 
 def _size_class(buffer: Buffer) -> Hashable:

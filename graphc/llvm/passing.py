@@ -14,7 +14,7 @@ from graphc.ir.elementwise import is_a
 from graphc.ir.graph import substitute
 from graphc.ir.node import Node
 from graphc.llvm.formulas import AXES, REDUCED_AXES, Buffer, Fma, buffer_of
-from graphc.llvm.statements import Kernel, Statement, Store, needs
+from graphc.llvm.statements import Footprint, Kernel, Statement, Store, needs
 
 
 def update_in_passing(
@@ -36,15 +36,14 @@ def _split(
     """
     before: list[Statement] = []
     after: list[Statement] = []
-    used, written = set(kept), set[Buffer]()
+    footprint = Footprint(kept)
     for statement in reversed(statements):
         is_fixed = isinstance(statement, Kernel) and not any(b.rows for b in statement.writes)
-        if is_fixed and used.isdisjoint(statement.writes) and written.isdisjoint(needs(statement)):
+        if is_fixed and not footprint.clashes_with(statement):
             after.append(statement)
         else:
             before.append(statement)
-            used.update(needs(statement), statement.writes)
-            written.update(statement.writes)
+            footprint.add(statement)
     return before[::-1], after[::-1]
 
 

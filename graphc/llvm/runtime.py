@@ -12,11 +12,9 @@ from contextlib import contextmanager
 from enum import IntEnum
 
 from graphc.llvm.builder import Count, Function, Local, Module, Value
+from graphc.llvm.memory import WORDS_APART
 from graphc.llvm.target import Target
 from graphc.llvm.threads import MOST_THREADS
-
-_LINE = 16
-"""Words between counters, so that no two share a cache line or a prefetched pair of them."""
 
 
 class PoolWord(IntEnum):
@@ -24,14 +22,14 @@ class PoolWord(IntEnum):
     BLOCK = 1
     UNITS = 2
     TASKS = 3
-    THREADS = _LINE
-    ACTIVE = _LINE + 1
-    DONE = 2 * _LINE
-    TICKETS = 3 * _LINE
+    THREADS = WORDS_APART
+    ACTIVE = WORDS_APART + 1
+    DONE = 2 * WORDS_APART
+    TICKETS = 3 * WORDS_APART
     """For each thread: its next task in the low half, and the end of its run in the high half."""
 
 
-POOL_WORDS = PoolWord.TICKETS + MOST_THREADS * _LINE
+POOL_WORDS = PoolWord.TICKETS + MOST_THREADS * WORDS_APART
 _TASKS_PER_THREAD = 8
 _SPINS = 20_000
 """About half a millisecond."""
@@ -76,7 +74,7 @@ def _word(pool: Value, word: Count) -> Value:
 
 
 def _tickets(pool: Value, thread: Count) -> Value:
-    return _word(pool, thread * _LINE + PoolWord.TICKETS)
+    return _word(pool, thread * WORDS_APART + PoolWord.TICKETS)
 
 
 def _is_valid(ticket: Value) -> Value:

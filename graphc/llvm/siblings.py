@@ -31,13 +31,15 @@ def join_siblings(roots: Sequence[Node], sizes: Sizes, target: Target) -> list[N
         groups[node.op, node.operands[0], node in learning].append(node)
 
     parts: dict[Node, tuple[Node, int, int]] = {}
-    for first, *others in groups.values():
-        if _gains([first, *others], sizes, target, learns=first in learning):
+    for layers in groups.values():
+        first = layers[0]
+        if _gains(layers, sizes, target, learns=first in learning):
             assert isinstance(first.op, Contract)
             join = Concat(first.op.right.index(first.op.out[-1]))
-            weights = [layer.operands[1] for layer in (first, *others)]
-            for layer, span in zip((first, *others), pairwise(join.edges(weights)), strict=True):
-                parts[layer] = join(*weights), *span
+            weights = [layer.operands[1] for layer in layers]
+            joined = join(*weights)
+            for layer, span in zip(layers, pairwise(join.edges(weights)), strict=True):
+                parts[layer] = joined, *span
 
     def rule(node: Node, operands: list[Node]) -> Node:
         if node not in parts:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -162,6 +162,21 @@ Statement: TypeAlias = Kernel | Routine | Repeat | SideBySide | Halt
 def needs(statement: Statement) -> list[Buffer]:
     """What a statement reads, and what the sizes of the buffers that it writes are read from."""
     return statement.reads + _buffers(*(buffer.rows or 0 for buffer in statement.writes))
+
+
+class Footprint:
+    """The buffers that some statements touch, which tells what may be moved past them."""
+
+    def __init__(self, used: Iterable[Buffer] = ()) -> None:
+        self._used, self._written = set(used), set[Buffer]()
+
+    def add(self, statement: Statement) -> None:
+        self._used.update(needs(statement), statement.writes)
+        self._written.update(statement.writes)
+
+    def clashes_with(self, statement: Statement) -> bool:
+        overwrites = not self._used.isdisjoint(statement.writes)
+        return overwrites or not self._written.isdisjoint(needs(statement))
 
 
 def flatten(statements: Sequence[Statement]) -> Iterator[Statement]:

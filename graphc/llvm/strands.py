@@ -8,10 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from graphc.llvm.formulas import Buffer
 from graphc.llvm.sharing import TASK_CYCLES
 from graphc.llvm.sizes import ROWS_PER_EXAMPLE
-from graphc.llvm.statements import Kernel, Repeat, SideBySide, Statement, needs
+from graphc.llvm.statements import Footprint, Kernel, Repeat, SideBySide, Statement
 from graphc.llvm.threads import MOST_THREADS
 from graphc.llvm.tiling import Plan
 
@@ -27,17 +26,14 @@ def group_loops(statements: Sequence[Statement]) -> Iterator[Statement]:
     No variable may change in `statements`: a loop can run out of arena and have them taken again.
     """
     loops: list[Repeat] = []
-    used: set[Buffer] = set()
-    written: set[Buffer] = set()
+    footprint = Footprint()
     for statement in statements:
-        is_free = written.isdisjoint(needs(statement)) and used.isdisjoint(statement.writes)
-        if not is_free or len(loops) == _MOST_LOOPS:
+        if footprint.clashes_with(statement) or len(loops) == _MOST_LOOPS:
             yield from _together(loops)
-            loops, used, written = [], set(), set()
+            loops, footprint = [], Footprint()
         if isinstance(statement, Repeat) and _can_pause(statement):
             loops.append(statement)
-            used.update(needs(statement), statement.writes)
-            written.update(statement.writes)
+            footprint.add(statement)
         else:
             yield statement
     yield from _together(loops)

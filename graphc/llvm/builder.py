@@ -241,19 +241,25 @@ class Value:
         return self.fn.emit(f"atomicrmw add {self}, {operand} acq_rel", "i64")
 
 
+def least(a: Count, b: Count) -> Count:
+    if isinstance(a, Value):
+        return a.at_most(b)
+    return b.at_most(a) if isinstance(b, Value) else min(a, b)
+
+
 class Local:
     """A variable. LLVM keeps it in a register."""
 
     def __init__(self, initial: Value) -> None:
-        self._kind, self._width = initial.kind, initial.width
+        self.kind, self.width = initial.kind, initial.width
         self._slot = initial.fn.stack(initial.kind, initial.width)
         self.set(initial)
 
     def get(self) -> Value:
-        return self._slot.load(self._kind, self._width, self._width)
+        return self._slot.load(self.kind, self.width, self.width)
 
     def set(self, value: Number) -> None:
-        self._slot.store(self._slot.fn.constant(value, self._kind).splat(self._width))
+        self._slot.store(self._slot.fn.constant(value, self.kind).splat(self.width))
 
 
 class Function:

@@ -8,11 +8,12 @@ from functools import partial
 from typing import NamedTuple
 
 from graphc.ir.arrays import Reduction, identity
-from graphc.ir.node import Node
-from graphc.llvm.builder import BYTES, KINDS, Count, Function, Local, Value
+from graphc.ir.node import Node, is_float
+from graphc.llvm.builder import BYTES, KINDS, Count, Function, Local, Value, least
 from graphc.llvm.elementwise import combine
 from graphc.llvm.evaluate import Evaluator, Point, Position
 from graphc.llvm.formulas import AXES, REDUCED_AXES, Buffer, Total
+from graphc.llvm.legs import LEG, Legs, may_be_long
 from graphc.llvm.memory import ALIGNMENT
 from graphc.llvm.shuffles import joined, lane_totals, power_of_two
 from graphc.llvm.statements import Kernel, Range
@@ -20,6 +21,10 @@ from graphc.llvm.tiling import INTERLEAVED, Plan, domain_of, partial_sums, rows_
 
 Positions = Mapping[Node, Position]
 Totals = dict[Node, Value]
+Sums = dict[Node, Local]
+"""The running totals."""
+Advance = Callable[[Positions, Position, int], None]
+"""Takes some steps along the last reduced axis, from a position, at a point of the others."""
 
 
 class Vector(NamedTuple):
@@ -33,12 +38,6 @@ class Vector(NamedTuple):
         return power_of_two(self.length)
 
 
-def _least(a: Count, b: Count) -> Count:
-    if isinstance(a, Value):
-        return a.at_most(b)
-    return b.at_most(a) if isinstance(b, Value) else min(a, b)
-
-
 def _fixed(size: Count) -> int:
     return size if isinstance(size, int) else 0
 
@@ -50,6 +49,10 @@ def _parts(length: Count, size: int) -> Count:
 def _kind(total: Node) -> Reduction:
     assert isinstance(total.op, Total)
     return "sum" if total.op.kind == "dot" else total.op.kind
+
+
+def _is_rounded(total: Node) -> bool:
+    return _kind(total) == "sum" and is_float(total.dtype)
 
 
 class Spill:
@@ -126,7 +129,7 @@ class KernelEmitter:
             outer = {AXES[axis]: Position(at[axis]) for axis in plan.outer}
             for panel in self._panel(at["panel"]) if plan.by_panel else self._all_panels():
                 first = at.get("block", 0) * plan.block
-                self._rows(outer, panel, first, _least(first + plan.block, self.rows))
+                self._rows(outer, panel, first, least(first + plan.block, self.rows))
 
     def _coordinates(self, unit: Count) -> dict[int | str, Count]:
         at: dict[int | str, Count] = dict.fromkeys(self.grid, 0)
@@ -181,7 +184,7 @@ class KernelEmitter:
             return [{**outer, axis: position(row)} for row in rows]
 
         for top in fn.range(first, stop, height, unroll=2 if height == 1 else 1):
-            count = 1 if height == 1 else _least(stop - top, height)
+            count = 1 if height == 1 else least(stop - top, height)
             for rows in self._row_tiles(count):
                 tile = at(top, rows)
                 totals = self._reduce(tile, panel)
@@ -213,7 +216,7 @@ class KernelEmitter:
     def _groups(self, count: Count, size: int) -> Iterator[list[Count]]:
         """`count` rows, `size` at a time. The last row fills up a group that would be short."""
         for start in self.fn.range(0, count, size):
-            yield [_least(start + i, count - 1) if i else start for i in range(size)]
+            yield [least(start + i, count - 1) if i else start for i in range(size)]
 
     def _point(self, positions: Positions, vector: Vector) -> Point:
         at = {**positions, self.column_axis: vector.start}
@@ -246,7 +249,7 @@ class KernelEmitter:
             return [{} for _ in points]
         return [self._across(points[0])] if self.plan.across else self._along(points, panel)
 
-    def _accumulators(self, width: int) -> dict[Node, Local]:
+    def _accumulators(self, width: int) -> Sums:
         def start(total: Node) -> Value:
             value = identity(_kind(total), total.dtype)
             return self.fn.constant(value, KINDS[total.dtype], width)
@@ -264,6 +267,29 @@ class KernelEmitter:
             for k in self.fn.range(start, stop, unroll=2):
                 yield {**outer, REDUCED_AXES[len(spans) - 1]: Position(k)}
 
+    def _sweep(
+        self, point: Point, sums: Sequence[Sums], parts: int, stride: int, advance: Advance
+    ) -> None:
+        """Every step of the reduction, `stride` at a time. A total runs in so many `parts`."""
+        fn, (*outer, last) = self.fn, self.kernel.reduced
+        start, stop = (self.new_evaluator().count(end, point.positions) for end in last[:2])
+        rest = 0 if stride == 1 else (stop - start) % stride
+        whole, leg = stop - rest, parts * LEG // stride * stride
+        rounded = [x for totals in sums for total, x in totals.items() if _is_rounded(total)]
+        has_legs = rounded and may_be_long(self.kernel.reduced, leg)
+        legs = Legs(fn, rounded, leg) if has_legs else None
+        for step in self._steps(outer, point.positions):
+            for first, end in legs.of(start, stop) if legs else [(start, whole)]:
+                for k in fn.range(first, least(end, whole), stride, unroll=2):
+                    advance(step, Position(k, 0, stride if start == 0 else 1), stride)
+            if isinstance(rest, Value):
+                for k in fn.range(whole, stop):
+                    advance(step, Position(k), 1)
+            elif rest:
+                advance(step, Position(whole), rest)
+        if legs:
+            legs.finish()
+
     def _advance(self, evaluator: Evaluator, point: Point, total: Node, so_far: Value) -> Value:
         terms = [evaluator.spread(term, point) for term in total.operands]
         if len(terms) == 2:
@@ -272,21 +298,20 @@ class KernelEmitter:
 
     def _along(self, points: list[Point], panel: list[Vector]) -> list[Totals]:
         """Each lane has a total of its own."""
-        (*outer, last), tile = self.kernel.reduced, self.plan.tile
+        axis, tile = REDUCED_AXES[len(self.kernel.reduced) - 1], self.plan.tile
         # An example's bits must not depend on whether it falls in a short tile.
         vectors = len(panel) if _fixed(self.extents[self.plan.column]) else tile.vectors
         ways = 1 if self.plan.in_order else partial_sums(self.kernel, tile.rows * vectors)
         parts = [[self._accumulators(point.width) for point in points] for _ in range(ways)]
         is_full = len(points) == tile.rows * len(panel)
         stride = ways * max(self.plan.unroll // ways if is_full else 1, 1)
-        axis = REDUCED_AXES[len(outer)]
 
-        def advance(step: Positions, k: Count, count: int) -> None:
+        def advance(step: Positions, first: Position, count: int) -> None:
             sums = {
                 x: x.get() for part in parts[:count] for totals in part for x in totals.values()
             }
             for i in range(count):
-                evaluator, at = self.new_evaluator(), {**step, axis: Position(k, i)}
+                evaluator, at = self.new_evaluator(), {**step, axis: first.moved(i)}
                 self._fetch_ahead(evaluator, points[0], at[axis])
                 for point, totals in zip(points, parts[i % ways], strict=True):
                     here = point._replace(positions={**point.positions, **at})
@@ -296,16 +321,7 @@ class KernelEmitter:
             for local, value in sums.items():
                 local.set(value)
 
-        start, stop = (self.new_evaluator().count(end, points[0].positions) for end in last[:2])
-        rest = 0 if stride == 1 else (stop - start) % stride
-        for step in self._steps(outer, points[0].positions):
-            for k in self.fn.range(start, stop - rest, stride, unroll=2):
-                advance(step, k, stride)
-            if isinstance(rest, int):
-                advance(step, stop - rest, rest)
-            else:
-                for k in self.fn.range(stop - rest, stop):
-                    advance(step, k, 1)
+        self._sweep(points[0], [x for part in parts for x in part], ways, stride, advance)
         return [
             {total: joined([part[total].get() for part in sums], _kind(total)) for total in sums[0]}
             for sums in zip(*parts, strict=True)
@@ -346,16 +362,7 @@ class KernelEmitter:
                         local.set(new)
                     evaluator.store_all(self.kernel.passing, here)
 
-        stride = width * self.plan.unroll
-        whole = stop - length % stride
-        for step in self._steps(outer, point.positions):
-            for k in fn.range(start, whole, stride):
-                advance(step, Position(k, 0, stride if start == 0 else 1), stride)
-            if isinstance(length, Value):
-                for k in fn.range(whole, stop):
-                    advance(step, Position(k), 1)
-            elif length % stride:
-                advance(step, Position(whole), length % stride)
+        self._sweep(point, sums, width, width * self.plan.unroll, advance)
         return {
             total: lane_totals([totals[total].get() for totals in sums], _kind(total))
             for total in self.totals

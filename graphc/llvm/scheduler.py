@@ -139,7 +139,8 @@ class _Scheduler:
         return buffer
 
     def ranges(self, shape: Sequence[Dim]) -> tuple[Range, ...]:
-        return tuple(Range(0, self.elements.size(d), self.sizes(d)) for d in shape if d != 1)
+        size, sizes = self.elements.size, self.sizes
+        return tuple(Range(0, size(d), sizes(d), sizes.is_bounded(d)) for d in shape if d != 1)
 
     def each(self, shape: Shape, store: Callable[[Index], Store]) -> None:
         self.fuser.add(Kernel(self.ranges(shape), (), [store(axes_for(shape))]))
@@ -198,9 +199,9 @@ class _Scheduler:
             total = Total(kind)(*self.elements.terms(node, index, summed))
             return self.fuser.add(Kernel(domain, reduced, [Store(buffer[index], total)]))
 
-        _, rows, expected = reduced[0]
+        _, rows, expected, is_bounded = reduced[0]
         count = -(-rows // CHUNK) if isinstance(rows, int) else Panel(CHUNK)(rows + (CHUNK - 1))
-        chunks = Range(0, count, -(-expected // CHUNK))
+        chunks = Range(0, count, -(-expected // CHUNK), is_bounded)
         partial = self.new_buffer("partial", node.dtype, node.shape)
         partial.shape = (count, *partial.shape)
         start, inner = AXES[0] * CHUNK, axes_for(node.shape, AXES[1:])
@@ -224,7 +225,7 @@ class _Scheduler:
         within = Elements()
         within.buffers, within.known = self.buffers, {(rows, (row,)): segment}
         store = Store(buffer[index], Total(kind)(within.at(values, [row, *rest])))
-        reduced = (Range(span[0], span[1], ROWS_PER_EXAMPLE),)
+        reduced = (Range(span[0], span[1], ROWS_PER_EXAMPLE, is_bounded=False),)
         return self.fuser.add(Kernel(self.ranges(node.shape), reduced, [store]))
 
     def accumulate(self, node: Node, kind: Reduction | None, buffer: Buffer) -> None:

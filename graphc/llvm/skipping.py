@@ -18,6 +18,7 @@ from graphc.llvm.builder import BYTES, KINDS, Count, Local, Value
 from graphc.llvm.evaluate import Point, Position
 from graphc.llvm.formulas import AXES, REDUCED_AXES
 from graphc.llvm.kernels import KernelEmitter, Positions, Spill, Vector
+from graphc.llvm.legs import LEG, GrandTotals, may_be_long
 from graphc.llvm.memory import ALIGNMENT
 from graphc.llvm.sparsity import SPILLED_ROWS, STRETCH, SparsePlan
 
@@ -82,8 +83,9 @@ class SkippingEmitter(KernelEmitter):
     def _block(self, panel: list[Vector], first: Count, stop: Count) -> None:
         fn, depth, (total,) = self.fn, self._depth(), self.totals
         wide, masks = self.plan.factors(self.kernel).wide, fn.stack("i64", self.plan.block)
-        spill = Spill(fn, total, self.plan, min(self.plan.block, SPILLED_ROWS))
-        is_trusted = self.plan.trusts_weights
+        spilled_rows = min(self.plan.block, SPILLED_ROWS)
+        spill = Spill(fn, total, self.plan, spilled_rows)
+        is_trusted, has_legs = self.plan.trusts_weights, may_be_long(self.kernel.reduced)
         for start in fn.range(0, depth, STRETCH):
             start = fn.constant(start, "i64")
             count = (depth - start).at_most(STRETCH)
@@ -105,11 +107,23 @@ class SkippingEmitter(KernelEmitter):
                         local.set(factor.fma(read(step), local.get()))
                 with fn.when(unchecked.get().ne(0)):
                     unchecked.set(_are_finite(panel, sums).select(0, unchecked.get()))
+                if has_legs:
+                    self._end_any_leg(GrandTotals(fn, sums, place, spilled_rows), start + count)
                 totals = [{total: local.get()} for local in sums]
                 with fn.either(start + count < depth) as otherwise:
                     spill.write([place], totals)
                     otherwise()
                     self._finish([at], panel, totals)
+
+    def _end_any_leg(self, grand: GrandTotals, taken: Value) -> None:
+        """At the same steps as the dense product."""
+        fn, depth = self.fn, self._depth()
+        with fn.when((taken % LEG).eq(0) & (taken < depth)):
+            with fn.when(taken.eq(LEG)):
+                grand.clear()
+            grand.end_leg()
+        with fn.when(taken.eq(depth) & (taken > LEG)):
+            grand.end_sum()
 
     def _mark(self, masks: Value, first: Count, stop: Count, start: Value, count: Value) -> None:
         """Write each row's mask."""

@@ -22,6 +22,8 @@ class Range(NamedTuple):
     stop: Dim
     expected: int
     """A guess at its length, for choosing tiles."""
+    is_bounded: bool = True
+    """Whether the guess is also the most that it is likely to be."""
 
 
 class Store(NamedTuple):

@@ -120,7 +120,7 @@ def partial_sums(kernel: Kernel, points: int) -> int:
 
     Each step of a sum waits for the one before, so a few long sums leave the core idle.
     """
-    start, _, length = kernel.reduced[-1]
+    start, _, length, _ = kernel.reduced[-1]
     if not isinstance(start, int):
         return 1
     wanted = -(-_CHAINS // (points * len(kernel.totals)))

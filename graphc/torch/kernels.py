@@ -148,6 +148,20 @@ def scatter(values: Tensor, index: Tensor, size: int, kind: str, identity: float
     return initial.scatter_reduce(0, spread, values, "amax" if kind == "max" else "amin")
 
 
+def _widened(x: Tensor) -> Tensor:
+    """Torch scatters into one running total, which in float32 a long segment would swamp."""
+    return x if x.is_mps else x.double()
+
+
+def segment_sum(values: Tensor, owner: Tensor, size: int) -> Tensor:
+    return scatter(_widened(values), owner, size, "sum", 0).to(values.dtype)
+
+
+def segment_spread(x: Tensor, owner: Tensor) -> Tensor:
+    """Its gradient is a `segment_sum`."""
+    return gather(_widened(x), owner).to(x.dtype) if x.requires_grad else gather(x, owner)
+
+
 def window(bounds: Tensor, part: Tensor, size: int) -> Tensor:
     return gather(bounds, part) + iota(size, bounds.device)
 

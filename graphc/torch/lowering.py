@@ -91,7 +91,18 @@ def _contract(op: arrays.Contract, node: Node, a: Node, b: Node) -> Call:
     return Call(kernels.contract, a, left, b, right, order)
 
 
+def _is_float32_by_segment(node: Node, index: Node) -> bool:
+    return node.dtype == "float32" and isinstance(index.op, rows.Owners)
+
+
+def _gather(op: rows.Gather, node: Node, x: Node, index: Node) -> Call:
+    kernel = kernels.segment_spread if _is_float32_by_segment(node, index) else kernels.gather
+    return Call(kernel, x, index)
+
+
 def _scatter(op: rows.Scatter, node: Node, values: Node, index: Node, size: Node) -> Call:
+    if op.kind == "sum" and _is_float32_by_segment(node, index):
+        return Call(kernels.segment_sum, values, index, _shape(node)[0])
     identity = arrays.identity(op.kind, node.dtype)
     return Call(kernels.scatter, values, index, _shape(node)[0], op.kind, identity)
 
@@ -123,7 +134,7 @@ LOWERINGS: dict[type[Op], Callable[..., Call]] = {
     arrays.Concat: lambda op, node, *parts: Call(torch.cat, list(parts), op.axis),
     arrays.Reduce: _reduce,
     arrays.Contract: _contract,
-    rows.Gather: lambda op, node, x, index: Call(kernels.gather, x, index),
+    rows.Gather: _gather,
     rows.Scatter: _scatter,
     rows.Window: lambda op, node, bounds, part, _: Call(
         kernels.window, bounds, part, *_shape(node)

@@ -48,6 +48,20 @@ def test_learning(isa, widths, minibatch, examples, dtype, optimizer):
         np.testing.assert_allclose(net.state_dict()[name], weight, tolerance, tolerance)
 
 
+@pytest.mark.parametrize("columns", [(), (17,)])
+def test_a_long_product_of_equal_terms(isa, columns):
+    net = gx.Composition()
+    net.node("y", net.input("x", 200_003) @ net.parameter("w", np.ones((200_003, *columns))))
+    np.testing.assert_allclose(net.run(np.full((9, 200_003), 0.1))["y"], 20_000.3, 2e-5)
+
+
+def test_a_long_sum_of_short_spans(isa):
+    net = gx.Composition()
+    net.node("y", gx.sum(net.input("x", (4001, 3, 37)), axis=(0, 2)))
+    assert "over [4001, 37]" in net.explain("schedule", minibatch_size=2)
+    np.testing.assert_allclose(net.run(np.full((2, 4001, 3, 37), 0.1))["y"], 4001 * 3.7, 2e-5)
+
+
 class TorchJoined(torch.nn.Module):
     def __init__(self, width):
         super().__init__()

@@ -6,6 +6,7 @@ import torch
 
 import graphc as gx
 from graphc.llvm import sparsity
+from graphc.llvm.legs import LEG
 from tests.learning.models import identical
 from tests.llvm.eager import eager_to_skip
 from tests.llvm.models import normal, perceptron, torch_perceptron
@@ -59,15 +60,29 @@ def test_a_gradient_over_more_rows_than_expected(isa):
     gx.testing.assert_equivalent(net, x, normal(4, 230), modes=modes, minibatch_size=2)
 
 
+@pytest.mark.parametrize("depth", [150, LEG, 2 * LEG, 2 * LEG + 70])
 @pytest.mark.parametrize("minibatch", [1, 20])
-def test_either_way_gives_the_same_bits(monkeypatch, minibatch):
-    x, results = sparse(40, 150), []
+def test_either_way_gives_the_same_bits(monkeypatch, minibatch, depth):
+    x, results = sparse(40, depth), []
     for densest in (1, -1):
         monkeypatch.setattr(sparsity, "_DENSEST", densest)
-        net = perceptron((150, 104, 24), activation=gx.relu)
+        net = perceptron((depth, 104, 24), activation=gx.relu)
         assert skipping(net, minibatch_size=minibatch)
         net.learn(x, normal(40, 24), minibatch_size=minibatch, optimizer=gx.SGD(0.1))
         results.append(net.state_dict() | net.run(x, minibatch_size=minibatch))
+    identical(*results)
+
+
+def test_either_way_gives_the_same_gradient_over_a_long_ragged_axis(monkeypatch):
+    x, results = [sparse(n, 70) for n in (LEG + 5, LEG + 90)], []
+    for densest in (1, -1):
+        monkeypatch.setattr(sparsity, "_DENSEST", densest)
+        net = gx.Composition()
+        weight = net.parameter("w", normal(70, 1000) / 20)
+        net.node("y", gx.mean(gx.tanh(net.input("x", ("time", 70)) @ weight), axis=0))
+        assert "past zeros" in net.explain("schedule", loss="mse", minibatch_size=2).split("\n")[-2]
+        net.learn(x, normal(2, 1000), minibatch_size=2, optimizer=gx.SGD(100))
+        results.append(net.state_dict())
     identical(*results)
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphc.ir.arrays import Broadcast, Contract, Reduce, Reshape, Slice, Transpose
-from graphc.ir.elementwise import Cast, Elementwise
-from graphc.ir.leaves import Constant, Iota, constant
+from graphc.ir.elementwise import Cast, Elementwise, is_a
+from graphc.ir.leaves import Constant, Iota, Placeholder, constant
 from graphc.ir.node import Dim, Node
 from graphc.ir.rows import Gather, Window
 from graphc.llvm.formulas import ZERO, Buffer, Fma, Load, Repack, axes_for, plus, row_major
@@ -41,6 +41,10 @@ class Elements:
                 return index[0]
             case Window():
                 return plus(index[0], self.at(operands[0], [self.at(operands[1])]))
+            case Elementwise() if _is_descent(node):
+                weight, step = operands
+                rate, direction = (self.broadcast(x, index) for x in step.operands)
+                return Fma()(-rate, direction, self.broadcast(weight, index))
             case Elementwise() | Cast():
                 return op(*(self.broadcast(operand, index) for operand in operands))
             case Broadcast() | Repack():
@@ -81,6 +85,14 @@ class Elements:
         assert isinstance(op, Reduce)
         kept, dropped, (x,) = iter(index), iter(summed), node.operands
         return [self.at(x, [next(dropped if a in op.axes else kept) for a in range(x.rank)])]
+
+
+def _is_descent(node: Node) -> bool:
+    """Whether it is an optimizer's `weight - rate * direction`."""
+    if not is_a(node, "sub") or not is_a(node.operands[1], "mul"):
+        return False
+    rate = node.operands[1].operands[0]
+    return isinstance(rate.op, Placeholder) and rate.op.role == "step"
 
 
 def shifted(index: Index, axis: int, amount: int) -> list[Node]:

@@ -137,7 +137,7 @@ class Load(Op):
 
 @dataclass(frozen=True)
 class Fma(Op):
-    """`a * b + c`. It changes the rounding, so only products and `passing.py` form it."""
+    """`a * b + c`. It changes the rounding, so only products and optimizers' steps form it."""
 
     def infer(self, *operands: Node) -> Type:
         return operands[0].type

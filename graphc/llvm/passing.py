@@ -86,16 +86,13 @@ def _joined(product: Statement, update: Statement) -> Kernel | None:
 
 
 def _rank_one_step(weight: Node, value: Node) -> Node | None:
-    """`weight - rate * (a * b)` as `(-rate * a) * b + weight`: one multiply-add for each weight.
+    """`rate * (a * b) + weight` as `(rate * a) * b + weight`: one multiply-add for each weight.
 
     A longer update would wait for its arithmetic, and so gain nothing from being made in passing.
     """
-    if not is_a(value, "sub") or value.operands[0] is not weight:
+    if value.op != Fma() or value.operands[2] is not weight or not is_a(value.operands[1], "mul"):
         return None
-    step = value.operands[1]
-    if not is_a(step, "mul") or not is_a(step.operands[1], "mul"):
-        return None
-    rate, outer = step.operands
+    rate, outer, _ = value.operands
     steady, varying = sorted(outer.operands, key=lambda factor: REDUCED_AXES[0] in factor.free)
     is_outer = not rate.free and steady.free == {AXES[0]} and varying.free == {REDUCED_AXES[0]}
-    return Fma()(-rate * steady, varying, weight) if is_outer else None
+    return Fma()(rate * steady, varying, weight) if is_outer else None

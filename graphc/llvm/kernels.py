@@ -201,7 +201,8 @@ class KernelEmitter:
         """A full tile, or as many short ones as cover `count` rows."""
         assert self.plan.row is not None
         height = self.plan.tile.rows
-        short = self.kernel.domain[self.plan.row].expected % height
+        span = self.kernel.domain[self.plan.row]
+        short = span.expected % height
         if isinstance(count, int) or (isinstance(self.rows, int) and not short):
             yield range(count if isinstance(count, int) else height)
             return
@@ -211,7 +212,8 @@ class KernelEmitter:
             if isinstance(self.rows, int):
                 yield range(short)
             else:
-                yield from self._groups(count, max(short, height // 2))
+                is_likely = span.is_bounded and short
+                yield from self._groups(count, short if is_likely else max(short, height // 2))
 
     def _groups(self, count: Count, size: int) -> Iterator[list[Count]]:
         """`count` rows, `size` at a time. The last row fills up a group that would be short."""

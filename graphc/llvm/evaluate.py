@@ -237,11 +237,11 @@ class Evaluator:
         sizes = (point.reach(buffer_of(place)), point.width) if point.axis in place.free else (1, 1)
         return lambda steps: shared.at(steps * apart, kind).at(fixed, kind).load(kind, *sizes)
 
-    def prefetch(self, place: Node, point: Point, ahead: Count) -> None:
+    def prefetch(self, place: Node, point: Point, ahead: Count, *, into_l1: bool = False) -> None:
         """Start to fetch what lies `ahead` elements past `place`. No address can fault."""
         address = self._address(place, point.lane(0)).at(ahead, KINDS[place.dtype])
-        to_read, into_l2, as_data = (self.fn.constant(flag, "i32") for flag in (0, 2, 1))
-        self.fn.call("llvm.prefetch.p0", [address, to_read, into_l2, as_data])
+        to_read, nearness, as_data = (self.fn.constant(x, "i32") for x in (0, 2 + into_l1, 1))
+        self.fn.call("llvm.prefetch.p0", [address, to_read, nearness, as_data])
 
     def store_all(self, stores: Sequence[Store], point: Point) -> None:
         """Every value comes first, since it may read what another replaces."""

@@ -14,7 +14,6 @@ from graphc.llvm.elementwise import combine
 from graphc.llvm.evaluate import Evaluator, Point, Position
 from graphc.llvm.formulas import AXES, REDUCED_AXES, Buffer, Total
 from graphc.llvm.legs import LEG, Legs, may_be_long
-from graphc.llvm.memory import ALIGNMENT
 from graphc.llvm.shuffles import joined, lane_totals, power_of_two
 from graphc.llvm.statements import Kernel, Range
 from graphc.llvm.tiling import INTERLEAVED, Plan, domain_of, partial_sums, rows_together
@@ -330,14 +329,16 @@ class KernelEmitter:
         ]
 
     def _fetch_ahead(self, evaluator: Evaluator, corner: Point, step: Position) -> None:
-        """A cache line every few steps, which in the course of a tile covers the next tile."""
-        if self.plan.streamed is None:
-            return
-        factor, height = self.totals[0].operands[self.plan.streamed], self.plan.tile.rows
-        if step.offset % max(ALIGNMENT // (height * BYTES[KINDS[factor.dtype]]), 1) == 0:
-            start = corner._replace(positions={**corner.positions, REDUCED_AXES[0]: Position(0)})
-            depth = self.kernel.reduced[0].expected
-            evaluator.prefetch(factor, start, (step.base + (step.offset + depth)) * height)
+        plan, start = self.plan, {**corner.positions, REDUCED_AXES[0]: Position(0)}
+        for stream in plan.rows_ahead + plan.panels_ahead:
+            assert plan.row is not None
+            factor = self.totals[0].operands[stream.factor]
+            tiles_above = start[AXES[plan.row]].base % plan.block // plan.tile.rows
+            for line in stream.lines(step.offset, BYTES[KINDS[factor.dtype]]):
+                ahead = tiles_above * stream.per_tile + step.base * stream.per_step
+                evaluator.prefetch(
+                    factor, Point(start), ahead + (stream.lead + line), into_l1=stream.into_l1
+                )
 
     def _across(self, point: Point) -> Totals:
         """Each column has a vector along the last reduced axis, whose lanes are combined last."""

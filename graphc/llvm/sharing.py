@@ -12,7 +12,8 @@ from dataclasses import replace
 
 from graphc.llvm.formulas import Buffer
 from graphc.llvm.statements import Kernel, Schedule
-from graphc.llvm.tiling import L2_BYTES, Plan, domain_of, panel_vectors
+from graphc.llvm.target import L2_BYTES
+from graphc.llvm.tiling import Plan, domain_of, panel_vectors
 
 TASK_CYCLES = 4000
 """The least work that is worth handing to another core."""

@@ -19,8 +19,8 @@ from graphc.llvm.evaluate import Point, Position
 from graphc.llvm.formulas import AXES, REDUCED_AXES
 from graphc.llvm.kernels import KernelEmitter, Positions, Spill, Vector
 from graphc.llvm.legs import LEG, GrandTotals, may_be_long
-from graphc.llvm.memory import ALIGNMENT
 from graphc.llvm.sparsity import SPILLED_ROWS, STRETCH, SparsePlan
+from graphc.llvm.target import LINE_BYTES
 
 _STEP = REDUCED_AXES[0]
 _CYCLES_PER_SAMPLE = 2000
@@ -178,9 +178,9 @@ class SkippingEmitter(KernelEmitter):
         self, panel: list[Vector], start: Value, first: Count, row: Count, stop: Count
     ) -> None:
         """A few cache lines for each pass of a row, which in all cover the rows from `stop` on."""
-        if self.plan.streamed is None:
+        if not self.plan.rows_ahead:
             return
-        line = ALIGNMENT // BYTES[KINDS[self._narrow.dtype]]
+        line = LINE_BYTES // BYTES[KINDS[self._narrow.dtype]]
         panels = math.ceil(self.kernel.domain[self.plan.column].expected / self.panel_width)
         stretches = math.ceil(self.kernel.reduced[0].expected / STRETCH)
         lines = math.ceil(STRETCH / (line * panels))

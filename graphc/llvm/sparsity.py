@@ -18,8 +18,8 @@ from graphc.ir.node import Node, is_float
 from graphc.ir.rows import Gather
 from graphc.llvm.formulas import AXES, REDUCED_AXES, Buffer, Load, Repack, buffer_of, stride
 from graphc.llvm.statements import Kernel, Range
-from graphc.llvm.target import Machine
-from graphc.llvm.tiling import FMA_LATENCY, L1_BYTES, Plan, Tile
+from graphc.llvm.target import L1_BYTES, Machine
+from graphc.llvm.tiling import FMA_LATENCY, Plan, Tile
 
 STRETCH = 64
 """The steps of a sum that one mask covers."""
@@ -35,6 +35,8 @@ _LEAST_CYCLES = 40_000
 """A quicker product would not repay the sample."""
 _DENSEST = 0.65
 """A cap on the guesses, which are too kind to this way where two threads share a core."""
+_SHARE_IF_OVERFLOWING = 0.6
+"""Of that cap, where a stretch does not stay in the L1 cache, as with 512-bit vectors."""
 _TYPICAL_TIME = 0.75
 """Of the dense way's, with half of the terms skipped."""
 _KEEPS_ZEROS = Broadcast | Reshape | Transpose | Slice | Gather | Concat | Repack
@@ -93,6 +95,11 @@ class _Product(NamedTuple):
             return self.vectors * self.depth * self.machine.vector_bytes >= 2 * L1_BYTES
         return self.rows * self.vectors * self.depth / 2 >= _LEAST_CYCLES
 
+    @property
+    def fitting_vectors(self) -> int:
+        """The widest panel of which a stretch stays in the L1 cache."""
+        return _STRETCH_BYTES // (min(self.depth, STRETCH) * self.machine.vector_bytes)
+
     def break_even(self, widths: Sequence[int]) -> float:
         """The share of non-zeros at which panels of these widths are as quick as the dense tile."""
         steps, is_alone = min(self.depth, STRETCH), self.rows == 1
@@ -111,8 +118,7 @@ class _Product(NamedTuple):
             starts = range(0, self.vectors, width)
             return [width if even else min(width, self.vectors - start) for start in starts]
 
-        fitting = _STRETCH_BYTES // (min(self.depth, STRETCH) * self.machine.vector_bytes)
-        most = min(max(fitting, _NARROWEST), _WIDEST)
+        most = min(max(self.fitting_vectors, _NARROWEST), _WIDEST)
         choices = [self.vectors] if self.vectors <= most else [*range(_NARROWEST, most + 1, 2)]
         if self.vectors > 4 * most:  # a shorter last panel would double the code for little gain
             choices = [width for width in choices if self.vectors % width == 0] or choices
@@ -178,18 +184,19 @@ def plan_sparse(
 
     product = _Product(rows.expected, -(-columns // machine.lanes), summed.expected, machine)
     densest, width = product.best_panel(even=dense.panels_first or rows.expected <= SPILLED_ROWS)
+    overflows = rows.expected > 1 and width > product.fitting_vectors
     is_short_update = dense.panels_first and summed.expected <= STRETCH
     return SparsePlan(
         dense.column,
         dense.lanes,
         cycles=dense.cycles * _TYPICAL_TIME,
         tile=Tile(1, width),
-        streamed=dense.streamed,
+        rows_ahead=dense.rows_ahead,
         row=dense.row,
         by_panel=True,
         block=1 if dense.row is None else _UNSPILLED_ROWS if is_short_update else SPILLED_ROWS,
         panels_first=dense.panels_first,
-        densest=min(densest, _DENSEST),
+        densest=min(densest, _DENSEST * (_SHARE_IF_OVERFLOWING if overflows else 1)),
         masks_along_the_sum=along_the_sum,
         trusts_weights=is_fixed,
     )

@@ -5,6 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+L1_BYTES, L2_BYTES = 32 << 10, 512 << 10
+"""Low guesses, true of nearly every CPU. Reading the real sizes would tie the bits to the host."""
+LINE_BYTES = 64
+
 
 @dataclass(frozen=True)
 class Target:

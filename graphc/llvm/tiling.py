@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
+from graphc.llvm.fetching import Stream, next_panel, next_rows
 from graphc.llvm.formulas import (
     AXES,
     REDUCED_AXES,
@@ -23,20 +24,16 @@ from graphc.llvm.formulas import (
     stride,
 )
 from graphc.llvm.statements import Kernel, Range
-from graphc.llvm.target import Machine
+from graphc.llvm.target import L1_BYTES, L2_BYTES, Machine
 
 INTERLEAVED = 5
 """Vectors whose long chains of instructions advance together."""
 FMA_LATENCY = 4
-_LONG_ROW = 128
-"""Elements. Shorter rows are close enough together for the CPU to prefetch by itself."""
 _CHAINS = 8
 """Independent sums that keep two pipelined units busy."""
 _UNROLLED_FMAS = 64
 _WORTH_UNROLLING = 8000
 """Cycles. A quicker kernel would not repay the time to compile it."""
-L1_BYTES, L2_BYTES = 32 << 10, 512 << 10
-"""Low guesses, true of nearly every CPU. Reading the real sizes would tie the bits to the host."""
 
 
 class Tile(NamedTuple):
@@ -95,8 +92,8 @@ class Plan:
     tile: Tile = Tile(1, 1)  # noqa: RUF009
     spills: bool = False
     """Whether totals pass through the stack, so that one row's stores serve for the whole tile."""
-    streamed: int | None = None
-    """Which factor of a product is long rows laid end to end, to be fetched a tile ahead."""
+    rows_ahead: tuple[Stream, ...] = ()
+    panels_ahead: tuple[Stream, ...] = ()
     transposes: bool = False
     """Whether it copies from an array in which the tile's rows are adjacent."""
     in_order: bool = False
@@ -275,18 +272,6 @@ def _transposing_copy(kernel: Kernel, machine: Machine) -> Plan | None:
     return None
 
 
-def _streamed(kernel: Kernel, row: Node, machine: Machine) -> int | None:
-    depth = kernel.reduced[0].stop
-    if len(kernel.reduced) > 1 or not isinstance(depth, int) or depth < _LONG_ROW:
-        return None
-    for position, factor in enumerate(kernel.totals[0].operands):
-        if isinstance(factor.op, Load):
-            steps = [stride(factor.operands[0], x, machine.lanes) for x in (row, REDUCED_AXES[0])]
-            if steps == [depth + buffer_of(factor).spare_after(depth), 1]:
-                return position
-    return None
-
-
 def _unrolling(tile: Tile, depth: int) -> int:
     """Counting costs issue slots, which are short on a narrow core or one that is shared."""
     steps = min(_UNROLLED_FMAS // (tile.rows * tile.vectors), depth // 4, 8)
@@ -309,7 +294,8 @@ def _product(
     is_small = row_bytes * vectors * plan.lanes <= 2 * L1_BYTES
     budget = L1_BYTES // 4 if is_small and not writes_panels else L2_BYTES * 3 // 8
     blocks = max(-(-rows * row_bytes // budget), 1)
-    block = -(-rows // (blocks * tile.rows)) * tile.rows
+    tiles_in_block = max(-(-rows // (blocks * tile.rows)), 1)
+    panels_ahead = next_panel(kernel, tile.vectors * plan.lanes, tiles_in_block, machine)
 
     outer = tuple(n for n in range(len(kernel.domain)) if n not in (plan.row, plan.column))
     tiles = math.prod(kernel.domain[n].expected for n in outer) * rows / tile.rows * vectors
@@ -321,11 +307,12 @@ def _product(
         plan,
         tile=tile,
         unroll=_unrolling(tile, depth) if cycles > _WORTH_UNROLLING and factors <= 4 else 1,
-        streamed=_streamed(kernel, AXES[plan.row], machine),
+        rows_ahead=tuple(next_rows(kernel, AXES[plan.row], tile.rows, machine)),
+        panels_ahead=() if writes_panels else tuple(panels_ahead),
         spills=tile.rows > 1 and (epilogue > 6 or not (is_fixed or _may_repeat(kernel))),
         outer=outer,
         by_panel=True,
-        block=max(block, tile.rows),
+        block=tiles_in_block * tile.rows,
         panels_first=writes_panels,
         cycles=cycles,
     )

@@ -378,7 +378,7 @@ class Function:
 
 
 class Module:
-    def __init__(self, target: Target, *, is_fine_grained: bool = True) -> None:
+    def __init__(self, target: Target, *, is_fine_grained: bool = False) -> None:
         self.target = target
         self.is_fine_grained = is_fine_grained
         """Whether the code between its inner loops counts, and so needs all of LLVM's passes."""

@@ -12,7 +12,7 @@ from graphc.llvm.frames import LONGEST_FUNCTION, Frame
 from graphc.llvm.kernels import KernelEmitter
 from graphc.llvm.memory import MemoryPlan
 from graphc.llvm.runtime import flushing_subnormals
-from graphc.llvm.sharing import TASK_CYCLES, share, shared_if_long
+from graphc.llvm.sharing import share, shared_if_long
 from graphc.llvm.skipping import SkippingEmitter
 from graphc.llvm.sparsity import SparsePlan, plan_sparse
 from graphc.llvm.statements import (
@@ -28,6 +28,7 @@ from graphc.llvm.tiling import Plan, plan_kernel
 
 _STRAIGHT_LINE_CYCLES = 1500
 """A step that is quicker than this has its kernels inlined."""
+_EXAMPLES_TO_FILL_TILES = 4
 
 
 def _plans(kernel: Kernel, schedule: Schedule) -> tuple[Plan, SparsePlan | None]:
@@ -62,7 +63,7 @@ class Codegen:
         has_loops = any(isinstance(statement, Repeat) for statement in statements)
         self.is_open_ended = has_loops or bool(memory.bounds.keys() - {EXAMPLES})
         """Whether the data decides how long a step takes."""
-        is_fine_grained = has_loops or self.cycles <= TASK_CYCLES * len(kernels)
+        is_fine_grained = self.inline or has_loops or schedule.examples < _EXAMPLES_TO_FILL_TILES
         self.module = Module(target, is_fine_grained=is_fine_grained)
 
         steps = Frame(self)

@@ -75,6 +75,17 @@ def _engine() -> Any:
     return llvm.create_lljit_compiler()
 
 
+def _few_passes() -> Any:
+    """Tiles leave LLVM little to find, and its usual passes would take as long as all the rest."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
+
+
 @contextmanager
 def _optimized(module: Module) -> Iterator[tuple[Any, Any]]:
     """The module after LLVM's passes, and the machine to emit it with."""
@@ -86,13 +97,11 @@ def _optimized(module: Module) -> Iterator[tuple[Any, Any]]:
     with machine, llvm.create_context() as context, llvm.parse_assembly(str(module), context) as ir:
         ir.data_layout = str(machine.target_data)
         ir.verify()
-        options = llvm.create_pipeline_tuning_options(
-            speed_level=2 if module.is_fine_grained else 1
-        )
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
         options.loop_vectorization = options.loop_interleaving = False  # vectors are explicit
         options.loop_unrolling = False
         builder = llvm.create_pass_builder(machine, options)
-        passes = builder.getModulePassManager()
+        passes = builder.getModulePassManager() if module.is_fine_grained else _few_passes()
         passes.run(ir, builder)
         llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)  # llvmlite itself would leak it
         passes.detach()

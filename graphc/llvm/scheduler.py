@@ -87,7 +87,7 @@ class _Scheduler:
         """Those of each loop that has been run, and can be seen from where we stand."""
         self.fuser = Fuser()
         self.count = 0
-        self.schedule = Schedule([], [], {}, {}, {}, machine)
+        self.schedule = Schedule([], [], {}, {}, {}, machine, sizes.examples)
         self.step(program)
 
     def step(self, program: Program) -> None:

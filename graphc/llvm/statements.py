@@ -215,6 +215,8 @@ class Schedule:
     variables: dict[str, Buffer]
     constants: dict[Node, Buffer]
     machine: Machine
+    examples: int
+    """How many a step is expected to have."""
 
     @cached_property
     def fixed_weights(self) -> dict[Buffer, str]:

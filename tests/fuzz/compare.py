@@ -1,7 +1,6 @@
 """Checks one case: every way of computing it must agree with the interpreter."""
 
 import contextlib
-import os
 from collections import Counter
 from functools import cached_property
 from unittest import mock
@@ -9,11 +8,11 @@ from unittest import mock
 import numpy as np
 
 import graphc as gx
-from graphc.llvm import jit
 from graphc.llvm.target import INSTRUCTION_SETS
 from tests.fuzz import plain
 from tests.fuzz.rounding import other_rounding
 from tests.llvm.eager import eager_to_combine, eager_to_skip
+from tests.llvm.emulated import instruction_set
 from tests.llvm.hostile import hostile_memory
 
 CLOSE_ULPS = 32
@@ -42,18 +41,6 @@ def _distance(a, b):
         gaps = np.abs(np.subtract(a, b, dtype=np.float64))
     gaps = np.where((a == b) | (a != a) & (b != b), 0, np.where(gaps > 0, gaps, np.inf))
     return gaps.max(initial=0)
-
-
-def _instruction_sets():
-    names = [""]
-    for name in INSTRUCTION_SETS:
-        with mock.patch.dict(os.environ, GRAPHC_ISA=name):
-            try:
-                jit.target()
-            except gx.BackendError:
-                continue
-        names.append(name)
-    return names
 
 
 class Check:
@@ -123,10 +110,9 @@ class Check:
         self.verdicts[label, verdict] += 1
 
     def native(self):
-        names = _instruction_sets()
-        chosen = names[self.case.instruction_set % len(names)]
+        usable = list(filter(None, map(instruction_set, ["", *INSTRUCTION_SETS])))
         with (
-            mock.patch.dict(os.environ, GRAPHC_ISA=chosen),
+            usable[self.case.instruction_set % len(usable)],
             mock.patch("graphc.llvm.cache.keep"),  # these would crowd out the user's own code
             hostile_memory(at_end=self.case.seed % 4 > 0),
             [contextlib.nullcontext, eager_to_skip, eager_to_combine][self.case.seed % 3](),

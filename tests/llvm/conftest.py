@@ -2,27 +2,22 @@ import os
 
 import pytest
 
-import graphc as gx
 from graphc.llvm import jit, pool
 from graphc.llvm.target import INSTRUCTION_SETS
-from tests.llvm.emulated import emulated_arm
+from tests.llvm.emulated import emulated_arm, instruction_set
 from tests.llvm.hostile import hostile_memory
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)
-def isa(request, monkeypatch, tmp_path):
+def isa(request, tmp_path):
     """LLVM mode generates code for each instruction set that can be run, in hostile memory."""
     name = request.param
     if name == "neon" and os.environ.get("GRAPHC_TEST_ARM") and not jit.target().is_arm:
         with emulated_arm(tmp_path):
             yield name
         return
-    monkeypatch.setenv("GRAPHC_ISA", name)
-    try:
-        jit.target()
-    except gx.BackendError:
-        pytest.skip(f"this CPU cannot run {name}")
-    with hostile_memory(at_end=name != "sse2"):
+    chosen = instruction_set(name) or pytest.skip(f"this CPU cannot run {name}")
+    with chosen, hostile_memory(at_end=name != "sse2"):
         yield name
 
 

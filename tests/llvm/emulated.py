@@ -1,22 +1,44 @@
-"""LLVM mode with its code compiled for AArch64 and run under qemu-user, on one thread."""
+"""LLVM mode as it is on other CPUs."""
 
 import contextlib
 import itertools
+import os
 import subprocess
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
+import graphc as gx
 from graphc.llvm import jit, session
 from graphc.llvm.memory import Word
-from graphc.llvm.target import INSTRUCTION_SETS
+from graphc.llvm.target import INSTRUCTION_SETS, Target
 
 RUNNER = Path(__file__).with_name("arm_runner.c")
 
 
+class _AsWideAsAvx512(Target):
+    """It gets the same schedules and IR, and LLVM splits the vectors to fit the host."""
+
+    vector_bytes, registers = 64, 32
+
+
+def instruction_set(name):
+    """A context in which LLVM mode generates code for it, or None if that could not be run."""
+    try:
+        with mock.patch.dict(os.environ, GRAPHC_ISA=name):
+            jit.target()
+    except gx.BackendError:
+        if name != "avx512":
+            return None
+        wide = _AsWideAsAvx512(**vars(jit.target()))
+        return mock.patch.object(jit, "target", lambda: wide)
+    return mock.patch.dict(os.environ, GRAPHC_ISA=name)
+
+
 @contextlib.contextmanager
 def emulated_arm(folder):
+    """Code is compiled for AArch64 and run under qemu-user, on one thread."""
     numbers = itertools.count()
 
     def link(module, names):

@@ -48,6 +48,15 @@ def test_learning(isa, widths, minibatch, examples, dtype, optimizer):
         np.testing.assert_allclose(net.state_dict()[name], weight, tolerance, tolerance)
 
 
+@pytest.mark.parametrize("rows", [5, 70])
+def test_a_matrix_that_is_fetched_ahead(isa, rows):
+    net, x, matrix = gx.Composition(), normal(rows, 523), normal(523, 531, seed=1)
+    net.node("y", gx.tanh(net.input("x", 523)) @ net.parameter("w", matrix))
+    assert "llvm.prefetch" in net.explain("llvm", minibatch_size=rows)
+    expected = np.tanh(x.astype(float)) @ matrix
+    np.testing.assert_allclose(net.run(x, minibatch_size=rows)["y"], expected, 2e-4, 2e-4)
+
+
 @pytest.mark.parametrize("columns", [(), (17,)])
 def test_a_long_product_of_equal_terms(isa, columns):
     net = gx.Composition()

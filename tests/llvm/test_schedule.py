@@ -9,6 +9,7 @@ from graphc.ir.elementwise import RULES
 from graphc.ir.rows import Indices
 from graphc.llvm import jit, runtime
 from graphc.llvm.elementwise import EMITTERS
+from graphc.llvm.fetching import Stream
 from graphc.llvm.routines import ROUTINES
 from graphc.llvm.target import INSTRUCTION_SETS, Machine
 from graphc.llvm.tiling import register_tile
@@ -52,6 +53,19 @@ def test_a_weight_that_is_used_twice_changes_in_place_with_its_moments(optimizer
     net.node("y", weight @ gx.tanh(weight @ net.input("x", 2)))
     _, updates = learning_step(net, "schedule", optimizer=optimizer).split("halt if")
     assert sum(" of w>" in line for line in updates.splitlines()) == 1
+
+
+@pytest.mark.parametrize("per_step", [1, 6, 16, 24, 64])
+def test_a_stream_fetches_each_cache_line_once(per_step):
+    stream = Stream(factor=0, lead=0, per_step=per_step)
+    fetched = [line for step in range(8) for line in stream.lines(step, element_bytes=4)]
+    assert fetched == list(range(0, 8 * per_step, 16))
+
+
+@pytest.mark.parametrize(("name", "limit"), [("avx2", "65%"), ("avx512", "39%")])
+def test_a_stretch_that_overflows_the_cache_needs_more_zeros(monkeypatch, name, limit):
+    monkeypatch.setattr(jit, "target", lambda: INSTRUCTION_SETS[name])
+    assert f"up to {limit} full" in perceptron((784, 256)).explain("schedule", minibatch_size=32)
 
 
 def test_a_tiny_model_uses_no_threads():

@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from graphc.ir.arrays import Contract, Reshape, Slice, fixed_size
+from graphc.ir.arrays import Contract, Reduce, Reshape, Slice, fixed_size
 from graphc.ir.elementwise import Elementwise
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Placeholder
@@ -37,13 +37,24 @@ def choose_layouts(
     """The graph with `Repack`s put in, and the layout of each node that is not row-major."""
     nodes = walk(roots)
     old_layouts, sparse = _weight_layouts(nodes, sizes, machine), zero_rich(roots)
+    repacks = {
+        node: _operand_layouts(node, node.op, old_layouts, sparse, sizes, machine)
+        for node in nodes
+        if isinstance(node.op, Contract)
+    }
+    compact = {
+        node.operands[position]: panels
+        for node, chosen in repacks.items()
+        for position, panels in chosen.items()
+        if panels.axis == 1 and panels.width % machine.lanes == 0
+    }
     new: dict[Node, Node] = {}
     layouts: dict[Node, Panels] = {}
     for node in nodes:
         operands = [new[operand] for operand in node.operands]
-        wanted: dict[int, Panels | None] = {}
-        if isinstance(node.op, Contract):
-            wanted |= _operand_layouts(node, node.op, old_layouts, sparse, sizes, machine)
+        wanted: dict[int, Panels | None] = dict(repacks.get(node, {}))
+        if node.op == Reduce("sum", (0,)) and node.operands[0] in compact:
+            wanted[0] = compact[node.operands[0]]  # so that the copy may be all that is stored
         elif isinstance(node.op, Reshape) and operands[0] in layouts and not keeps_long_axes(node):
             wanted[0] = None
         for position, panels in wanted.items():

@@ -121,3 +121,9 @@ def test_each_loop_of_the_ir_is_scheduled_once():
     loops = re.findall(r"= (?:loop|iterate)\b", learning_step(net, "ir"))
     repeats = re.findall(r"^ *repeat", learning_step(net, "schedule"), re.MULTILINE)
     assert len(repeats) == len(loops) > 3
+
+
+def test_a_gradient_that_is_repacked_is_stored_only_once():
+    schedule = learning_step(perceptron((784, 256, 10)), "schedule", minibatch_size=32)
+    (backward,) = re.findall(r"for \[~32, 256\] over \[10\].*: (.*) <-", schedule)
+    assert re.fullmatch(r"repack\d+", backward)

@@ -40,7 +40,7 @@ class Program:
     halt: Node | None = None
     """If this boolean is true, the step gives its outputs, updates nothing and is the last."""
     examples: int = 1
-    """The most examples that a step is expected to have. Only speed may depend on it."""
+    """The most examples that a step is expected to have. Speed and rounding depend on it."""
 
     @property
     def roots(self) -> list[Node]:

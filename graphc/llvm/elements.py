@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from graphc.ir.arrays import Broadcast, Contract, Reduce, Reshape, Slice, Transpose
 from graphc.ir.elementwise import Cast, Elementwise, is_a
 from graphc.ir.leaves import Constant, Iota, Placeholder, constant
-from graphc.ir.node import Dim, Node
+from graphc.ir.node import Dim, Node, is_float
 from graphc.ir.rows import Gather, Window
 from graphc.llvm.formulas import ZERO, Buffer, Fma, Load, Repack, axes_for, plus, row_major
 from graphc.llvm.inlining import keeps_long_axes, summed_dims
@@ -92,7 +92,7 @@ def _is_descent(node: Node) -> bool:
     if not is_a(node, "sub") or not is_a(node.operands[1], "mul"):
         return False
     rate = node.operands[1].operands[0]
-    return isinstance(rate.op, Placeholder) and rate.op.role == "step"
+    return is_float(node.dtype) and isinstance(rate.op, Placeholder) and rate.op.role == "step"
 
 
 def shifted(index: Index, axis: int, amount: int) -> list[Node]:

@@ -211,7 +211,7 @@ class KernelEmitter:
             if isinstance(self.rows, int):
                 yield range(short)
             else:
-                is_likely = span.is_bounded and short
+                is_likely = span.is_bounded and short > 0
                 yield from self._groups(count, short if is_likely else max(short, height // 2))
 
     def _groups(self, count: Count, size: int) -> Iterator[list[Count]]:
@@ -277,7 +277,7 @@ class KernelEmitter:
         rest = 0 if stride == 1 else (stop - start) % stride
         whole, leg = stop - rest, parts * LEG // stride * stride
         rounded = [x for totals in sums for total, x in totals.items() if _is_rounded(total)]
-        has_legs = rounded and may_be_long(self.kernel.reduced, leg)
+        has_legs = bool(rounded) and may_be_long(self.kernel.reduced, leg)
         legs = Legs(fn, rounded, leg) if has_legs else None
         for step in self._steps(outer, point.positions):
             for first, end in legs.of(start, stop) if legs else [(start, whole)]:

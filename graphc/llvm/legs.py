@@ -1,19 +1,25 @@
 """Keeps long sums accurate.
 
 The larger a running total grows, the more digits of each term it drops. So a long sum goes in legs:
-after each, the total is added to a grand total in float64, and starts again from 0.
+after each, the total is added to a grand total in float64, and starts again from 0. Sums of either
+precision do so.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
-from graphc.llvm.builder import Count, Function, Local, least
+from graphc.llvm.builder import Count, Function, Local, Value, least
 from graphc.llvm.statements import Range
 
 LEG = 1024
-"""The terms of one running total. In float32, so many equal ones are off by 1e-5."""
+"""The terms of one running total. In float32, so many equal ones are off by 1e-5.
+
+A multiple of `STRETCH` and of every unrolling, so that a product's legs end at the same steps
+whether or not it skips zeros.
+"""
 
 
 def may_be_long(spans: Sequence[Range], leg: int = LEG) -> bool:
@@ -22,20 +28,15 @@ def may_be_long(spans: Sequence[Range], leg: int = LEG) -> bool:
 
 
 class GrandTotals:
-    """One for each running total, and that for each of `rows` rows that take turns with them."""
+    """One for each running total, side by side from `start`."""
 
-    def __init__(
-        self, fn: Function, running: Sequence[Local], row: Count = 0, rows: int = 1
-    ) -> None:
-        self._fn = fn
-        self._places = {
-            total: fn.stack("double", rows * total.width).at(row * total.width, "double")
-            for total in running
-        }
+    def __init__(self, running: Sequence[Local], start: Value) -> None:
+        offsets = accumulate((total.width for total in running), initial=0)
+        self._places = {total: start.at(next(offsets), "double") for total in running}
 
     def clear(self) -> None:
         for total, place in self._places.items():
-            place.store(self._fn.constant(0, "double", total.width))
+            place.store(place.fn.constant(0, "double", total.width))
 
     def end_leg(self) -> None:
         for total, place in self._places.items():
@@ -54,13 +55,13 @@ class Legs:
 
     def __init__(self, fn: Function, running: Sequence[Local], length: int) -> None:
         self._fn, self._length = fn, length
-        self._grand = GrandTotals(fn, running)
+        self._grand = GrandTotals(running, fn.stack("double", sum(x.width for x in running)))
         self._grand.clear()
         self._taken = Local(fn.constant(0, "i64"))
         self._are_several = Local(fn.constant(False, "i1"))
 
     def of(self, start: Count, stop: Count) -> Iterator[tuple[Count, Count]]:
-        """Use with `for`. If outer loops repeat a short span, a leg goes on through several."""
+        """Use with `for`. Where outer loops repeat a span, a leg may run to twice its length."""
         for first in self._fn.range(start, stop, self._length):
             with self._fn.when(self._taken.get() >= self._length):
                 self._grand.end_leg()

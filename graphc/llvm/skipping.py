@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 
 from graphc.ir.node import Node
@@ -43,6 +43,15 @@ class SkippingEmitter(KernelEmitter):
     @property
     def _narrow(self) -> Node:
         return self.plan.factors(self.kernel).narrow
+
+    # Whole panels and the last one share these, since a thread's stack may be small.
+    @cached_property
+    def _spill(self) -> Spill:
+        return Spill(self.fn, self.totals[0], self.plan, min(self.plan.block, SPILLED_ROWS))
+
+    @cached_property
+    def _grand_totals(self) -> Value:
+        return self.fn.stack("double", min(self.plan.block, SPILLED_ROWS) * self.panel_width)
 
     def _depth(self) -> Count:
         return self.new_evaluator().count(self.kernel.reduced[0].stop)
@@ -83,8 +92,6 @@ class SkippingEmitter(KernelEmitter):
     def _block(self, panel: list[Vector], first: Count, stop: Count) -> None:
         fn, depth, (total,) = self.fn, self._depth(), self.totals
         wide, masks = self.plan.factors(self.kernel).wide, fn.stack("i64", self.plan.block)
-        spilled_rows = min(self.plan.block, SPILLED_ROWS)
-        spill = Spill(fn, total, self.plan, spilled_rows)
         is_trusted, has_legs = self.plan.trusts_weights, may_be_long(self.kernel.reduced)
         for start in fn.range(0, depth, STRETCH):
             start = fn.constant(start, "i64")
@@ -97,7 +104,7 @@ class SkippingEmitter(KernelEmitter):
                 at, place = {self._row_axis: Position(row)}, row - first
                 sums = [self._accumulators(vector.width)[total] for vector in panel]
                 with fn.when(start > 0):
-                    for local, so_far in zip(sums, spill.read([place], panel), strict=True):
+                    for local, so_far in zip(sums, self._spill.read([place], panel), strict=True):
                         local.set(so_far[total])
                 self._fetch_next_block(panel, start, first, row, stop)
                 read_narrow = self.new_evaluator().reader(self._narrow, Point(at | begin), _STEP)
@@ -108,16 +115,17 @@ class SkippingEmitter(KernelEmitter):
                 with fn.when(unchecked.get().ne(0)):
                     unchecked.set(_are_finite(panel, sums).select(0, unchecked.get()))
                 if has_legs:
-                    self._end_any_leg(GrandTotals(fn, sums, place, spilled_rows), start + count)
+                    self._end_any_leg(sums, place, start + count)
                 totals = [{total: local.get()} for local in sums]
                 with fn.either(start + count < depth) as otherwise:
-                    spill.write([place], totals)
+                    self._spill.write([place], totals)
                     otherwise()
                     self._finish([at], panel, totals)
 
-    def _end_any_leg(self, grand: GrandTotals, taken: Value) -> None:
+    def _end_any_leg(self, sums: list[Local], place: Count, taken: Value) -> None:
         """At the same steps as the dense product."""
         fn, depth = self.fn, self._depth()
+        grand = GrandTotals(sums, self._grand_totals.at(place * self.panel_width, "double"))
         with fn.when((taken % LEG).eq(0) & (taken < depth)):
             with fn.when(taken.eq(LEG)):
                 grand.clear()

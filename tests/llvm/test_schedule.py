@@ -1,13 +1,14 @@
 """What the backend decides, as `explain` shows it."""
 
 import re
+from unittest import mock
 
 import pytest
 
 import graphc as gx
 from graphc.ir.elementwise import RULES
 from graphc.ir.rows import Indices
-from graphc.llvm import jit, runtime
+from graphc.llvm import jit, runtime, tiling
 from graphc.llvm.elementwise import EMITTERS
 from graphc.llvm.fetching import Stream
 from graphc.llvm.routines import ROUTINES
@@ -60,6 +61,14 @@ def test_a_stream_fetches_each_cache_line_once(per_step):
     stream = Stream(factor=0, lead=0, per_step=per_step)
     fetched = [line for step in range(8) for line in stream.lines(step, element_bytes=4)]
     assert fetched == list(range(0, 8 * per_step, 16))
+
+
+@pytest.mark.parametrize(("columns", "is_fetched"), [(200, False), (531, True)])
+def test_only_a_large_matrix_is_fetched_ahead(columns, is_fetched):
+    code = perceptron((523, columns)).explain("llvm", minibatch_size=70)
+    with mock.patch.object(tiling, "next_panel", lambda *_: ()):
+        without = perceptron((523, columns)).explain("llvm", minibatch_size=70)
+    assert (code.count("llvm.prefetch") > without.count("llvm.prefetch")) == is_fetched
 
 
 @pytest.mark.parametrize(("name", "limit"), [("avx2", "65%"), ("avx512", "39%")])

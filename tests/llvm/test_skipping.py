@@ -1,11 +1,14 @@
 """Products that skip the zeros of a factor."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 
 import graphc as gx
 from graphc.llvm import sparsity
+from graphc.llvm.builder import BYTES
 from graphc.llvm.legs import LEG
 from tests.learning.models import identical
 from tests.llvm.eager import eager_to_skip
@@ -84,6 +87,18 @@ def test_either_way_gives_the_same_gradient_over_a_long_ragged_axis(monkeypatch)
         net.learn(x, normal(2, 1000), minibatch_size=2, optimizer=gx.SGD(100))
         results.append(net.state_dict())
     identical(*results)
+
+
+def test_a_kernel_with_a_short_last_panel_fits_a_small_stack(isa):
+    net = gx.Composition()
+    weight = net.parameter("w", normal(300, 1100))
+    net.node("y", gx.mean(net.input("x", ("time", 300)) @ weight, axis=0))
+    assert skipping(net, loss="mse", minibatch_size=2) == 2
+    frames = [
+        sum(int(n) * BYTES[kind] for n, kind in re.findall(r"alloca \[(\d+) x (\w+)\]", function))
+        for function in net.explain("llvm", loss="mse", minibatch_size=2).split("\ndefine ")
+    ]
+    assert 0 < max(frames) <= 320 << 10
 
 
 @pytest.mark.parametrize("bad", [np.inf, np.nan])

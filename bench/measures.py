@@ -162,6 +162,8 @@ def interrupt_seconds():
         lambda: wide.learn(x, x, epochs=10**6, minibatch_size=256, progress=False),
         lambda: endless.run([1.0], progress=False),
     ]
+    # A background job inherits an ignored SIGINT, and these jobs would then never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     waits = []
     for job, delay in itertools.product(jobs, (0.1, 3)):  # the first comes while it compiles
         due = time.perf_counter() + delay

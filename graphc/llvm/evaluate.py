@@ -79,6 +79,12 @@ class Evaluator:
         self.fn, self.pointer, self.lanes = fn, pointer, lanes
         self._known: dict[Hashable, Value] = {}
 
+    def fork(self) -> Evaluator:
+        """For a run of code that comes after all that this one has evaluated so far."""
+        later = Evaluator(self.fn, self.pointer, self.lanes)
+        later._known = dict(self._known)
+        return later
+
     def _key(self, formula: Node, point: Point) -> Hashable:
         spread = point[1:] if point.axis in formula.free and point.width > 1 else None
         return formula, spread, *(point.positions.get(axis) for axis in formula.free)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from graphc.ir.arrays import Reduction, identity
@@ -89,7 +88,10 @@ class KernelEmitter:
         lanes: int,
     ) -> None:
         self.fn, self.kernel, self.plan, self.lanes = fn, kernel, plan, lanes
-        self.new_evaluator = partial(Evaluator, fn, pointer, lanes)
+        entry = Evaluator(fn, pointer, lanes)
+        for size in kernel.sizes:  # LLVM simplifies only addresses whose strides are read once
+            entry.count(size)
+        self.new_evaluator = entry.fork
         self.totals = kernel.totals
         self.column_axis = AXES[plan.column]
         self.panel_width = plan.tile.vectors * plan.lanes

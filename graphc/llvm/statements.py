@@ -66,6 +66,12 @@ class Kernel:
         return [node for node in self._formulas if isinstance(node.op, Load)]
 
     @cached_property
+    def sizes(self) -> list[Node]:
+        """The loads of lone integers that it leaves unchanged."""
+        lone = [x for x in self.loads if x.dtype == "int64" and not buffer_of(x).shape]
+        return [x for x in lone if not x.free and buffer_of(x) not in self.writes]
+
+    @cached_property
     def reads(self) -> list[Buffer]:
         combined = [store.place for store in self.stores if store.combine]
         return list(dict.fromkeys(map(buffer_of, self.loads + combined)))

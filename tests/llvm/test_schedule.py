@@ -111,6 +111,16 @@ def test_compiles_for_other_cpus(monkeypatch, name, instruction):
     assert jit.object_code(runtime.pool_module(target)).startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize("name", ["avx2", "avx512"])
+def test_a_product_keeps_its_totals_in_registers(monkeypatch, name):
+    monkeypatch.setattr(jit, "target", lambda: INSTRUCTION_SETS[name])
+    assembly = learning_step(perceptron((784, 1024, 10)), "assembly", minibatch_size=256)
+    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+?)\tj\w+\t\1$", assembly, re.MULTILINE)
+    products = [body for _, body in loops if body.count("vfmadd") >= 24 and "vmul" not in body]
+    assert len(products) >= 3
+    assert not any(re.search(r"vmov\w+\t%[yz]mm\d+, \d*\(%rsp\)", body) for body in products)
+
+
 def test_an_unknown_instruction_set_is_refused(monkeypatch):
     monkeypatch.setenv("GRAPHC_ISA", "mmx")
     with pytest.raises(gx.BackendError, match="GRAPHC_ISA is 'mmx'"):

@@ -35,8 +35,8 @@ _LEAST_CYCLES = 40_000
 """A quicker product would not repay the sample."""
 _DENSEST = 0.65
 """A cap on the guesses, which are too kind to this way where two threads share a core."""
-_SHARE_IF_OVERFLOWING = 0.6
-"""Of that cap, where a stretch does not stay in the L1 cache, as with 512-bit vectors."""
+_SHARE_IF_WAITING = 0.6
+"""Of that cap, where a stretch of 512-bit vectors overflows into an L2 cache that falls behind."""
 _TYPICAL_TIME = 0.75
 """Of the dense way's, with half of the terms skipped."""
 _KEEPS_ZEROS = Broadcast | Reshape | Transpose | Slice | Gather | Concat | Repack
@@ -184,7 +184,7 @@ def plan_sparse(
 
     product = _Product(rows.expected, -(-columns // machine.lanes), summed.expected, machine)
     densest, width = product.best_panel(even=dense.panels_first or rows.expected <= SPILLED_ROWS)
-    overflows = rows.expected > 1 and width > product.fitting_vectors
+    waits = machine.outruns_l2 and rows.expected > 1 and width > product.fitting_vectors
     is_short_update = dense.panels_first and summed.expected <= STRETCH
     return SparsePlan(
         dense.column,
@@ -196,7 +196,7 @@ def plan_sparse(
         by_panel=True,
         block=1 if dense.row is None else _UNSPILLED_ROWS if is_short_update else SPILLED_ROWS,
         panels_first=dense.panels_first,
-        densest=min(densest, _DENSEST * (_SHARE_IF_OVERFLOWING if overflows else 1)),
+        densest=min(densest, _DENSEST * (_SHARE_IF_WAITING if waits else 1)),
         masks_along_the_sum=along_the_sum,
         trusts_weights=is_fixed,
     )

@@ -42,6 +42,11 @@ class Target:
         return 0.55 if self.is_x86 else 1.0
 
     @property
+    def outruns_l2(self) -> bool:
+        """Whether its multiply-adds wait long for vectors from the L2 cache. Zen's do not."""
+        return not self.cpu.startswith("znver")
+
+    @property
     def has_fma(self) -> bool:
         return self.has("fma") or self.is_arm
 
@@ -53,6 +58,7 @@ class Machine(NamedTuple):
     lanes: int
     registers: int
     load_cycles: float
+    outruns_l2: bool = True
 
     @property
     def vector_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """What the backend decides, as `explain` shows it."""
 
 import re
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -71,9 +72,12 @@ def test_only_a_large_matrix_is_fetched_ahead(columns, is_fetched):
     assert (code.count("llvm.prefetch") > without.count("llvm.prefetch")) == is_fetched
 
 
-@pytest.mark.parametrize(("name", "limit"), [("avx2", "65%"), ("avx512", "39%")])
-def test_a_stretch_that_overflows_the_cache_needs_more_zeros(monkeypatch, name, limit):
-    monkeypatch.setattr(jit, "target", lambda: INSTRUCTION_SETS[name])
+@pytest.mark.parametrize(
+    ("name", "cpu", "limit"),
+    [("avx2", "haswell", "65%"), ("avx512", "skylake-avx512", "39%"), ("avx512", "znver4", "65%")],
+)
+def test_a_stretch_that_waits_for_the_cache_needs_more_zeros(monkeypatch, name, cpu, limit):
+    monkeypatch.setattr(jit, "target", lambda: replace(INSTRUCTION_SETS[name], cpu=cpu))
     assert f"up to {limit} full" in perceptron((784, 256)).explain("schedule", minibatch_size=32)
 
 

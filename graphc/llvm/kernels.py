@@ -306,8 +306,9 @@ class KernelEmitter:
         vectors = len(panel) if _fixed(self.extents[self.plan.column]) else tile.vectors
         ways = 1 if self.plan.in_order else partial_sums(self.kernel, tile.rows * vectors)
         parts = [[self._accumulators(point.width) for point in points] for _ in range(ways)]
-        is_full = len(points) == tile.rows * len(panel)
-        stride = ways * max(self.plan.unroll // ways if is_full else 1, 1)
+        # Unrolled, a tall tile that is cut short or has vectors of two widths makes LLVM spill.
+        is_regular = len(points) == tile.rows * tile.vectors and panel[0].width == panel[-1].width
+        stride = ways * max(self.plan.unroll // ways if is_regular or tile.rows == 1 else 1, 1)
 
         def advance(step: Positions, first: Position, count: int) -> None:
             sums = {

@@ -116,9 +116,10 @@ def test_compiles_for_other_cpus(monkeypatch, name, instruction):
 
 
 @pytest.mark.parametrize("name", ["avx2", "avx512"])
-def test_a_product_keeps_its_totals_in_registers(monkeypatch, name):
+@pytest.mark.parametrize("widths", [(784, 1024, 10), (784, 150, 53, 37, 10)])
+def test_a_product_keeps_its_totals_in_registers(monkeypatch, name, widths):
     monkeypatch.setattr(jit, "target", lambda: INSTRUCTION_SETS[name])
-    assembly = learning_step(perceptron((784, 1024, 10)), "assembly", minibatch_size=256)
+    assembly = learning_step(perceptron(widths), "assembly", minibatch_size=256)
     loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+?)\tj\w+\t\1$", assembly, re.MULTILINE)
     products = [body for _, body in loops if body.count("vfmadd") >= 24 and "vmul" not in body]
     assert len(products) >= 3

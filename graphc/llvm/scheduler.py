@@ -64,9 +64,7 @@ from graphc.llvm.target import Machine, Target
 
 def make_schedule(program: Program, target: Target) -> Schedule:
     dtypes = Counter(node.dtype for node in walk(program.roots))
-    element_bytes = 8 if dtypes["float64"] > dtypes["float32"] else 4
-    lanes = target.vector_bytes // element_bytes
-    machine = Machine(element_bytes, lanes, target.registers, target.load_cycles, target.outruns_l2)
+    machine = target.machine(8 if dtypes["float64"] > dtypes["float32"] else 4)
     sizes = Sizes(program.examples)
     roots, layouts = choose_layouts(nest_long_sums(program.roots), sizes, machine)
     return _Scheduler(program.transformed(lambda _: roots), sizes, layouts, machine).schedule

@@ -27,7 +27,7 @@ SPILLED_ROWS = 128
 """The rows that pass over a stretch of the wide factor while it is in the L1 cache."""
 _UNSPILLED_ROWS = 1024
 """The same for a sum of one stretch, which has no totals to keep."""
-_STRETCH_BYTES = L1_BYTES * 3 // 4
+_SHARE_OF_L1 = 0.75
 _NARROWEST, _WIDEST = 8, 12
 """The vectors of a panel: enough to hide a multiply-add's latency, and few enough for registers."""
 _MISPREDICT_CYCLES = 20
@@ -98,7 +98,8 @@ class _Product(NamedTuple):
     @property
     def fitting_vectors(self) -> int:
         """The widest panel of which a stretch stays in the L1 cache."""
-        return _STRETCH_BYTES // (min(self.depth, STRETCH) * self.machine.vector_bytes)
+        room = int(_SHARE_OF_L1 * self.machine.l1_bytes)
+        return room // (min(self.depth, STRETCH) * self.machine.vector_bytes)
 
     def break_even(self, widths: Sequence[int]) -> float:
         """The share of non-zeros at which panels of these widths are as quick as the dense tile."""

@@ -42,6 +42,12 @@ class Target:
         return 0.55 if self.is_x86 else 1.0
 
     @property
+    def l1_bytes(self) -> int:
+        """Intel enlarged its L1 cache in the same cores that brought VBMI2."""
+        is_large = self.has("avx512vbmi2") and self.cpu != "znver4"
+        return 48 << 10 if is_large else L1_BYTES
+
+    @property
     def outruns_l2(self) -> bool:
         """Whether its multiply-adds wait long for vectors from the L2 cache. Zen's do not."""
         return not self.cpu.startswith("znver")
@@ -49,6 +55,12 @@ class Target:
     @property
     def has_fma(self) -> bool:
         return self.has("fma") or self.is_arm
+
+    def machine(self, element_bytes: int) -> Machine:
+        lanes = self.vector_bytes // element_bytes
+        return Machine(
+            element_bytes, lanes, self.registers, self.load_cycles, self.outruns_l2, self.l1_bytes
+        )
 
 
 class Machine(NamedTuple):
@@ -59,6 +71,7 @@ class Machine(NamedTuple):
     registers: int
     load_cycles: float
     outruns_l2: bool = True
+    l1_bytes: int = L1_BYTES
 
     @property
     def vector_bytes(self) -> int:

@@ -211,6 +211,10 @@ class Value:
         element = "i8" if kind == "i1" else kind
         return self.fn.emit(f"getelementptr {element}, {self}, {index}", "ptr")
 
+    def in_register(self) -> Value:
+        """This pointer, of which LLVM may not fold the arithmetic into the loads that use it."""
+        return self.fn.emit(f'call ptr asm "", "=r,0"({self}) memory(none)', "ptr")
+
     def load(self, kind: str, count: int = 1, width: int = 1) -> Value:
         """Exactly `count` elements, followed by zeros up to `width`."""
         stored = "i8" if kind == "i1" else kind

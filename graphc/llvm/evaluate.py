@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from graphc.ir.elementwise import Cast, Elementwise, is_a
@@ -27,7 +28,7 @@ from graphc.llvm.formulas import (
 from graphc.llvm.shuffles import transposed
 from graphc.llvm.statements import Store
 
-Reader: TypeAlias = Callable[[Count], Value]
+Reader: TypeAlias = Callable[[Count], Iterator[Value]]
 _Terms: TypeAlias = tuple[tuple[Value, int], ...]
 
 
@@ -235,13 +236,23 @@ class Evaluator:
         scalars = [address.load(kind) for address in addresses]
         return scalars[0] if step == 0 else self.fn.pack(scalars, point.width)
 
-    def reader(self, place: Node, point: Point, axis: Node) -> Reader:
-        """Loads `place` some steps along `axis` from `point`, with nothing left to hoist."""
-        (shared, fixed), kind = self._split_address(place, point.lane(0)), KINDS[place.dtype]
-        apart = stride(place.operands[0], axis, self.lanes)
+    def reader(self, place: Node, points: Sequence[Point], axis: Node) -> Reader:
+        """Loads `place` some steps along `axis` from each point, with nothing left to hoist."""
+        kind, apart = KINDS[place.dtype], stride(place.operands[0], axis, self.lanes)
         assert apart is not None
-        sizes = (point.reach(buffer_of(place)), point.width) if point.axis in place.free else (1, 1)
-        return lambda steps: shared.at(steps * apart, kind).at(fixed, kind).load(kind, *sizes)
+        starts = [self._split_address(place, point.lane(0)) for point in points]
+        uses = Counter(shared for shared, _ in starts)
+
+        def read(steps: Count) -> Iterator[Value]:
+            moved = {shared: shared.at(steps * apart, kind) for shared in uses}
+            # Intel's cores issue a multiply-add in two parts if its address has an index.
+            moved |= {x: moved[x].in_register() for x in uses if uses[x] > 1}
+            for point, (shared, fixed) in zip(points, starts, strict=True):
+                varies = point.axis in place.free
+                sizes = (point.reach(buffer_of(place)), point.width) if varies else (1, 1)
+                yield moved[shared].at(fixed, kind).load(kind, *sizes)
+
+        return read
 
     def prefetch(self, place: Node, point: Point, ahead: Count, *, into_l1: bool = False) -> None:
         """Start to fetch what lies `ahead` elements past `place`. No address can fault."""

@@ -98,7 +98,7 @@ class SkippingEmitter(KernelEmitter):
             count = (depth - start).at_most(STRETCH)
             self._mark(masks, first, stop, start, count)
             begin, evaluator = {_STEP: Position(start)}, self.new_evaluator()
-            readers = [evaluator.reader(wide, self._point(begin, x), _STEP) for x in panel]
+            read_wide = evaluator.reader(wide, [self._point(begin, x) for x in panel], _STEP)
             unchecked = Local(fn.constant(0, "i64") if is_trusted else _lowest_bits(count))
             for row in fn.range(first, stop):
                 at, place = {self._row_axis: Position(row)}, row - first
@@ -107,11 +107,11 @@ class SkippingEmitter(KernelEmitter):
                     for local, so_far in zip(sums, self._spill.read([place], panel), strict=True):
                         local.set(so_far[total])
                 self._fetch_next_block(panel, start, first, row, stop)
-                read_narrow = self.new_evaluator().reader(self._narrow, Point(at | begin), _STEP)
+                read_narrow = self.new_evaluator().reader(self._narrow, [Point(at | begin)], _STEP)
                 for step in _set_bits(masks.at(place, "i64").load("i64") | unchecked.get()):
-                    factor = read_narrow(step)
-                    for local, read in zip(sums, readers, strict=True):
-                        local.set(factor.fma(read(step), local.get()))
+                    (factor,) = read_narrow(step)
+                    for local, vector in zip(sums, read_wide(step), strict=True):
+                        local.set(factor.fma(vector, local.get()))
                 with fn.when(unchecked.get().ne(0)):
                     unchecked.set(_are_finite(panel, sums).select(0, unchecked.get()))
                 if has_legs:
@@ -165,21 +165,21 @@ class SkippingEmitter(KernelEmitter):
         """One row in each lane. A lane of float32 holds only half of a mask."""
         fn, lanes, evaluator = self.fn, self.lanes, self.new_evaluator()
         bits = 8 * BYTES[KINDS[self._narrow.dtype]]
-        readers = {}
+        points = {}
         for i in range(0, rows, lanes):
             at = {self._row_axis: Position(top, i, lanes), _STEP: Position(start)}
-            point = Point(at, self._row_axis, min(lanes, rows - i), lanes)
-            readers[masks.at(i, "i64")] = evaluator.reader(self._narrow, point, _STEP)
-        for place in readers:
+            points[masks.at(i, "i64")] = Point(at, self._row_axis, min(lanes, rows - i), lanes)
+        read = evaluator.reader(self._narrow, list(points.values()), _STEP)
+        for place in points:
             place.store(fn.constant(0, "i64", lanes))
         for part in fn.range(0, count, bits):
             bit = Local(fn.constant(1, f"i{bits}", lanes))
-            found = [Local(fn.constant(0, f"i{bits}", lanes)) for _ in readers]
+            found = [Local(fn.constant(0, f"i{bits}", lanes)) for _ in points]
             for step in fn.range(part, count.at_most(part + bits)):
-                for local, read in zip(found, readers.values(), strict=True):
-                    local.set(local.get() | read(step).ne(0).select(bit.get(), 0))
+                for local, values in zip(found, read(step), strict=True):
+                    local.set(local.get() | values.ne(0).select(bit.get(), 0))
                 bit.set(bit.get() << 1)
-            for local, place in zip(found, readers, strict=True):
+            for local, place in zip(found, points, strict=True):
                 place.store(place.load("i64", lanes, lanes) | local.get().widened() << part)
 
     def _fetch_next_block(

@@ -73,12 +73,28 @@ def test_only_a_large_matrix_is_fetched_ahead(columns, is_fetched):
 
 
 @pytest.mark.parametrize(
-    ("name", "cpu", "limit"),
-    [("avx2", "haswell", "65%"), ("avx512", "skylake-avx512", "39%"), ("avx512", "znver4", "65%")],
+    ("name", "cpu", "more", "limit"),
+    [
+        ("avx2", "haswell", "", "65%"),
+        ("avx512", "skylake-avx512", "", "39%"),
+        ("avx512", "icelake-server", ",+avx512vbmi2", "65%"),
+        ("avx512", "znver4", ",+avx512vbmi2", "65%"),
+    ],
 )
-def test_a_stretch_that_waits_for_the_cache_needs_more_zeros(monkeypatch, name, cpu, limit):
-    monkeypatch.setattr(jit, "target", lambda: replace(INSTRUCTION_SETS[name], cpu=cpu))
+def test_a_stretch_that_waits_for_the_cache_needs_more_zeros(monkeypatch, name, cpu, more, limit):
+    family = INSTRUCTION_SETS[name]
+    target = replace(family, cpu=cpu, features=family.features + more)
+    monkeypatch.setattr(jit, "target", lambda: target)
     assert f"up to {limit} full" in perceptron((784, 256)).explain("schedule", minibatch_size=32)
+
+
+def test_a_skipping_loop_addresses_its_vectors_without_an_index(monkeypatch):
+    target = replace(INSTRUCTION_SETS["avx512"], cpu="skylake-avx512")
+    monkeypatch.setattr(jit, "target", lambda: target)
+    code = perceptron((784, 256)).explain("assembly", minibatch_size=32)
+    loops = re.findall(r"tzcnt.*?\n\tj", code, re.DOTALL)
+    addresses = [x for loop in loops for x in re.findall(r"vfmadd\w+\s+\S*\((\S+)\)", loop)]
+    assert addresses and not any("," in address for address in addresses)
 
 
 def test_a_tiny_model_uses_no_threads():

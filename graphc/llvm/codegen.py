@@ -12,7 +12,7 @@ from graphc.llvm.frames import LONGEST_FUNCTION, Frame
 from graphc.llvm.kernels import KernelEmitter
 from graphc.llvm.memory import MemoryPlan
 from graphc.llvm.runtime import flushing_subnormals
-from graphc.llvm.sharing import share, shared_if_long
+from graphc.llvm.sharing import keeping_panels, share, shared_if_long
 from graphc.llvm.skipping import SkippingEmitter
 from graphc.llvm.sparsity import SparsePlan, plan_sparse
 from graphc.llvm.statements import (
@@ -33,7 +33,7 @@ _EXAMPLES_TO_FILL_TILES = 4
 
 def _plans(kernel: Kernel, schedule: Schedule) -> tuple[Plan, SparsePlan | None]:
     """Where there are two, they add in the same order, so that either gives the same bits."""
-    dense = plan_kernel(kernel, schedule.machine)
+    dense = keeping_panels(kernel, plan_kernel(kernel, schedule.machine), schedule.learned_weights)
     sparse = plan_sparse(kernel, dense, schedule.machine, schedule.fixed_weights)
     if sparse is None:
         return dense, None

@@ -21,12 +21,17 @@ from graphc.llvm.memory import ALIGNMENT
 from graphc.llvm.sizes import Sizes
 from graphc.llvm.sparsity import may_skip, zero_rich
 from graphc.llvm.target import Machine
-from graphc.llvm.tiling import register_tile
+from graphc.llvm.tiling import covering_cycles, register_tile
 
 _USES_TO_TRANSPOSE = 6
 """Below this many rows, dot products along the contiguous axis beat transposing the operand."""
 _USES_TO_COMPACT = 64
 """From this many uses of each element, a copy repays itself in cache misses alone."""
+_MIDDLING_ROWS = range(3, 256)
+_STEPS_IN_CACHE = 128
+"""A sum of no more steps finds a transposed operand's lines still cached for its next tile."""
+_WORTH_BALANCING = 16_000
+"""Cycles. A quicker product runs on one thread."""
 _COLLIDING_ROW_BYTES = 1024
 """Rows that lie a multiple of this apart put a whole column into a few sets of the cache."""
 
@@ -87,16 +92,57 @@ def _is_matrix(node: Node) -> bool:
     return node.rank == 2 and all(isinstance(dim, int) and dim > 1 for dim in node.shape)
 
 
-def _wastes_lanes(matrix: Node, axis: int, machine: Machine) -> bool:
-    """Whether its gradient and update take clearly fewer vectors along the other axis."""
-    along, other = (fixed_size([matrix.shape[i]]) for i in (axis, 1 - axis))
-    return -(-other // machine.lanes) * along < 0.85 * -(-along // machine.lanes) * other
+def _summed_axes(nodes: list[Node]) -> set[tuple[Node, int]]:
+    """The operands of products, each with an axis that is summed over."""
+    return {
+        (x, axis)
+        for node in nodes
+        if isinstance(node.op, Contract)
+        for x, labels in zip(node.operands, (node.op.left, node.op.right), strict=True)
+        for axis, label in enumerate(labels)
+        if label in node.op.summed
+    }
 
 
 def _evened(width: int, vectors: int) -> int:
     """A width at which several panels are about equal and even in number, for threads to share."""
     panels = -(-vectors // width)
     return width if panels == 1 else -(-vectors // (panels + panels % 2))
+
+
+def _balanced(width: int, rows: int, columns: int, machine: Machine) -> int:
+    """The width to use, or a clearly quicker one for two threads that own half the panels each."""
+    vectors = -(-columns // machine.lanes)
+
+    def cycles(width: int) -> float:
+        tile = register_tile(rows, columns, machine, width)
+        half = -(-vectors // width) // 2 * width
+        halves = [covering_cycles(tile, rows, part) for part in (half, vectors - half)]
+        return sum(halves) + 2 * max(halves)  # the threads may also be one
+
+    best = min(range(1, min(vectors, 5) + 1), key=cycles)
+    return best if cycles(best) < 0.95 * cycles(width) else width
+
+
+def _learned_panels(
+    weight: Node, axis: int, rows: int, is_crossed: bool, machine: Machine
+) -> Panels | None:
+    """None if its update takes clearly fewer vectors along its other axis.
+
+    Its forward product then runs across it, or on a transposed copy. A middling number of rows
+    hardly repays that, unless a backward product would otherwise do the same (`is_crossed`).
+    """
+    columns, depth = (fixed_size([weight.shape[i]]) for i in (axis, 1 - axis))
+    vectors = -(-columns // machine.lanes)
+    limit = 0.7 if rows in _MIDDLING_ROWS and not is_crossed else 0.85
+    if -(-depth // machine.lanes) * columns < limit * vectors * depth:
+        return None
+    width = register_tile(rows, columns, machine).vectors
+    if rows == 1:
+        width = _evened(width, vectors)
+    elif rows * vectors * depth / 2 > _WORTH_BALANCING:
+        width = _balanced(width, rows, columns, machine)
+    return Panels(axis, width * machine.lanes)
 
 
 def _weight_layouts(nodes: list[Node], sizes: Sizes, machine: Machine) -> dict[Node, Panels]:
@@ -110,6 +156,7 @@ def _weight_layouts(nodes: list[Node], sizes: Sizes, machine: Machine) -> dict[N
                     neighbours[operand].append(node)
 
     layouts: dict[Node, Panels] = {}
+    summed = _summed_axes(nodes)
     for node in nodes:
         if not isinstance(node.op, Contract) or not node.op.out:
             continue
@@ -119,13 +166,14 @@ def _weight_layouts(nodes: list[Node], sizes: Sizes, machine: Machine) -> dict[N
                 continue
             family = walk([x], lambda member: neighbours[member])
             roles = {member.op.role for member in family if isinstance(member.op, Placeholder)}
-            axis, is_learned = labels.index(column), len(family) > 1
-            if roles == {"variable"} and not (is_learned and _wastes_lanes(x, axis, machine)):
-                rows, columns = sizes.elements(node.shape[:-1]), sizes(node.shape[-1])
-                width = register_tile(rows, columns, machine).vectors
-                if is_learned and rows == 1:
-                    width = _evened(width, -(-columns // machine.lanes))
-                layouts |= dict.fromkeys(family, Panels(axis, width * machine.lanes))
+            if roles != {"variable"}:
+                continue
+            axis, rows = labels.index(column), sizes.elements(node.shape[:-1])
+            if len(family) == 1:
+                tile = register_tile(rows, sizes(node.shape[-1]), machine)
+                layouts[x] = Panels(axis, tile.vectors * machine.lanes)
+            elif panels := _learned_panels(x, axis, rows, (x, axis) in summed, machine):
+                layouts |= dict.fromkeys(family, panels)
     return layouts
 
 
@@ -165,7 +213,8 @@ def _operand_layouts(
 
     a = node.operands[1 - wide]
     is_transposed = a.rank == 2 and labels[1 - wide][0] in op.summed and a not in layouts
-    if is_transposed and min(rows, columns, depth) >= _USES_TO_COMPACT:
+    is_deep = depth > _STEPS_IN_CACHE
+    if is_transposed and is_deep and min(rows, columns) >= _USES_TO_COMPACT:
         has_masks = a in sparse and may_skip(rows, columns, depth, machine)  # made from vectors
         chosen[1 - wide] = Panels(1, math.lcm(tile.rows, machine.lanes if has_masks else 1))
     return chosen

@@ -7,7 +7,7 @@ learned from a row or two at a time, that takes longer than all of the arithmeti
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from graphc.llvm.formulas import Buffer
@@ -19,6 +19,8 @@ TASK_CYCLES = 4000
 """The least work that is worth handing to another core."""
 _CYCLES_TO_MOVE_A_BYTE = 0.25
 """From one core's cache to another's, and back."""
+_NEGLIGIBLE = 10
+"""Beside work that takes this many times as long, a move does not count."""
 
 
 def expected_units(kernel: Kernel, plan: Plan) -> int:
@@ -42,6 +44,18 @@ def shared_if_long(kernel: Kernel, plan: Plan) -> bool:
     return plan.cycles >= 2 * TASK_CYCLES and (is_open or expected_units(kernel, plan) > 1)
 
 
+def keeping_panels(kernel: Kernel, plan: Plan, learned: Container[Buffer]) -> Plan:
+    """Threads update a weight panel by panel. Unless its rows are many, a product follows suit."""
+    if plan.row is None or kernel.domain[plan.row].expected <= plan.block:
+        return plan
+    for weight in kernel.reads:
+        if weight in learned and panel_vectors(kernel, plan, [weight]):
+            moving = _CYCLES_TO_MOVE_A_BYTE * weight.row_bytes
+            if weight.row_bytes <= 2 * L2_BYTES and plan.cycles <= _NEGLIGIBLE * moving:
+                return replace(plan, panels_first=True)
+    return plan
+
+
 def share(plans: Mapping[Kernel, Plan], schedule: Schedule) -> dict[Kernel, Plan]:
     shared = {k: replace(plan, is_shared=shared_if_long(k, plan)) for k, plan in plans.items()}
     for weight, kernels in _learned_weights(schedule).items():
@@ -57,7 +71,7 @@ def share(plans: Mapping[Kernel, Plan], schedule: Schedule) -> dict[Kernel, Plan
 
 def _learned_weights(schedule: Schedule) -> dict[Buffer, list[Kernel]]:
     """Each with its kernels. One that a loop reads repays its move, and so is left out."""
-    learned = set(schedule.variables.values()) - schedule.fixed_weights.keys()
+    learned = schedule.learned_weights
     users: dict[Buffer, list[Kernel]] = {}
     for statement in schedule.statements:
         if not isinstance(statement, Kernel):

@@ -229,3 +229,7 @@ class Schedule:
         """The variables that no step changes, with their names."""
         written = {buffer for statement in self.statements for buffer in statement.writes}
         return {buffer: name for name, buffer in self.variables.items() if buffer not in written}
+
+    @cached_property
+    def learned_weights(self) -> frozenset[Buffer]:
+        return frozenset(self.variables.values()) - self.fixed_weights.keys()

@@ -32,6 +32,10 @@ FMA_LATENCY = 4
 _CHAINS = 8
 """Independent sums that keep two pipelined units busy."""
 _UNROLLED_FMAS = 64
+_MOST_UNROLLED_TOTALS = 24
+"""With more, LLVM spills some of them in an unrolled loop."""
+_STEPS_TO_REPAY_SCATTERING = 256
+"""A product with a longer sum stores so seldom that its vectors need not follow its panels."""
 _WORTH_UNROLLING = 8000
 """Cycles. A quicker kernel would not repay the time to compile it."""
 
@@ -42,38 +46,41 @@ class Tile(NamedTuple):
     rows: int
     vectors: int
 
+    @property
+    def loads(self) -> float:
+        """For each multiply-add."""
+        return 1 / self.rows + 1 / self.vectors
+
 
 def _step_cycles(rows: int, vectors: int) -> float:
     """One step of a tile, on a core that does two multiply-adds and two loads a cycle."""
     return max(rows * vectors / 2, (rows + vectors) / 2, FMA_LATENCY) if rows and vectors else 0
 
 
+def covering_cycles(tile: Tile, rows: int, vectors: int) -> float:
+    """For one step of the sum over a whole result, edges included. Loads are never quite free."""
+    heights = {tile.rows: rows // tile.rows, rows % tile.rows: 1}
+    widths = {tile.vectors: vectors // tile.vectors, vectors % tile.vectors: 1}
+    total = sum(m * n * _step_cycles(r, v) for r, m in heights.items() for v, n in widths.items())
+    return total * (1 + 0.1 * tile.loads)
+
+
 def register_tile(rows: int, columns: int, machine: Machine, width: int = 0) -> Tile:
-    """The tile that covers a product's result in the fewest cycles, edges included.
+    """The tile that covers a product's result in the fewest cycles.
 
     It is `width` vectors wide, if any such tile fits the registers.
     """
     rows, vectors = max(rows, 1), max(-(-columns // machine.lanes), 1)
 
     def cycles(tile: Tile) -> tuple[float, int, float]:
-        heights = {tile.rows: rows // tile.rows, rows % tile.rows: 1}
-        widths = {tile.vectors: vectors // tile.vectors, vectors % tile.vectors: 1}
-        total = sum(
-            m * n * _step_cycles(r, v) for r, m in heights.items() for v, n in widths.items()
-        )
-        # Loads are never quite free. An even tile also divides the usual widths.
-        loaded = 1 / tile.rows + 1 / tile.vectors
-        return (
-            total * (1 + 0.1 * loaded) * (1.06 if tile.vectors == 3 and vectors % 3 else 1),
-            -tile.rows,
-            loaded,
-        )
+        unevenness = 1.06 if tile.vectors == 3 and vectors % 3 else 1  # of the usual widths
+        return covering_cycles(tile, rows, vectors) * unevenness, -tile.rows, tile.loads
 
     candidates = [
         Tile(r, v)
         for v in range(1, min(vectors, _CHAINS) + 1)
         for r in range(1, min(rows, _CHAINS) + 1)
-        if r == 1 or (r * v + v + 1 <= machine.registers and v <= 4)
+        if r == 1 or (r * v + v + 1 <= machine.registers and (v <= 4 or v == width))
     ]
     return min([tile for tile in candidates if tile.vectors == width] or candidates, key=cycles)
 
@@ -175,7 +182,8 @@ def _candidates(kernel: Kernel, machine: Machine) -> Iterable[Plan]:
     terms += [x for store in kernel.passing for x in (store.place, store.value)]
     elements = math.prod(span.expected for span in domain)
     depth = math.prod(span.expected for span in kernel.reduced)
-    for column in reversed(range(len(domain))):
+    required = _stored_in_panels(kernel) if depth <= _STEPS_TO_REPAY_SCATTERING else []
+    for column in required or reversed(range(len(domain))):
         axis, span = AXES[column], domain[column]
         lanes = 1 if axis in _bounding_axes(kernel) else machine.lanes
         each = _work(results, axis, span, lanes) + depth * _work(terms, axis, span, lanes)
@@ -186,6 +194,13 @@ def _candidates(kernel: Kernel, machine: Machine) -> Iterable[Plan]:
             lanes = lanes if _instructions(terms) <= 8 else 1
             each = _work(results, axis, span, lanes) + depth * inner + 3 * len(totals)
             yield Plan(column, lanes, across=True, cycles=elements * each / 2)
+
+
+def _stored_in_panels(kernel: Kernel) -> list[int]:
+    """The axis along which a product's result is cut, if it is."""
+    places = [store.place for store in kernel.stores] if kernel.totals else []
+    cut = {node.operands[0] for node in walk(places) if isinstance(node.op, InPanel)}
+    return [number for number in range(len(kernel.domain)) if AXES[number] in cut]
 
 
 def _bounding_axes(kernel: Kernel) -> set[Node]:
@@ -274,7 +289,8 @@ def _transposing_copy(kernel: Kernel, machine: Machine) -> Plan | None:
 
 def _unrolling(tile: Tile, depth: int) -> int:
     """Counting costs issue slots, which are short on a narrow core or one that is shared."""
-    steps = min(_UNROLLED_FMAS // (tile.rows * tile.vectors), depth // 4, 8)
+    totals = tile.rows * tile.vectors
+    steps = min(_UNROLLED_FMAS // totals, depth // 4, 8) if totals <= _MOST_UNROLLED_TOTALS else 1
     return 1 << max(steps.bit_length() - 1, 0)
 
 
@@ -284,7 +300,7 @@ def _product(
     assert plan.row is not None
     rows, depth = kernel.domain[plan.row].expected, math.prod(r.expected for r in kernel.reduced)
     factors = _instructions(kernel.totals[0].operands)
-    stored = panel_vectors(kernel, plan, kernel.buffers) if writes_panels else 0
+    stored = panel_vectors(kernel, plan, kernel.buffers)
     tile = register_tile(rows, vectors * plan.lanes, machine, stored)
     if factors > 8:  # computing a factor outweighs the product, so do it as seldom as possible
         tile = Tile(max(min(rows, machine.registers - 4), 1), 1)

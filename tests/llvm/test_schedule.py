@@ -167,3 +167,36 @@ def test_a_gradient_that_is_repacked_is_stored_only_once():
     schedule = learning_step(perceptron((784, 256, 10)), "schedule", minibatch_size=32)
     (backward,) = re.findall(r"for \[~32, 256\] over \[10\].*: (.*) <-", schedule)
     assert re.fullmatch(r"repack\d+", backward)
+
+
+def first_layer(monkeypatch, widths, minibatch, isa="avx512"):
+    """The lines of its forward product and of its update."""
+    monkeypatch.setattr(jit, "target", lambda: INSTRUCTION_SETS[isa])
+    schedule = learning_step(perceptron(widths), "schedule", minibatch_size=minibatch)
+    return [line for line in schedule.splitlines() if "0.weight" in line]
+
+
+@pytest.mark.parametrize("minibatch", [24, 64, 128])
+@pytest.mark.parametrize("width", [37, 53])
+def test_a_narrow_first_layer_lies_in_two_panels(monkeypatch, width, minibatch):
+    forward, update = first_layer(monkeypatch, (784, width, 10), minibatch)
+    assert re.search(r"along axis 1 tile \dx2 threads", forward)
+    assert re.search(r"along axis 0 tile \dx2 threads", update)
+
+
+@pytest.mark.parametrize(("width", "minibatch"), [(10, 24), (37, 1), (37, 1000)])
+def test_a_weight_that_would_waste_lanes_lies_along_its_inputs(monkeypatch, width, minibatch):
+    *_, update = first_layer(monkeypatch, (784, width, 10), minibatch)
+    assert update.startswith(f"for [{width}, 784]") and "along axis 1" in update
+
+
+@pytest.mark.parametrize(("minibatch", "is_copied"), [(128, False), (256, True)])
+def test_only_a_long_sum_has_its_narrow_factor_copied(monkeypatch, minibatch, is_copied):
+    _, update = first_layer(monkeypatch, (784, 256, 10), minibatch)
+    assert ("input:x" not in update) == is_copied
+
+
+@pytest.mark.parametrize(("minibatch", "axis"), [(128, 0), (1000, 1)])
+def test_only_a_long_sum_may_store_across_panels(monkeypatch, minibatch, axis):
+    _, update = first_layer(monkeypatch, (784, 53, 10), minibatch, "avx2")
+    assert update.startswith("for [53, 784]") and f"along axis {axis}" in update

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import graphc as gx
-from graphc.llvm import jit, threads
+from graphc.llvm import backend, jit, threads
 from graphc.llvm.contest import Contest
 from graphc.llvm.target import INSTRUCTION_SETS
 from tests.llvm.models import normal, perceptron, torch_perceptron, trained_bits
@@ -28,6 +28,22 @@ def test_a_lightly_used_weight_does_not_move(monkeypatch, widths, size, weight, 
     monkeypatch.setattr(jit, "target", lambda: INSTRUCTION_SETS["avx2"])
     lines = perceptron(widths).explain("schedule", loss="mse", minibatch_size=size).splitlines()
     assert ["threads" in line for line in lines if weight in line] == shared
+
+
+@pytest.mark.parametrize(
+    ("widths", "size", "follows"),
+    [((784, 256, 10), 128, True), ((784, 256, 10), 1024, False), ((784, 1024, 10), 128, False)],
+)
+def test_a_forward_product_reads_the_panels_that_its_thread_wrote(
+    monkeypatch, widths, size, follows
+):
+    monkeypatch.setattr(jit, "target", lambda: INSTRUCTION_SETS["avx2"])
+    monkeypatch.setattr(backend, "describe", lambda codegen: codegen)
+    codegen = perceptron(widths).explain("schedule", loss="mse", minibatch_size=size)
+    weight = codegen.schedule.variables["0.weight"]
+    forward, _ = (kernel for kernel in codegen.plans if weight in kernel.reads)
+    assert codegen.plans[forward].panels_first == follows
+    assert codegen.sparse_plans[forward].panels_first == follows
 
 
 def test_stores_that_may_collide_are_never_shared():
@@ -60,6 +76,15 @@ def test_panels_that_threads_own_learn_as_pytorch(three_threads, width, size):
     net, x, y = perceptron(widths, "float64"), normal(7, 784), normal(7, 10)
     module = torch_perceptron(net, widths)
     options = {"optimizer": gx.Adam(0.01), "minibatch_size": size, "modes": ["llvm"]}
+    assert "llvm" in gx.testing.assert_equivalent(net, x, y, reference=module, **options)
+
+
+@pytest.mark.parametrize(("width", "size"), [(37, 24), (53, 70), (75, 20), (150, 140)])
+def test_balanced_panels_learn_as_pytorch(isa, three_threads, width, size):
+    widths, count = (784, width, 10), 2 * size + 3
+    net, x, y = perceptron(widths), np.maximum(normal(count, 784), 0), normal(count, 10)
+    module = torch_perceptron(net, widths)
+    options = {"optimizer": gx.SGD(0.01), "minibatch_size": size, "modes": ["llvm"]}
     assert "llvm" in gx.testing.assert_equivalent(net, x, y, reference=module, **options)
 
 

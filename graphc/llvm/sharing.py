@@ -49,10 +49,9 @@ def keeping_panels(kernel: Kernel, plan: Plan, learned: Container[Buffer]) -> Pl
     if plan.row is None or kernel.domain[plan.row].expected <= plan.block:
         return plan
     for weight in kernel.reads:
-        if weight in learned and panel_vectors(kernel, plan, [weight]):
-            moving = _CYCLES_TO_MOVE_A_BYTE * weight.row_bytes
-            if weight.row_bytes <= 2 * L2_BYTES and plan.cycles <= _NEGLIGIBLE * moving:
-                return replace(plan, panels_first=True)
+        is_cut = weight in learned and panel_vectors(kernel, plan, [weight])
+        if is_cut and plan.cycles <= _NEGLIGIBLE * _CYCLES_TO_MOVE_A_BYTE * weight.row_bytes:
+            return replace(plan, panels_first=True)
     return plan
 
 

@@ -32,7 +32,7 @@ def test_a_lightly_used_weight_does_not_move(monkeypatch, widths, size, weight, 
 
 @pytest.mark.parametrize(
     ("widths", "size", "follows"),
-    [((784, 256, 10), 128, True), ((784, 256, 10), 1024, False), ((784, 1024, 10), 128, False)],
+    [((784, 256, 10), 128, True), ((784, 256, 10), 1024, False), ((784, 1024, 10), 128, True)],
 )
 def test_a_forward_product_reads_the_panels_that_its_thread_wrote(
     monkeypatch, widths, size, follows

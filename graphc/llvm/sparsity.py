@@ -27,7 +27,7 @@ SPILLED_ROWS = 128
 """The rows that pass over a stretch of the wide factor while it is in the L1 cache."""
 _UNSPILLED_ROWS = 1024
 """The same for a sum of one stretch, which has no totals to keep."""
-_SHARE_OF_L1 = 0.75
+_STRETCH_BYTES = L1_BYTES * 3 // 4
 _NARROWEST, _WIDEST = 8, 12
 """The vectors of a panel: enough to hide a multiply-add's latency, and few enough for registers."""
 _MISPREDICT_CYCLES = 20
@@ -35,8 +35,8 @@ _LEAST_CYCLES = 40_000
 """A quicker product would not repay the sample."""
 _DENSEST = 0.65
 """A cap on the guesses, which are too kind to this way where two threads share a core."""
-_SHARE_IF_WAITING = 0.6
-"""Of that cap, where a stretch of 512-bit vectors overflows into an L2 cache that falls behind."""
+_SHARE_IF_LAGGING = 0.6
+"""Of that cap, where loads lag. The dense tile needs far fewer, unless it has a single row."""
 _TYPICAL_TIME = 0.75
 """Of the dense way's, with half of the terms skipped."""
 _KEEPS_ZEROS = Broadcast | Reshape | Transpose | Slice | Gather | Concat | Repack
@@ -98,8 +98,7 @@ class _Product(NamedTuple):
     @property
     def fitting_vectors(self) -> int:
         """The widest panel of which a stretch stays in the L1 cache."""
-        room = int(_SHARE_OF_L1 * self.machine.l1_bytes)
-        return room // (min(self.depth, STRETCH) * self.machine.vector_bytes)
+        return _STRETCH_BYTES // (min(self.depth, STRETCH) * self.machine.vector_bytes)
 
     def break_even(self, widths: Sequence[int]) -> float:
         """The share of non-zeros at which panels of these widths are as quick as the dense tile."""
@@ -185,7 +184,7 @@ def plan_sparse(
 
     product = _Product(rows.expected, -(-columns // machine.lanes), summed.expected, machine)
     densest, width = product.best_panel(even=dense.panels_first or rows.expected <= SPILLED_ROWS)
-    waits = machine.outruns_l2 and rows.expected > 1 and width > product.fitting_vectors
+    lags = machine.loads_lag and rows.expected > 1
     is_short_update = dense.panels_first and summed.expected <= STRETCH
     return SparsePlan(
         dense.column,
@@ -197,7 +196,7 @@ def plan_sparse(
         by_panel=True,
         block=1 if dense.row is None else _UNSPILLED_ROWS if is_short_update else SPILLED_ROWS,
         panels_first=dense.panels_first,
-        densest=min(densest, _DENSEST * (_SHARE_IF_WAITING if waits else 1)),
+        densest=min(densest, _DENSEST * (_SHARE_IF_LAGGING if lags else 1)),
         masks_along_the_sum=along_the_sum,
         trusts_weights=is_fixed,
     )

@@ -42,15 +42,13 @@ class Target:
         return 0.55 if self.is_x86 else 1.0
 
     @property
-    def l1_bytes(self) -> int:
-        """Intel enlarged its L1 cache in the same cores that brought VBMI2."""
-        is_large = self.has("avx512vbmi2") and self.cpu != "znver4"
-        return 48 << 10 if is_large else L1_BYTES
+    def loads_lag(self) -> bool:
+        """Whether multiply-adds that each load a vector fall far short of their peak.
 
-    @property
-    def outruns_l2(self) -> bool:
-        """Whether its multiply-adds wait long for vectors from the L2 cache. Zen's do not."""
-        return not self.cpu.startswith("znver")
+        They do with AVX-512 on Intel's cores before Sapphire Rapids, which brought FP16.
+        """
+        keeps_up = self.cpu.startswith("znver") or self.has("avx512fp16")
+        return self.has("avx512f") and not keeps_up
 
     @property
     def has_fma(self) -> bool:
@@ -58,9 +56,7 @@ class Target:
 
     def machine(self, element_bytes: int) -> Machine:
         lanes = self.vector_bytes // element_bytes
-        return Machine(
-            element_bytes, lanes, self.registers, self.load_cycles, self.outruns_l2, self.l1_bytes
-        )
+        return Machine(element_bytes, lanes, self.registers, self.load_cycles, self.loads_lag)
 
 
 class Machine(NamedTuple):
@@ -70,8 +66,7 @@ class Machine(NamedTuple):
     lanes: int
     registers: int
     load_cycles: float
-    outruns_l2: bool = True
-    l1_bytes: int = L1_BYTES
+    loads_lag: bool = False
 
     @property
     def vector_bytes(self) -> int:

@@ -11,7 +11,7 @@ def eager_to_skip():
     """Whatever the CPU, the density and the threads, every product that can skip zeros does."""
     with (
         mock.patch.multiple(sparsity._Product, is_long=True, break_even=lambda self, widths: 1),
-        mock.patch.multiple(sparsity, _DENSEST=1, _SHARE_IF_WAITING=1),
+        mock.patch.multiple(sparsity, _DENSEST=1, _SHARE_IF_LAGGING=1),
         mock.patch.object(skipping, "_FEWEST_ROWS", 2),
         mock.patch.object(skipping.SkippingEmitter, "keeps_busy", lambda self, count: count > 0),
     ):

@@ -77,11 +77,12 @@ def test_only_a_large_matrix_is_fetched_ahead(columns, is_fetched):
     [
         ("avx2", "haswell", "", "65%"),
         ("avx512", "skylake-avx512", "", "39%"),
-        ("avx512", "icelake-server", ",+avx512vbmi2", "65%"),
-        ("avx512", "znver4", ",+avx512vbmi2", "65%"),
+        ("avx512", "icelake-server", "", "39%"),
+        ("avx512", "sapphirerapids", ",+avx512fp16", "65%"),
+        ("avx512", "znver4", "", "65%"),
     ],
 )
-def test_a_stretch_that_waits_for_the_cache_needs_more_zeros(monkeypatch, name, cpu, more, limit):
+def test_a_core_whose_loads_lag_needs_more_zeros(monkeypatch, name, cpu, more, limit):
     family = INSTRUCTION_SETS[name]
     target = replace(family, cpu=cpu, features=family.features + more)
     monkeypatch.setattr(jit, "target", lambda: target)

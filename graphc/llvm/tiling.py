@@ -113,6 +113,8 @@ class Plan:
     block: int = 1
     panels_first: bool = False
     """Whether a panel's blocks are consecutive units, so that a thread keeps the same panels."""
+    backwards: bool = False
+    """Whether its units go from last to first."""
     is_shared: bool = False
     """Whether threads may take spans of its units."""
     tasks: int = 0
@@ -260,11 +262,13 @@ def _across_in_passing(kernel: Kernel, plan: Plan, machine: Machine) -> Plan:
     """A column goes through a whole panel at a time, since stores to adjacent places are quicker.
 
     Each column's sum and factor take two registers, and half are left for the panel's vectors.
+    Where a good part of the weight fits the L1 cache, the forward product has left its end there.
     """
-    panels = buffer_of(kernel.passing[0].place).panels
-    vectors = panels.width // machine.lanes if panels else 1
+    weight = buffer_of(kernel.passing[0].place)
+    vectors = weight.panels.width // machine.lanes if weight.panels else 1
     lanes = min(machine.lanes, machine.registers // 4)
-    return replace(plan, lanes=lanes, unroll=vectors, by_panel=True)
+    backwards = L1_BYTES < weight.row_bytes <= 4 * L1_BYTES
+    return replace(plan, lanes=lanes, unroll=vectors, by_panel=True, backwards=backwards)
 
 
 def _transposing_copy(kernel: Kernel, machine: Machine) -> Plan | None:

@@ -20,6 +20,7 @@ def passes_over(net, weight, **options):
         ((2, 3, 2, 5), "float64"),
         ((3, 39, 150, 7), "float32"),  # several panels, and the last weight lies the other way
         ((3, 21, 70, 9, 64), "float64"),
+        ((3, 101, 111, 7), "float32"),  # its pass goes backwards, from a short group of columns
     ],
 )
 def test_learning_from_single_examples(isa, widths, dtype):

@@ -92,17 +92,21 @@ class BatchNorm(Layer):
         def pooled_mean(values: Value) -> Value:
             return apply(Pool(), ops.sum(values, axes)) / ops.maximum(rows, 1)
 
-        def if_learning(fresh: Value, stored: Value) -> Value:
+        def if_learning(fresh: Value, stored: ValueLike) -> Value:
             # Two choices, so that the outer one folds away and takes the pooling with it.
             return ops.where(ops.training(), ops.where(rows > 1, fresh, stored), stored)
 
         mean = pooled_mean(x)
         tracked = self.track_running_stats
-        centred = x - (if_learning(mean, self.running_mean) if tracked else mean)
-        variance = pooled_mean(centred * centred)
+        # x - mean is `centred - drift`, where `drift` is 0 but carries the mean's gradient. With
+        # the two multiplied out, that gradient needs no pass over the rows of its own.
+        centred = x - ops.stop_gradient(if_learning(mean, self.running_mean) if tracked else mean)
+        drift = mean - ops.stop_gradient(mean)
+        variance = pooled_mean(centred * centred) - drift * (2 * pooled_mean(centred) - drift)
         spread = if_learning(variance, self.running_var) if tracked else variance
         scale = (1 if self.weight is None else self.weight) / ops.sqrt(spread + self.eps)
-        y = centred * scale if self.bias is None else centred * scale + self.bias
+        shift = if_learning(drift * scale, 0) if tracked else drift * scale
+        y = centred * scale + (-shift if self.bias is None else self.bias - shift)
 
         if tracked:
             steps = self.num_batches_tracked + 1

@@ -88,6 +88,15 @@ def test_a_large_mean_costs_no_precision(mode):
     close(loss, 0.0)
 
 
+def test_the_rounding_of_a_large_mean_sends_no_gradient_back(mode):
+    net = gx.Composition()
+    shifted = net.input("x", 4) + net.parameter("offset", np.full(4, 1e5))
+    net.node("y", net.add("norm", gx.nn.BatchNorm(4))(shifted))
+    x = np.random.default_rng(0).normal(size=(7, 4))
+    _, gradients = net.gradients(x, np.zeros_like(x), execution_mode=mode)
+    np.testing.assert_allclose(gradients["offset"], 0, atol=1e-6)  # no output depends on it
+
+
 def test_weights_load_with_and_without_the_count():
     net = normalizer((3,))
     weights = {f"norm.{name}": w + 1 for name, w in torch.nn.BatchNorm1d(3).state_dict().items()}

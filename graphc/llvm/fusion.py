@@ -3,12 +3,13 @@
 A kernel is *open* until another statement reads what it writes. A new kernel absorbs the open
 kernels over the same domain that feed it element by element, and open reductions over the same
 data. Nothing depends on an open kernel, so running it later, as part of the new one, is safe.
+Failing that, a reduction runs earlier, as part of a closed one over the same data.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from graphc.ir.graph import substitute, walk
 from graphc.ir.node import Node
@@ -24,37 +25,51 @@ class Fuser:
     """Collects the statements of a step or of a loop's body."""
 
     def __init__(self) -> None:
-        self._statements: dict[Statement, None] = {}
-        self._writers: dict[Buffer, list[Statement]] = defaultdict(list)
-        self._open: dict[Kernel, None] = {}
-        self._open_reductions: dict[Buffer, list[Kernel]] = defaultdict(list)
+        self._statements: list[Statement | None] = []
+        """An absorbed kernel leaves a gap, so that places never change."""
+        self._writers: dict[Buffer, list[int]] = defaultdict(list)
+        self._open: dict[int, Kernel] = {}
+        self._reductions: dict[Hashable, list[int]] = defaultdict(list)
 
     def add(self, statement: Statement) -> None:
+        place = len(self._statements)
+        self._statements.append(None)
         if isinstance(statement, Kernel):
-            for other in self._neighbours(statement):
-                if other in self._open and (merged := _merged(other, statement)):
-                    del self._statements[other], self._open[other]
-                    statement = merged
+            statement = self._with_open_neighbours(statement)
+            if joined := self._in_closed_sibling(statement):
+                place, statement = joined
+            else:
+                self._open[place] = statement
+                for sweep in _sweeps(statement):
+                    self._reductions[sweep].append(place)
+        self._statements[place] = statement
         for buffer in needs(statement):
             for writer in self._writers[buffer]:
-                if isinstance(writer, Kernel):
-                    self._open.pop(writer, None)
+                self._open.pop(writer, None)
         for buffer in statement.writes:
-            self._writers[buffer].append(statement)
-        self._statements[statement] = None
-        if isinstance(statement, Kernel):
-            self._open[statement] = None
-            for buffer in statement.reads if statement.reduced else ():
-                self._open_reductions[buffer].append(statement)
+            self._writers[buffer].append(place)
 
-    def _neighbours(self, kernel: Kernel) -> list[Kernel]:
-        reads = kernel.reads
-        found = [writer for buffer in reads for writer in self._writers[buffer]]
-        for buffer in reads if kernel.reduced else ():
-            still_open = [other for other in self._open_reductions[buffer] if other in self._open]
-            self._open_reductions[buffer] = still_open
-            found += still_open if buffer.shape else []
-        return [other for other in dict.fromkeys(found) if isinstance(other, Kernel)]
+    def _with_open_neighbours(self, kernel: Kernel) -> Kernel:
+        places = [place for buffer in kernel.reads for place in self._writers[buffer]]
+        places += [place for sweep in _sweeps(kernel) for place in self._reductions[sweep]]
+        for place in places:
+            if place in self._open and (merged := _merged(self._open[place], kernel)):
+                del self._open[place]
+                self._statements[place], kernel = None, merged
+        return kernel
+
+    def _in_closed_sibling(self, kernel: Kernel) -> tuple[int, Kernel] | None:
+        """The place of a sibling that follows all that the kernel needs, and the two as one."""
+        if any(self._writers[buffer] for buffer in kernel.writes):
+            return None
+        ready = max((x for buffer in needs(kernel) for x in self._writers[buffer]), default=-1)
+        for sweep in _sweeps(kernel):
+            for place in self._reductions[sweep][-1:]:
+                sibling = self._statements[place]
+                is_later = place > ready and place not in self._open
+                if is_later and isinstance(sibling, Kernel) and (both := _merged(sibling, kernel)):
+                    return place, both
+        return None
 
     def finish(
         self, kept: set[Buffer], commits: dict[Buffer, Node]
@@ -64,7 +79,8 @@ class Fuser:
         `kept` is what is read afterwards. `commits` sends each of some temporaries to the place
         that it is to replace; that happens last, and without the temporary where possible.
         """
-        statements = _without_dead_stores(list(self._statements), kept | set(commits))
+        statements = [statement for statement in self._statements if statement is not None]
+        statements = _without_dead_stores(statements, kept | set(commits))
         read = kept | {buffer for statement in statements for buffer in needs(statement)}
         early: list[Statement] = []
         late: list[Statement] = []
@@ -84,6 +100,12 @@ class Fuser:
             if buffer_of(store.place) in commits
         ]
         return early[::-1], [*reversed(late), *copies]
+
+
+def _sweeps(kernel: Kernel) -> list[Hashable]:
+    """A reduction's passes over arrays. Siblings have one in common."""
+    arrays = [buffer for buffer in kernel.reads if buffer.shape] if kernel.reduced else []
+    return [(buffer, kernel.domain, kernel.reduced) for buffer in arrays]
 
 
 def _merged(first: Kernel, second: Kernel) -> Kernel | None:

@@ -36,6 +36,7 @@ SWEEP = {
         "width 53, minibatch 20": partial(xor, (53,), 20),
         "width 150, minibatch 24": partial(xor, (150,), 24),
         "widths 37, 37, minibatch 24": partial(xor, (37, 37), 24),
+        "widths 150, 150, minibatch 24": partial(xor, (150, 150), 24),
     },
     "semantic": {
         "width 37": partial(semantic, 37),

@@ -52,7 +52,7 @@ class Fuser:
     def _with_open_neighbours(self, kernel: Kernel) -> Kernel:
         places = [place for buffer in kernel.reads for place in self._writers[buffer]]
         places += [place for sweep in _sweeps(kernel) for place in self._reductions[sweep]]
-        for place in places:
+        for place in dict.fromkeys(places):
             if place in self._open and (merged := _merged(self._open[place], kernel)):
                 del self._open[place]
                 self._statements[place], kernel = None, merged
@@ -60,15 +60,15 @@ class Fuser:
 
     def _in_closed_sibling(self, kernel: Kernel) -> tuple[int, Kernel] | None:
         """The place of a sibling that follows all that the kernel needs, and the two as one."""
-        if any(self._writers[buffer] for buffer in kernel.writes):
+        latest = [place for sweep in _sweeps(kernel) for place in self._reductions[sweep][-1:]]
+        if not latest or any(self._writers[buffer] for buffer in kernel.writes):
             return None
         ready = max((x for buffer in needs(kernel) for x in self._writers[buffer]), default=-1)
-        for sweep in _sweeps(kernel):
-            for place in self._reductions[sweep][-1:]:
-                sibling = self._statements[place]
-                is_later = place > ready and place not in self._open
-                if is_later and isinstance(sibling, Kernel) and (both := _merged(sibling, kernel)):
-                    return place, both
+        for place in dict.fromkeys(latest):
+            sibling = self._statements[place]
+            may_host = place > ready and place not in self._open
+            if may_host and isinstance(sibling, Kernel) and (both := _merged(sibling, kernel)):
+                return place, both
         return None
 
     def finish(

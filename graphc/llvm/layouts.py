@@ -28,10 +28,11 @@ _USES_TO_TRANSPOSE = 6
 _USES_TO_COMPACT = 64
 """From this many uses of each element, a copy repays itself in cache misses alone."""
 _MIDDLING_ROWS = range(3, 256)
+"""Too many for dot products across a weight, and too few to repay transposing it."""
 _STEPS_IN_CACHE = 128
 """A sum of no more steps finds a transposed operand's lines still cached for its next tile."""
 _WORTH_BALANCING = 16_000
-"""Cycles. A quicker product runs on one thread."""
+"""Cycles. A quicker product gains little from a second thread."""
 _COLLIDING_ROW_BYTES = 1024
 """Rows that lie a multiple of this apart put a whole column into a few sets of the cache."""
 

@@ -73,7 +73,7 @@ class Ragged:
 
     @property
     def lengths(self) -> Array:
-        return np.diff(self._offsets)
+        return lengths_of(self._offsets)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -123,8 +123,13 @@ class Ragged:
 
 def offsets_of(lengths: Array | Sequence[int]) -> Array:
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
+
+
+def lengths_of(offsets: Array) -> Array:
+    lengths: Array = offsets[1:] - offsets[:-1]
+    return lengths
 
 
 def rows_of(offsets: Array, chosen: slice | Array) -> tuple[Array, slice | Array]:
@@ -146,6 +151,8 @@ def segment_of(offsets: Array, row: int) -> int:
 
 def _integers(data: Any, what: str) -> Array:
     array = as_array(data, what)
+    if array.dtype == np.int64 and array.ndim == 1:
+        return array.copy()
     with np.errstate(invalid="ignore"):
         integers = array.astype(np.int64)
     if array.ndim != 1 or (integers != array).any():
@@ -159,7 +166,9 @@ def _check_offsets(offsets: Array, rows: int) -> None:
         raise InputError(f"there are no offsets. {rule}")
     if offsets[0]:
         raise InputError(f"example 0 starts at row {offsets[0]}. {rule}")
-    for i in np.flatnonzero((offsets[1:] < offsets[:-1]) | (offsets[1:] > rows))[:1]:
+    is_wrong = (offsets[1:] < offsets[:-1]) | (offsets[1:] > rows)
+    if np.count_nonzero(is_wrong):
+        i = is_wrong.argmax()
         raise InputError(f"example {i} runs from row {offsets[i]} to {offsets[i + 1]}. {rule}")
     if offsets[-1] != rows:
         last = f"the last example, example {len(offsets) - 2}," if len(offsets) > 1 else "example 0"

@@ -12,7 +12,7 @@ from graphc.coercion import UnevenError, as_array, is_tensor
 from graphc.errors import InputError
 from graphc.ir.leaves import EXAMPLES, lengths_column
 from graphc.ir.node import Array
-from graphc.ragged import Ragged, offsets_of, rows_of, segment_of
+from graphc.ragged import Ragged, lengths_of, offsets_of, rows_of, segment_of
 
 Examples: TypeAlias = Array | Ragged
 _SCANNED_AT_ONCE = 1 << 18
@@ -61,7 +61,7 @@ def as_examples(data: Any, label: str) -> Examples:
     """An array with examples on axis 0, or a `Ragged` if they differ in length."""
     if isinstance(data, Ragged):
         return data
-    if not (is_tensor(data) and data.is_nested):
+    if not _is_plainly_uneven(data):
         try:
             array = as_array(data, label)
         except UnevenError:
@@ -74,6 +74,13 @@ def as_examples(data: Any, label: str) -> Examples:
         return Ragged.from_list(data)
     except InputError as error:
         raise InputError(f"{label}: {error}") from None
+
+
+def _is_plainly_uneven(data: Any) -> bool:
+    """Trying to stack such examples would take longer than joining them."""
+    if type(data) is list and all(type(x) is np.ndarray and x.ndim for x in data):
+        return len(set(map(len, data))) > 1
+    return is_tensor(data) and bool(data.is_nested)
 
 
 class Dataset:
@@ -133,11 +140,12 @@ class Dataset:
             return Ragged(np.array(column[rows], field.dtype), offsets)
 
     def _agree(self, field: Field, offsets: Array) -> None:
-        lengths = np.diff(offsets)
         if field.axis not in self.offsets:
-            self.add_axis(field.axis, lengths)
-        known = self.lengths(field.axis)
-        for i in np.flatnonzero(lengths != known)[:1]:
+            self.offsets[field.axis] = offsets
+            self.columns[lengths_column(field.axis)] = lengths_of(offsets)
+        elif offsets.tobytes() != self.offsets[field.axis].tobytes():
+            lengths, known = lengths_of(offsets), self.lengths(field.axis)
+            i = np.flatnonzero(lengths != known)[0]
             other = next((x.label for x in self.fields if x.axis == field.axis), "its node")
             raise InputError(
                 f"example {i} has {lengths[i]} rows in {field.label} but {known[i]} in {other}. "

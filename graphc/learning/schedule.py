@@ -12,27 +12,41 @@ import numpy as np
 
 from graphc.ir.node import Array
 from graphc.learning.data import Dataset
-from graphc.ragged import rows_of
+from graphc.ragged import lengths_of, rows_of
 
 Count = TypeVar("Count", int, Array)
 _ALL_BITS = 2**64 - 1
 _NOISE, _SHUFFLING = 1, 2
 
 
-def _hash(key: Array, word: Array) -> Array:
-    """SplitMix64's output number `word` from the state `key`. Arrays are uint64."""
-    x: Array = key + (word + 1) * 0x9E3779B97F4A7C15
+def _wrapped(x: Count) -> Count:
+    """Arrays are uint64, and wrap by themselves. For one number, an int is far quicker."""
+    return x & _ALL_BITS if isinstance(x, int) else x
+
+
+def _hash(key: Count | int, word: Count) -> Count:
+    """SplitMix64's output number `word` from the state `key`."""
+    x: Count = _wrapped(key + (word + 1) * 0x9E3779B97F4A7C15)
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
         x ^= x >> shift
         x *= factor
+        x = _wrapped(x)
     x ^= x >> 31
     return x
 
 
 @functools.lru_cache(maxsize=64)
-def _stream(seed: int, purpose: int) -> Array:
-    words = np.array([[0], [seed], [purpose]], np.uint64)
-    return functools.reduce(_hash, words)
+def _stream(seed: int, purpose: int) -> int:
+    return _hash(_hash(0, seed), purpose)
+
+
+def _step_key(seed: int, counter: Count, repeat: Count) -> Count:
+    return _hash(_hash(_stream(seed, _NOISE), counter), repeat)
+
+
+def lone_noise_key(seed: int, counter: int) -> int:
+    """That of an example that is all of its call's data, as 64 bits without a sign."""
+    return _hash(_step_key(seed, counter, 0), 0)
 
 
 class Steps(NamedTuple):
@@ -64,13 +78,18 @@ class Steps(NamedTuple):
         return ends
 
     def for_examples(self, by_step: Array) -> Array:
-        return np.repeat(by_step, np.diff(self.bounds))
+        return np.repeat(by_step, lengths_of(self.bounds))
 
     def noise_keys(self) -> Array:
-        schedule, numbers = self.schedule, self.numbers.view(np.uint64)
-        counters = numbers // schedule.epoch_steps + schedule.counter
-        keys = _hash(_hash(_stream(schedule.seed, _NOISE), counters), numbers % schedule.repeats)
+        schedule = self.schedule
         examples = (self.indices + schedule.first_example).view(np.uint64)
+        epoch = self.start // schedule.epoch_steps
+        if schedule.repeats == 1 and self.stop <= (epoch + 1) * schedule.epoch_steps:
+            key = _step_key(schedule.seed, schedule.counter + epoch, 0)  # the same for all steps
+            return _hash(key, examples).view(np.int64)
+        numbers = self.numbers.view(np.uint64)
+        counters = numbers // schedule.epoch_steps + schedule.counter
+        keys = _step_key(schedule.seed, counters, numbers % schedule.repeats)
         return _hash(self.for_examples(keys), examples).view(np.int64)
 
 

@@ -82,6 +82,9 @@ class View:
         else:
             axis, width = self._panels
             self._native = flat.reshape(-1, self._shape[1 - axis], width).transpose(0, 2, 1)
+            if len(self._native) == 1:  # NumPy can see a lone panel as the matrix itself
+                matrix = self._native[0, : self._shape[axis]]
+                self._native, self._panels = matrix.T if axis else matrix, None
 
     def _pairs(self, array: Array) -> list[tuple[Array, Array]]:
         """Matching parts of the buffer and of `array`."""

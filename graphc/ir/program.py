@@ -125,8 +125,8 @@ class Session(Protocol):
     def bind(self, block: Block, outputs: Mapping[str, Array]) -> Callable[[], object]:
         """`run`, prepared once for many calls, between which the arrays' contents may change.
 
-        The columns must be whole, contiguous and of the program's dtypes. A later `run` or `bind`
-        ends the binding.
+        The columns must be whole, contiguous and of the program's dtypes. The bounds may change
+        too, but never grow. A later `run` or `bind` ends the binding.
         """
 
 

@@ -36,16 +36,15 @@ def run_size(query: Query, minibatch_size: int | None) -> int:
 
 
 def run(
-    cache: Cache,
+    compiled: Compiled,
     query: Query,
     data: Dataset,
-    backend: Backend,
     size: int,
     *,
     batched_results: bool = False,
     progress: bool | None = False,
 ) -> Results:
-    model, compiled = cache.model, compile_run(cache, query, size, backend)
+    model = query.model
     rows = {field: _room_for(field, data) for field in query.results}
     with (
         in_turn(model.variables[name] for name in compiled.updated),

@@ -1,4 +1,4 @@
-"""The short way through `learn`: a brief call, made again on other arrays of the same form.
+"""The short way through `learn`: a brief call, made again on other data of the same form.
 
 Online learning makes thousands of them, and to check and plan one takes longer than its steps.
 """
@@ -6,7 +6,7 @@ Online learning makes thousands of them, and to check and plan one takes longer 
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,8 @@ from graphc.ir.leaves import EXAMPLES
 from graphc.ir.node import Array
 from graphc.ir.program import Column, Rerunner
 from graphc.learning import claims
-from graphc.learning.compiled import BLOCK_SECONDS, NOISE
+from graphc.learning.compiled import BLOCK_SECONDS, NOISE, Pace, is_worth_copying
+from graphc.learning.data import Dataset
 from graphc.learning.divergence import is_finite
 from graphc.learning.history import History
 from graphc.learning.learner import Learner
@@ -24,35 +25,9 @@ from graphc.learning.options import ExecutionMode, LearningScale
 from graphc.learning.programs import LOSS
 from graphc.learning.query import read_inputs, read_targets
 from graphc.learning.recording import SpanMeans
-from graphc.learning.schedule import Steps
+from graphc.learning.schedule import Schedule, Steps
 
-_SCALARS = frozenset({type(None), bool, int, float, str, ExecutionMode, LearningScale})
 _CAPACITY = 8
-_MOST_BYTES = 1 << 20
-"""Each has its own copy of the variables. To read back more would outweigh what is saved."""
-
-
-def call_form(inputs: Any, targets: Any, *options: Any) -> Hashable | None:
-    """Equal for calls that differ only in what their arrays hold. None if that cannot be told."""
-    kinds = tuple(map(type, options))
-    settings = (kinds, options) if _SCALARS.issuperset(kinds) else _form(options)
-    data = _form((inputs, targets))
-    return None if settings is None or data is None else (settings, data)
-
-
-def _form(arguments: Iterable[Any]) -> Hashable | None:
-    form: list[object] = []
-    for argument in arguments:
-        kind = type(argument)
-        if kind in _SCALARS:
-            form += kind, argument
-        elif kind is np.ndarray and not argument.dtype.hasobject:
-            form += argument.dtype, argument.shape, argument.strides
-        elif kind is dict and (inner := _form(argument.values())) is not None:
-            form += tuple(argument), inner
-        else:
-            return None
-    return tuple(form)
 
 
 class Rehearsals:
@@ -78,38 +53,126 @@ class Rehearsals:
             return
         if form not in self._seen:
             self._seen = {form, *self._seen} if len(self._seen) < _CAPACITY else {form}
-        elif whole is not None and _is_plain(learner, whole):
-            self._ready[form] = Rehearsal(learner, whole)
+        elif whole is not None and _is_plain(learner):
+            kind = BoundRehearsal if _has_fixed_block(learner, whole) else Rehearsal
+            self._ready[form] = kind(learner, whole)
             for least_recent in list(self._ready)[:-_CAPACITY]:
                 self._ready.pop(least_recent, None)
 
 
-def _is_plain(learner: Learner, steps: Steps) -> bool:
-    """Whether the steps depend on nothing but the arrays, and only their losses are wanted."""
+def _is_plain(learner: Learner) -> bool:
+    """Whether nothing needs Python between the steps, and only their losses are wanted."""
     options = learner.options
     is_watched = options.progress or options.patience is not None or options.sync.get("values")
     retained = [options.retain[key] for key in ("losses", "outputs", "targets")]
     return (
         options.backend.mode is ExecutionMode.LLVM
-        and not (is_watched or options.shuffle or NOISE in learner.compiled.columns)
+        and not is_watched
         and (options.repeats, retained) == (1, [LearningScale.MINIBATCH, None, None])
-        and all(field.axis == EXAMPLES for field in steps.schedule.data.fields)
-        and sum(x.array.nbytes for x in learner.variables.values()) <= _MOST_BYTES
+        and is_worth_copying(learner.variables.values())
         # A loop that the data ends might run long, and Ctrl-C would then lose its finished steps.
         and not learner.compiled.iterates
     )
 
 
+def _has_fixed_block(learner: Learner, steps: Steps) -> bool:
+    is_random = learner.options.shuffle or NOISE in learner.compiled.columns
+    return not is_random and all(field.axis == EXAMPLES for field in steps.schedule.data.fields)
+
+
 class Rehearsal:
-    """A session that stays bound to the steps of one call. It keeps none of the caller's arrays."""
+    """The plan and the session of one call. It keeps none of the caller's arrays."""
 
     def __init__(self, learner: Learner, steps: Steps) -> None:
-        compiled, schedule, fields = learner.compiled, steps.schedule, steps.schedule.data.fields
         self._learner, self._revision = learner, learner.query.model.revision
-        self._count, self._examples = schedule.length, steps.examples
-        self._fields = [(x, x.column) for x in fields if x.column in compiled.columns]
-        self._has_integers = any(field.dtype.kind != "f" for field in fields)
-        self._epoch_means = SpanMeans(schedule.epoch_steps)
+        self._count = steps.schedule.length
+        self._epoch_means = SpanMeans(steps.schedule.epoch_steps)
+        self._runner = learner.compiled.acquire()
+
+    def repeat(self, inputs: Any, targets: Any) -> History | None:
+        """None, with nothing changed, if anything is unusual: the long way then explains it."""
+        learner = self._learner
+        if self._revision != learner.query.model.revision or not learner.is_current:
+            return None
+        try:
+            claims.claim(self, learner.updated)
+            losses = self._learn(inputs, targets)
+        finally:
+            try:
+                claims.give_up(self, learner.updated.values())
+            except KeyboardInterrupt:
+                claims.give_up(self, learner.updated.values())
+                raise
+        if losses is None:
+            return None
+        history = History()
+        history._losses.extend(losses)
+        history._epoch_losses.extend(self._epoch_means.add(losses).astype(np.float64))
+        return history
+
+    def _learn(self, inputs: Any, targets: Any) -> Array | None:
+        """The model takes all of the steps or none."""
+        learner, runner = self._learner, self._runner
+        earlier = learner.counts()
+        runner.load(learner.variables)
+        losses = self._take(inputs, targets, learner.scalars(earlier, 0, self._count))
+        if losses is None:
+            return None
+        learned = runner.session.read(learner.updated)
+        for name in learner.parameters:
+            if not is_finite(learned[name]):
+                return None
+        epochs = learner.query.model.epochs + learner.options.epochs
+        try:
+            self._publish(learned, earlier, epochs)
+        except KeyboardInterrupt:  # half of the weights must not be left behind
+            self._publish(learned, earlier, epochs)
+            raise
+        return losses
+
+    def _take(self, inputs: Any, targets: Any, scalars: Coefficients) -> Array | None:
+        """The losses, if the session took all of the steps in one block."""
+        learner, model = self._learner, self._learner.query.model
+        compiled, options = learner.compiled, learner.options
+        schedule = Schedule(
+            self._checked(inputs, targets),
+            options.minibatch_size,
+            model.seed,
+            model.epochs,
+            epochs=options.epochs,
+            shuffle=options.shuffle,
+        )
+        pace = Pace(compiled, schedule)
+        steps = pace.begin(0, self._count)
+        if steps.stop < self._count:
+            return None
+        block = compiled.block(steps, scalars)
+        outputs = compiled.allocate(block, {})
+        self._runner.run(block, outputs)
+        pace.end(steps)
+        return outputs[LOSS] if self._runner.session.completed == self._count else None
+
+    def _checked(self, inputs: Any, targets: Any) -> Dataset:
+        query = self._learner.query
+        names = [field.name for field in query.targets]
+        given = read_inputs(query.model, inputs), read_targets(query.model, targets, names)
+        return query.dataset(*given)
+
+    def _publish(self, learned: Mapping[str, Array], earlier: list[int], epochs: int) -> None:
+        learner = self._learner
+        self._runner.assign(learner.variables, learned)
+        learner.set_counts(earlier, self._count)
+        learner.query.model.epochs = epochs
+
+
+class BoundRehearsal(Rehearsal):
+    """Where only the arrays differ between calls, the session stays bound to one block."""
+
+    def __init__(self, learner: Learner, steps: Steps) -> None:
+        super().__init__(learner, steps)
+        compiled, self._examples = learner.compiled, steps.examples
+        self._fields = [(field, field.column) for field in steps.schedule.data.fields]
+        self._read = [(field, name) for field, name in self._fields if name in compiled.columns]
         self._scalars: Coefficients = {}
         """What the bound block's scalars were last set to."""
 
@@ -118,65 +181,29 @@ class Rehearsal:
             for name, rows in compiled.columns.items()
         }
         block = compiled.block(steps, dict.fromkeys(compiled.scalars, 0))._replace(data=blanks)
-        self._bound_scalars, self._runner = block.scalars, compiled.acquire()
-        self._runner.session.bind(block, compiled.allocate(block, {}))
-        assert isinstance(self._runner.session, Rerunner)
-        self._rerun = self._runner.session.rerun
+        self._bound_scalars, session = block.scalars, self._runner.session
+        session.bind(block, compiled.allocate(block, {}))
+        assert isinstance(session, Rerunner)
+        self._rerun = session.rerun
 
-    def repeat(self, inputs: Any, targets: Any) -> History | None:
-        """None, with nothing changed, if anything is unusual: the long way then explains it."""
-        learner, model = self._learner, self._learner.query.model
-        if self._revision != model.revision or not learner.is_current:
-            return None
-        if self._has_integers:  # whose values need the full checks
-            names = [field.name for field in learner.query.targets]
-            learner.query.dataset(read_inputs(model, inputs), read_targets(model, targets, names))
-        losses = np.empty(self._count, model.dtype)
+    def _take(self, inputs: Any, targets: Any, scalars: Coefficients) -> Array | None:
+        columns = self._columns(inputs, targets)
+        losses = np.empty(self._count, self._learner.query.model.dtype)
         arrays = {LOSS: losses}
-        for field, column in self._fields:
-            given = inputs if field.kind == "input" else targets
-            source = given[field.name] if type(given) is dict else given
-            arrays[column] = Column(source, self._examples).take(field.dtype)
-        try:
-            claims.claim(self, learner.updated)
-            if not self._learn(arrays):
-                return None
-        finally:
-            try:
-                claims.give_up(self, learner.updated.values())
-            except KeyboardInterrupt:
-                claims.give_up(self, learner.updated.values())
-                raise
-        history = History()
-        history._losses.extend(losses)
-        history._epoch_losses.extend(self._epoch_means.add(losses).astype(np.float64))
-        return history
-
-    def _learn(self, arrays: Mapping[str, Array]) -> bool:
-        """The model takes all of the steps or none."""
-        learner, runner = self._learner, self._runner
-        earlier = learner.counts()
-        scalars = learner.scalars(earlier, 0, self._count)
+        for field, name in self._read:
+            arrays[name] = Column(columns[name], self._examples).take(field.dtype)
         for name, column in self._bound_scalars.items():
             if scalars[name] is not self._scalars.get(name):
                 column[:] = self._scalars[name] = scalars[name]
-        runner.load(learner.variables)
-        if self._rerun(arrays) < self._count:
-            return False
-        learned = runner.session.read(learner.updated)
-        for name in learner.parameters:
-            if not is_finite(learned[name]):
-                return False
-        epochs = learner.query.model.epochs + learner.options.epochs
-        try:
-            self._publish(learned, earlier, epochs)
-        except KeyboardInterrupt:  # half of the weights must not be left behind
-            self._publish(learned, earlier, epochs)
-            raise
-        return True
+        return losses if self._rerun(arrays) == self._count else None
 
-    def _publish(self, learned: Mapping[str, Array], earlier: list[int], epochs: int) -> None:
-        learner = self._learner
-        self._runner.assign(learner.variables, learned)
-        learner.set_counts(earlier, self._count)
-        learner.query.model.epochs = epochs
+    def _columns(self, inputs: Any, targets: Any) -> Mapping[str, Array]:
+        """Of an array for floats, the form has left only the shape of a row to check."""
+        columns = {}
+        for field, name in self._fields:
+            given = inputs if field.kind == "input" else targets
+            columns[name] = x = given[field.name] if type(given) is dict else given
+            fits = type(x) is np.ndarray and (x.ndim == 1 or x.shape[1:] == field.shape)
+            if not fits or field.dtype.kind != "f":
+                return self._checked(inputs, targets).columns
+        return columns

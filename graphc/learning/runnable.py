@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from types import NoneType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +15,9 @@ from graphc.errors import InputError
 from graphc.ir.node import Array
 from graphc.learning import evaluation, explanation
 from graphc.learning.cache import Cache
+from graphc.learning.call_forms import call_form
 from graphc.learning.data import by_name
+from graphc.learning.evaluation import compile_run, run_size
 from graphc.learning.history import History, Results
 from graphc.learning.learner import group_parameters
 from graphc.learning.lessons import Lesson
@@ -32,10 +35,10 @@ from graphc.learning.options import (
     checked_reduction,
     scales,
 )
+from graphc.learning.prepared import PreparedCalls
 from graphc.learning.programs import Forward
 from graphc.learning.query import query_for, read_inputs, read_targets
-from graphc.learning.rehearsed import Rehearsals, call_form
-from graphc.learning.single import PreparedCall, can_prepare
+from graphc.learning.rehearsed import Rehearsals
 from graphc.learning.team import ALONE
 from graphc.learning.training import Training
 from graphc.model import Model
@@ -44,7 +47,6 @@ from graphc.ragged import Ragged
 Mode: TypeAlias = ExecutionMode | str
 
 _RETAINED_BY_DEFAULT = {"losses": "minibatch", "outputs": None, "targets": None}
-_PREPARED_CALLS = 16
 
 
 class Runnable:
@@ -62,7 +64,7 @@ class Runnable:
         self._rehearsals = Rehearsals()
         self._values: Results = {}
         self._cache = Cache(model)
-        self._prepared: dict[tuple[Any, ...], list[PreparedCall]] = {}
+        self._prepared = PreparedCalls()
 
     @property
     def outputs(self) -> list[str]:
@@ -100,18 +102,25 @@ class Runnable:
         Without a `minibatch_size` it chooses one, which is 1 where state is updated.
         `batched_results` gives a list by minibatch for each node.
         """
+        if outputs is not None:
+            outputs = as_names(outputs)
+        options = outputs, minibatch_size, update_state, execution_mode, device
+        is_plain = not (batched_results or progress) and type(minibatch_size) in (int, NoneType)
+        if is_plain and (results := self._prepared.run(options, inputs)) is not None:
+            return results
+
         where = backend(execution_mode, device)
         size = None if minibatch_size is None else whole("minibatch_size", minibatch_size, 1)
         query = query_for(self._cache, self._names(outputs), update_state=update_state)
-        return evaluation.run(
-            self._cache,
-            query,
-            query.dataset(read_inputs(self._model, inputs), {}),
-            where,
-            evaluation.run_size(query, size),
-            batched_results=batched_results,
-            progress=progress,
+        data, size = query.dataset(read_inputs(self._model, inputs), {}), run_size(query, size)
+        compiled = compile_run(self._cache, query, size, where)
+        results = evaluation.run(
+            compiled, query, data, size, batched_results=batched_results, progress=progress
         )
+        if is_plain:
+            options = outputs, minibatch_size, bool(update_state), execution_mode, device
+            self._prepared.prepare_few(options, query, compiled, data, size)
+        return results
 
     def run_one(
         self,
@@ -125,19 +134,17 @@ class Runnable:
         """`run` for one example, with no axis of examples in or out."""
         if outputs is not None:
             outputs = as_names(outputs)
-        key = outputs, update_state, execution_mode, device
-        try:
-            pool = self._prepared[key]
-            call = pool.pop()
-        except (KeyError, IndexError, TypeError):
-            return self._run_one_in_full(example, *key)
-        results = call.run(example)
-        if results is not None or call.is_reusable(example):
-            pool.append(call)
-        return self._run_one_in_full(example, *key) if results is None else results
+        options = outputs, update_state, execution_mode, device
+        results = self._prepared.run(options, example)
+        return self._run_one_in_full(example, *options) if results is None else results
 
     def _run_one_in_full(
-        self, example: Any, outputs: Names, update_state: bool, execution_mode: Mode, device: Any
+        self,
+        example: Any,
+        outputs: tuple[str, ...] | None,
+        update_state: bool,
+        execution_mode: Mode,
+        device: Any,
     ) -> dict[str, Array]:
         model, cache, where = self._model, self._cache, backend(execution_mode, device)
         query = query_for(cache, self._names(outputs), update_state=update_state)
@@ -147,13 +154,10 @@ class Runnable:
             data = query.dataset(inputs, {}, 1)
         except InputError as error:
             raise InputError(f"{error} (`run_one` adds the axis of examples itself.)") from None
-        results = evaluation.run(cache, query, data, where, 1)
-        key = outputs, bool(update_state), execution_mode, device
-        compiled = evaluation.compile_run(cache, query, 1, where)
-        if not self._prepared.get(key) and can_prepare(query, compiled, data):
-            if len(self._prepared) >= _PREPARED_CALLS:
-                self._prepared = {}
-            self._prepared.setdefault(key, []).append(PreparedCall(query, compiled, data))
+        compiled = compile_run(cache, query, 1, where)
+        results = evaluation.run(compiled, query, data, 1)
+        options = outputs, bool(update_state), execution_mode, device
+        self._prepared.prepare_one(options, query, compiled, data)
         return {n: x.values if isinstance(x, Ragged) else x[0, ...] for n, x in results.items()}
 
     def gradients(
@@ -278,7 +282,7 @@ class Runnable:
         names = self._names(outputs)
         if loss is None and optimizer is None:
             query = query_for(self._cache, names, update_state=True)
-            plan = Forward(query, evaluation.run_size(query, size), differentiable=False).running()
+            plan = Forward(query, run_size(query, size), differentiable=False).running()
         else:
             targets = dict.fromkeys(loss if isinstance(loss, Mapping) else names)
             targets = by_name(targets, "target", self._model.nodes, ())

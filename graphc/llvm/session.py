@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 
 import numpy as np
 
-from graphc.ir.leaves import Constant
+from graphc.ir.leaves import EXAMPLES, Constant
 from graphc.ir.node import Array
 from graphc.ir.program import Block, Borrow
 from graphc.llvm import borrowing, jit
@@ -41,9 +41,10 @@ class NativeProgram:
         self.address = self._library["run"]
         self.entry = _Entry(self.address)
 
-    def wants_threads(self, steps: int) -> bool:
+    def wants_threads(self, examples: int) -> bool:
         """Whether a call may last long enough to repay waking them."""
-        return self._uses_threads and (self.is_open_ended or steps * self._cycles > _WAKING_CYCLES)
+        is_long = self._cycles * examples > _WAKING_CYCLES * self.schedule.examples
+        return self._uses_threads and (self.is_open_ended or is_long)
 
     @property
     def is_quick(self) -> bool:
@@ -83,6 +84,7 @@ class NativeSession:
         self._bound: dict[int, Array] = {}
         """The arrays whose addresses the block holds, by word."""
         self._steps = 0
+        self._example_bounds: Array = np.zeros(1, np.int64)
 
         memory, schedule = self._block[plan.header :], program.schedule
         self._variables = {
@@ -148,11 +150,15 @@ class NativeSession:
             words[word] = address_of(array)
             self._bound[word] = array
         self._steps = words[_STOP] = block.steps
+        self._example_bounds = block.bounds[EXAMPLES]
         words[_THREADS] = 1
-        return self._caller()
+        return self._take_block
 
-    def _caller(self) -> Callable[[], None]:
-        return self._call_with_threads if self._program.wants_threads(self._steps) else self._call
+    def _take_block(self) -> None:
+        if self._program.wants_threads(self._example_bounds.item(self._steps)):
+            return self._call_with_threads()
+        self._words[_STOP], self._words[_THREADS] = self._steps, 1
+        return self._call()
 
     def rerun(self, arrays: Mapping[str, Array]) -> int:
         words, bound = self._words, self._bound
@@ -162,7 +168,7 @@ class NativeSession:
                 if role != "step" and (array := arrays.get(name)) is not None:
                     assert array.nbytes == bound[word].nbytes and array.dtype == dtype, name
                     words[word], self._bound[word] = address_of(array), array
-            self._caller()()
+            self._take_block()
         finally:
             self._bound = bound
         return words[_STEP]

@@ -44,14 +44,14 @@ def test_online_learning(repeats):
     [
         ({"epochs": 3, "reduction": "sum"}, True),
         ({"max_grad_norm": 0.1, "loss": {"y": "l1"}, "sync": {"parameters": "epoch"}}, True),
-        ({"shuffle": True}, False),
+        ({"shuffle": True, "epochs": 2}, True),
         ({"optimizations_per_minibatch": 2}, False),
         ({"retain": {"losses": "trial"}}, False),
         ({"epochs": 9, "patience": 1, "min_delta": 9.0}, False),
     ],
 )
 def test_it_gives_the_bits_of_the_long_path(repeats, options, is_short):
-    """Lists take the long path."""
+    """Tuples take the long path."""
     short, long = gx.Composition(), gx.Composition()
     for net in (short, long):
         x = net.add("fc", gx.nn.Linear(3, 2))(net.input("x", 3))
@@ -60,7 +60,7 @@ def test_it_gives_the_bits_of_the_long_path(repeats, options, is_short):
     options = {**options, "minibatch_size": 4}
     for seed in range(5):
         x, y = (np.asfortranarray(part) for part in data(10, seed))
-        found, expected = short.learn(x, y, **options), long.learn(list(x), list(y), **options)
+        found, expected = short.learn(x, y, **options), long.learn(tuple(x), tuple(y), **options)
         assert found.losses.tolist() == expected.losses.tolist()
         assert found.epoch_losses.tolist() == expected.epoch_losses.tolist()
     for net in (short, long):
@@ -84,7 +84,7 @@ def test_it_gives_the_bits_of_the_long_path(repeats, options, is_short):
 )
 def test_it_follows_changes_between_calls(repeats, change):
     (x, y), results = data(4), []
-    for given in (x, list(x)):
+    for given in (x, tuple(x)):
         net = mlp()
         net.optimizer = gx.Adam(0.1)
         for call in range(6):
@@ -114,6 +114,77 @@ def test_it_still_checks(repeats):
             net.learn(bad_x, bad_labels, **options | changed)
         identical(net.state_dict(), before)
     assert len(repeats) > 3
+
+
+def tagger():
+    net = gx.Composition(dtype="float64")
+    words = net.add("drop", gx.nn.Dropout(0.3))(net.input("words", ("time", 3)))
+    net.node("tags", net.add("fc", gx.nn.Linear(3, 2))(words - gx.sum(words, 0) / 9))
+    net.optimizer = gx.Adam(0.1)
+    return net
+
+
+def sentences(*lengths):
+    words = [data(length, seed=length)[0] for length in lengths]
+    return words, [(x[:, 0] > 0).astype(int) for x in words]
+
+
+@pytest.mark.parametrize("held_as", [list, gx.Ragged.from_list])
+def test_ragged_noisy_calls_give_the_bits_of_the_long_path(repeats, held_as):
+    short, long = tagger(), tagger()
+    options = {"loss": "cross_entropy", "minibatch_size": 2, "epochs": 2}
+    for lengths in (3, 1, 4), (1, 5, 9), (2, 6, 5), (3, 3, 3), (80, 2, 7):
+        pair = sentences(*lengths)
+        found = short.learn(*map(held_as, pair), **options)
+        assert found.losses.tolist() == long.learn(*map(tuple, pair), **options).losses.tolist()
+    identical(short.state_dict(), long.state_dict())
+    assert len(repeats) == 3
+
+
+def test_ragged_calls_are_still_checked(repeats):
+    net, (words, labels) = tagger(), sentences(3, 4)
+    for bad_words, bad_labels, error, message in [
+        (words, labels[::-1], gx.InputError, "lengths must match"),
+        (words, [labels[0], labels[1] + 2], gx.InputError, "example 1"),
+        ([words[0], words[1][:, :2]], labels, gx.InputError, "example 1"),
+        ([words[0] * np.nan, words[1]], labels, gx.DivergenceError, "example 0 holds nan"),
+    ]:
+        for _ in range(2):
+            net.learn(words, labels, loss="cross_entropy")
+        before, taken = net.state_dict(), len(repeats)
+        with pytest.raises(error, match=message):
+            net.learn(bad_words, bad_labels, loss="cross_entropy")
+        identical(net.state_dict(), before)
+        assert len(repeats) == taken + 1
+
+
+def test_probabilities_are_not_taken_for_labels(repeats):
+    short, long, (words, labels) = tagger(), tagger(), sentences(3, 4)
+    for targets in [labels] * 3 + [[np.eye(2)[x] * 0.8 + 0.1 for x in labels]] * 3:
+        short.learn(words, targets, loss="cross_entropy")
+        long.learn(tuple(words), tuple(targets), loss="cross_entropy")
+    identical(short.state_dict(), long.state_dict())
+    assert len(repeats) == 2
+
+
+def test_rows_of_another_shape_are_refused(repeats):
+    net, (x, y) = mlp(), data(4)
+    for _ in range(3):
+        net.learn(x, y)
+    with pytest.raises(gx.InputError, match="'x' has shape"):
+        net.learn(np.ones((4, 2)), y)
+    assert len(repeats) == 2
+
+
+def test_a_call_that_outgrows_a_block_goes_the_long_way(repeats, monkeypatch):
+    short, long, pair = tagger(), tagger(), sentences(3, 4)
+    for call in range(4):
+        if call == 3:
+            monkeypatch.setattr(compiled, "BLOCK_SECONDS", 0)
+        short.learn(*pair, loss="cross_entropy")
+        long.learn(*map(tuple, pair), loss="cross_entropy")
+    identical(short.state_dict(), long.state_dict())
+    assert len(repeats) == 2
 
 
 def test_it_keeps_no_data_and_no_history(repeats):

@@ -1,0 +1,55 @@
+"""Tells cheaply when two calls of `learn` need the same plan."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from graphc.learning.options import ExecutionMode, LearningScale
+from graphc.ragged import Ragged
+
+_SCALARS = frozenset({type(None), bool, int, float, str, ExecutionMode, LearningScale})
+
+
+def call_form(inputs: Any, targets: Any, *options: Any) -> Hashable | None:
+    """Equal for the same options, on as many examples of the same ranks. None if in doubt."""
+    kinds = tuple(map(type, options))
+    settings = (kinds, options) if _SCALARS.issuperset(kinds) else _settings_form(options)
+    data = _data_form((inputs, targets))
+    return None if settings is None or data is None else (settings, data)
+
+
+def _settings_form(options: Iterable[Any]) -> Hashable | None:
+    form: list[object] = []
+    for option in options:
+        kind = type(option)
+        if kind in _SCALARS:
+            form += kind, option
+        elif kind is dict and (inner := _settings_form(option.values())) is not None:
+            form += tuple(option), inner
+        else:
+            return None
+    return tuple(form)
+
+
+def _data_form(arguments: Iterable[Any]) -> Hashable | None:
+    form: list[object] = []
+    for data in arguments:
+        kind = type(data)
+        if kind is np.ndarray and not data.dtype.hasobject:
+            form += data.dtype, data.shape[:1], data.ndim, data.flags.contiguous
+        elif kind is Ragged:
+            form += kind, len(data), data.values.ndim
+        elif kind is list and data and _shows_rank(data[0]):
+            form += kind, len(data), data[0].ndim
+        elif kind is dict and (inner := _data_form(data.values())) is not None:
+            form += tuple(data), inner
+        else:
+            return None
+    return tuple(form)
+
+
+def _shows_rank(example: Any) -> bool:
+    return type(example) is np.ndarray and example.size > 0 and not example.dtype.hasobject

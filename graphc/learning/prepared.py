@@ -1,0 +1,239 @@
+"""The short way through `run_one` and a small `run`: one step, bound once to arrays of its own."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from graphc.coercion import as_array
+from graphc.errors import InputError
+from graphc.ir.arrays import fixed_size
+from graphc.ir.leaves import EXAMPLES
+from graphc.ir.node import Array
+from graphc.ir.program import Borrow, Borrower
+from graphc.learning.claims import in_turn
+from graphc.learning.compiled import NOISE, Compiled, is_worth_copying
+from graphc.learning.data import Dataset, Examples, Field
+from graphc.learning.options import ExecutionMode
+from graphc.learning.query import Query
+from graphc.learning.schedule import Schedule, lone_noise_key
+from graphc.model import Variable
+from graphc.ragged import Ragged
+
+_EXACT_KINDS = {"f": "fiub", "i": "ib", "b": "b"}
+_ROOM_BYTES = 1 << 19
+"""For the rows of one axis. To copy more would cost as much as the general way."""
+_CAPACITY = 16
+
+
+class PreparedCalls:
+    """By the options of a call. A thread takes one out while it uses it."""
+
+    def __init__(self) -> None:
+        self._idle: dict[Hashable, list[PreparedCall]] = {}
+
+    def run(self, options: Hashable, given: Any) -> dict[str, Array] | None:
+        """The results, or None if anything is unusual: the general way converts or explains it."""
+        try:
+            idle = self._idle[options]
+            call = idle.pop()
+        except (KeyError, IndexError, TypeError):
+            return None
+        results = call.run(given)
+        if results is not None or call.is_reusable(given):
+            idle.append(call)
+        return results
+
+    def prepare_one(
+        self, options: Hashable, query: Query, compiled: Compiled, data: Dataset
+    ) -> None:
+        """After `run_one` has gone the general way."""
+        ragged_axes = {field.axis for field in data.fields} - {EXAMPLES}
+        if self._idle.get(options) or data.offsets.keys() != ragged_axes:  # or some are derived
+            return
+        if not (ragged_axes or query.states or NOISE in compiled.columns):
+            self._add(options, BorrowingCall(query, compiled, _blank(query, data, 1)))
+        elif _is_native(compiled):
+            self._add(options, PreparedCall(query, compiled, _blank(query, data, 1)))
+
+    def prepare_few(
+        self, options: Hashable, query: Query, compiled: Compiled, data: Dataset, size: int
+    ) -> None:
+        """After `run` has gone the general way, in minibatches of `size`."""
+        if self._idle.get(options) or data.offsets or NOISE in compiled.columns:
+            return
+        most = min(size, _rows_with_room([*data.fields, *query.results])[EXAMPLES])
+        is_small = 0 < data.count <= most and is_worth_copying(query.model.variables.values())
+        if is_small and _is_native(compiled):
+            self._add(options, MinibatchCall(query, compiled, _blank(query, data, most)))
+
+    def _add(self, options: Hashable, call: PreparedCall) -> None:
+        if len(self._idle) >= _CAPACITY:
+            self._idle = {}
+        self._idle.setdefault(options, []).append(call)
+
+
+def _is_native(compiled: Compiled) -> bool:
+    """The other modes would gain little, and a device would be sent all of the room."""
+    return compiled.backend.mode is ExecutionMode.LLVM
+
+
+def _rows_with_room(fields: Iterable[Field]) -> dict[str, int]:
+    row_bytes: Counter[str] = Counter()
+    for field in fields:
+        row_bytes[field.axis] += fixed_size(field.shape) * field.dtype.itemsize
+    return {axis: _ROOM_BYTES // max(size, 1) for axis, size in row_bytes.items()}
+
+
+def _blank(query: Query, like: Dataset, count: int) -> Dataset:
+    """Zeros. Where there are ragged axes, the one example is as long as there is room for."""
+    rows = _rows_with_room([*like.fields, *query.results]) | {EXAMPLES: count}
+
+    def zeros(field: Field) -> Examples:
+        values = np.zeros((rows[field.axis], *field.shape), field.dtype)
+        return values if field.axis == EXAMPLES else Ragged(values, [0, len(values)])
+
+    return Dataset(((field, zeros(field)) for field in like.fields), count)
+
+
+class PreparedCall:
+    """Copies one example into a bound block, and its results out. One thread uses it at a time."""
+
+    def __init__(self, query: Query, compiled: Compiled, blank: Dataset) -> None:
+        model, fields = query.model, blank.fields
+        self._model, self._revision, self._latest = model, model.revision, -1
+        self._bare_name = fields[0].name if len(fields) == len(query.inputs) == 1 else None
+        self._states = [model.variables[name] for name in compiled.updated]
+
+        block = compiled.block(Schedule(blank, blank.count, 0, 0).steps(0, 1), {})
+        outputs = compiled.allocate(block, {})
+        self._inputs = {x.name: (x, *self._room(x, blank.columns)) for x in fields}
+        self._outputs = [(x.name, *self._room(x, outputs)) for x in query.results]
+        self._places_of_lengths = [(axis, blank.lengths(axis)) for axis in blank.offsets]
+        self._places_of_lengths += [(axis, edges[1:]) for axis, edges in block.bounds.items()]
+        self._noise_key = block.data[NOISE].source.view(np.uint64) if NOISE in block.data else None
+        self._runner = compiled.acquire()
+        self._runner.load(model.variables)
+        self._call = self._runner.session.bind(block, outputs)
+
+    def _room(self, field: Field, arrays: Mapping[str, Array]) -> tuple[Array, str | None]:
+        """Where the caller's array for a field lies, and the axis along which its length varies."""
+        array = arrays[field.column]
+        return (array[0, ...], None) if field.axis == EXAMPLES else (array, field.axis)
+
+    def is_reusable(self, given: Any) -> bool:
+        """False if a call prepared for this data would be of more use."""
+        other_names = type(given) is dict and given.keys() != self._inputs.keys()
+        return self._revision == self._model.revision and not other_names
+
+    def run(self, given: Any) -> dict[str, Array] | None:
+        if self._revision != self._model.revision:
+            return None
+        lengths = self._copy_in(given if type(given) is dict else {self._bare_name: given})
+        if lengths is None:
+            return None
+        for axis, place in self._places_of_lengths:
+            place[0] = lengths.get(axis, 1)
+        if self._states:
+            with in_turn(self._states):
+                is_done = self._take_step()
+        else:
+            is_done = self._take_step()
+        if not is_done:
+            return None
+        return {
+            name: (room if axis is None else room[: lengths[axis]]).copy()
+            for name, room, axis in self._outputs
+        }
+
+    def _copy_in(self, given: dict[Any, Any]) -> dict[str, int] | None:
+        """The length along each axis that varies, if all fits."""
+        if len(given) != len(self._inputs):
+            return None
+        lengths: dict[str, int] = {}
+        for name, (field, room, axis) in self._inputs.items():
+            try:
+                x = as_array(given[name], name)
+            except (KeyError, InputError):
+                return None
+            if axis is not None and x.ndim:
+                room = room[: lengths.setdefault(axis, len(x))]
+                if len(room) < lengths[axis]:
+                    return None
+            if x.shape != room.shape or x.dtype.kind not in _EXACT_KINDS[field.dtype.kind]:
+                return None
+            room[...] = x
+        return lengths
+
+    def _take_step(self) -> bool:
+        """Takes the counter first, as the general way does. A failure gives it back."""
+        model, is_done = self._model, False
+        counter = model.runs
+        model.runs = counter + 1
+        try:
+            if self._noise_key is not None:
+                self._noise_key[0] = lone_noise_key(model.seed, counter)
+            if self._latest != Variable.latest:
+                self._load()
+            if (is_done := self._succeeds()) and self._states:
+                self._runner.store(model.variables)
+        finally:
+            if not is_done and model.runs == counter + 1:
+                model.runs = counter
+        return is_done
+
+    def _load(self) -> None:
+        latest = Variable.latest
+        self._runner.load(self._model.variables)
+        self._latest = latest
+
+    def _succeeds(self) -> bool:
+        self._call()
+        return self._runner.session.completed == 1
+
+
+class MinibatchCall(PreparedCall):
+    """The examples of a `run` that fit one step. Their number varies as a ragged length would."""
+
+    def _room(self, field: Field, arrays: Mapping[str, Array]) -> tuple[Array, str | None]:
+        return arrays[field.column], EXAMPLES
+
+    def _copy_in(self, given: dict[Any, Any]) -> dict[str, int] | None:
+        for x in given.values():
+            if type(x) is not np.ndarray or not x.size:  # anything else may be slow to convert
+                return None
+        return super()._copy_in(given)
+
+
+def _declined(example: dict[str, Any]) -> bool:
+    return True
+
+
+class BorrowingCall(PreparedCall):
+    """With no ragged axis, noise or state, one example may be read where it lies."""
+
+    def __init__(self, query: Query, compiled: Compiled, blank: Dataset) -> None:
+        super().__init__(query, compiled, blank)
+        self._borrow: Borrow = _declined
+        if isinstance(session := self._runner.session, Borrower):
+            inputs = {name: (field.column, row) for name, (field, row, _) in self._inputs.items()}
+            self._borrow = session.borrower(inputs) or _declined
+
+    def run(self, given: Any) -> dict[str, Array] | None:
+        model = self._model
+        if type(given) is not dict:
+            given = {self._bare_name: given}
+        if self._revision != model.revision:
+            return None
+        if self._latest != Variable.latest:
+            self._load()
+        if self._borrow(given) and (self._copy_in(given) is None or not self._succeeds()):
+            return None
+        model.runs += 1
+        results = {}
+        for name, room, _ in self._outputs:
+            results[name] = room.copy()
+        return results

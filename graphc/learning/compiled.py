@@ -26,7 +26,7 @@ from graphc.model import Variable
 from graphc.passes import prepare
 from graphc.ragged import rows_of
 
-BLOCK_SECONDS = 0.05
+BLOCK_SECONDS = 0.1
 """How long a block should last, which is how long Ctrl-C and the progress bar may have to wait."""
 BLOCK_BYTES = 1 << 22
 """The most that a block should hold of copied data and of outputs."""

@@ -136,10 +136,13 @@ Borrow: TypeAlias = Callable[[dict[str, Any]], object]
 
 @runtime_checkable
 class Borrower(Protocol):
-    """A session that may be able to read one example where it lies."""
+    """A session that may be able to read the data of a brief step where it lies."""
 
     def borrower(self, inputs: Mapping[str, tuple[str, Array]]) -> Borrow | None:
-        """For each key of the dicts: its column, and that column's one row in the bound block."""
+        """For each key of the dicts: its column, and what stands for it in the bound block.
+
+        The result serves only while the bounds are as they are now.
+        """
 
 
 @runtime_checkable

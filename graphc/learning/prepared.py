@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -112,8 +113,8 @@ class PreparedCall:
         outputs = compiled.allocate(block, {})
         self._inputs = {x.name: (x, *self._room(x, blank.columns)) for x in fields}
         self._outputs = [(x.name, *self._room(x, outputs)) for x in query.results]
-        self._places_of_lengths = [(axis, blank.lengths(axis)) for axis in blank.offsets]
-        self._places_of_lengths += [(axis, edges[1:]) for axis, edges in block.bounds.items()]
+        self._bounds = block.bounds
+        self._lengths = {axis: blank.lengths(axis) for axis in blank.offsets}
         self._noise_key = block.data[NOISE].source.view(np.uint64) if NOISE in block.data else None
         self._runner = compiled.acquire()
         self._runner.load(model.variables)
@@ -135,8 +136,11 @@ class PreparedCall:
         lengths = self._copy_in(given if type(given) is dict else {self._bare_name: given})
         if lengths is None:
             return None
-        for axis, place in self._places_of_lengths:
-            place[0] = lengths.get(axis, 1)
+        for axis, length in lengths.items():
+            if axis in self._bounds:
+                self._bounds[axis][1] = length
+            if axis in self._lengths:
+                self._lengths[axis][0] = length
         if self._states:
             with in_turn(self._states):
                 is_done = self._take_step()
@@ -178,7 +182,9 @@ class PreparedCall:
                 self._noise_key[0] = lone_noise_key(model.seed, counter)
             if self._latest != Variable.latest:
                 self._load()
-            if (is_done := self._succeeds()) and self._states:
+            self._call()
+            is_done = self._runner.session.completed == 1
+            if is_done and self._states:
                 self._runner.store(model.variables)
         finally:
             if not is_done and model.runs == counter + 1:
@@ -190,26 +196,13 @@ class PreparedCall:
         self._runner.load(self._model.variables)
         self._latest = latest
 
-    def _succeeds(self) -> bool:
-        self._call()
-        return self._runner.session.completed == 1
-
-
-class MinibatchCall(PreparedCall):
-    """The examples of a `run` that fit one step. Their number varies as a ragged length would."""
-
-    def _room(self, field: Field, arrays: Mapping[str, Array]) -> tuple[Array, str | None]:
-        return arrays[field.column], EXAMPLES
-
-    def _copy_in(self, given: dict[Any, Any]) -> dict[str, int] | None:
-        for x in given.values():
-            if type(x) is not np.ndarray or not x.size:  # anything else may be slow to convert
-                return None
-        return super()._copy_in(given)
-
-
-def _declined(example: dict[str, Any]) -> bool:
-    return True
+    def _borrower(self, part: slice | EllipsisType) -> Borrow:
+        """For arrays that are like this part of each input's room."""
+        session = self._runner.session
+        if self._states or not isinstance(session, Borrower):
+            return _declined
+        inputs = {name: (x.column, room[part]) for name, (x, room, _) in self._inputs.items()}
+        return session.borrower(inputs) or _declined
 
 
 class BorrowingCall(PreparedCall):
@@ -217,10 +210,7 @@ class BorrowingCall(PreparedCall):
 
     def __init__(self, query: Query, compiled: Compiled, blank: Dataset) -> None:
         super().__init__(query, compiled, blank)
-        self._borrow: Borrow = _declined
-        if isinstance(session := self._runner.session, Borrower):
-            inputs = {name: (field.column, row) for name, (field, row, _) in self._inputs.items()}
-            self._borrow = session.borrower(inputs) or _declined
+        self._borrow = self._borrower(...)
 
     def run(self, given: Any) -> dict[str, Array] | None:
         model = self._model
@@ -230,10 +220,44 @@ class BorrowingCall(PreparedCall):
             return None
         if self._latest != Variable.latest:
             self._load()
-        if self._borrow(given) and (self._copy_in(given) is None or not self._succeeds()):
-            return None
+        if self._borrow(given):
+            return super().run(given)
         model.runs += 1
         results = {}
         for name, room, _ in self._outputs:
             results[name] = room.copy()
         return results
+
+
+class MinibatchCall(PreparedCall):
+    """The examples of a `run` that fit one step. Their number varies as a ragged length would."""
+
+    def __init__(self, query: Query, compiled: Compiled, blank: Dataset) -> None:
+        super().__init__(query, compiled, blank)
+        self._first_name, self._most = blank.fields[0].name, blank.count
+        self._borrowers: dict[int, Borrow] = {}
+        """By the number of examples."""
+
+    def _room(self, field: Field, arrays: Mapping[str, Array]) -> tuple[Array, str | None]:
+        return arrays[field.column], EXAMPLES
+
+    def run(self, given: Any) -> dict[str, Array] | None:
+        if type(given) is not dict:
+            given = {self._bare_name: given}
+        first = given.get(self._first_name)
+        count = len(first) if type(first) is np.ndarray and first.ndim else 0
+        if not 0 < count <= self._most or self._revision != self._model.revision:
+            return None
+        if self._latest != Variable.latest:
+            self._load()
+        self._bounds[EXAMPLES][1] = count
+        if count not in self._borrowers:
+            self._borrowers[count] = self._borrower(slice(count))
+        if self._borrowers[count](given):
+            return super().run(given)
+        self._model.runs += 1
+        return {name: room[:count].copy() for name, room, _ in self._outputs}
+
+
+def _declined(given: dict[str, Any]) -> bool:
+    return True

@@ -91,7 +91,8 @@ def _attempt(module: Module) -> str:
             given, wanted = (_field(x, "shape", "ptr").at(axis, "i64") for x in (array, like))
             require(given.load("i64").eq(wanted.load("i64")))
         word.store(_field(array, "data"))
-    fixed.block.at(Word.STEP, "i64").store(fn.constant(0, "i64"))
+    for setting, value in (Word.STEP, 0), (Word.STOP, 1), (Word.THREADS, 1):
+        fixed.block.at(setting, "i64").store(fn.constant(value, "i64"))
     fn.leave(fn.call(fixed.run, [fixed.block], "i64"))
     return module.define(fn, "attempt")
 

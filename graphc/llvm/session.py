@@ -43,12 +43,11 @@ class NativeProgram:
 
     def wants_threads(self, examples: int) -> bool:
         """Whether a call may last long enough to repay waking them."""
-        is_long = self._cycles * examples > _WAKING_CYCLES * self.schedule.examples
-        return self._uses_threads and (self.is_open_ended or is_long)
+        return self._uses_threads and not self.is_quick(examples)
 
-    @property
-    def is_quick(self) -> bool:
-        return not self.is_open_ended and self._cycles <= _WAKING_CYCLES
+    def is_quick(self, examples: int) -> bool:
+        is_long = self._cycles * examples > _WAKING_CYCLES * self.schedule.examples
+        return not (self.is_open_ended or is_long)
 
     def start(self) -> NativeSession:
         return NativeSession(self)
@@ -174,7 +173,7 @@ class NativeSession:
         return words[_STEP]
 
     def borrower(self, inputs: Mapping[str, tuple[str, Array]]) -> Borrow | None:
-        if not self._program.is_quick:
+        if not self._program.is_quick(self._example_bounds.item(self._steps)):
             return None
         arrays, block = self._program.memory.arrays, self._block.ctypes.data
         words = {port.name: word for port, word in arrays.items() if port.role == "data"}

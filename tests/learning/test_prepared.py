@@ -228,3 +228,23 @@ def test_run_still_checks_when_warm():
             assert net.run(good)["y"].tolist() == [20, 11, 22]
         with pytest.raises(gx.InputError, match=message):
             net.run(good | wrong)
+
+
+def test_runs_of_many_sizes_and_layouts_share_a_session(long_calls):
+    """The larger ones wake threads, and the smaller ones read the examples in place."""
+    net = gx.Composition(dtype="float64")
+    net.node("y", net.add("fc", gx.nn.Linear(200, 200))(net.input("x", 200)))
+    x, weights = np.random.default_rng(0).random((150, 200)), net.state_dict()
+    expected = x @ weights["fc.weight"].T + weights["fc.bias"]
+    for count in 2, 150, 3, 2, 90, 1, 3:
+        for rows in x[:count], np.asfortranarray(x[:count]), x[:count]:
+            close(net.run(rows)["y"], expected[:count])
+    assert len(long_calls) == 1
+
+
+def test_a_small_run_carries_state(long_calls):
+    net = accumulator()
+    options = {"outputs": "before", "minibatch_size": 3}
+    found = [net.run(np.array(i), **options)["before"].tolist() for i in ([0, 1], [1], [0, 0, 0])]
+    assert found == [[0, 0], [11], [21, 21, 21]]
+    assert (net.state_dict()["total"], len(long_calls)) == (24, 1)

@@ -87,13 +87,14 @@ class Times(NamedTuple):
 def race(benchmark, make, contenders):
     """Times for each contender that can do the work. pytest-benchmark records the first one's.
 
-    LLVM mode starts from an empty cache.
+    LLVM mode and Inductor start from empty caches.
     """
     with ExitStack() as stack:
         processes = {}
         for name in contenders:
             cache = stack.enter_context(tempfile.TemporaryDirectory())
-            process = stack.enter_context(new_process(GRAPHC_CACHE_DIR=cache))
+            caches = {"GRAPHC_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
+            process = stack.enter_context(new_process(**caches))
             if process.submit(_prepare, name, make).result():
                 processes[name] = process
         calls = {name: [] for name in processes}

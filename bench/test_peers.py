@@ -59,8 +59,10 @@ SWEEP = {
         "widths 150, 53": partial(mlp, "run", 30_000, (150, 53)),
     },
     "mlp-each": {
-        "width 150": partial(mlp, "each", 5_000, (150,)),
-        "widths 53, 37": partial(mlp, "each", 5_000, (53, 37)),
+        "width 150": partial(mlp, "each", 5_000, (150,), 1),
+        "widths 53, 37": partial(mlp, "each", 5_000, (53, 37), 1),
+        "minibatch 2": partial(mlp, "each", 5_000, (32,), 2),
+        "width 53, minibatch 24": partial(mlp, "each", 24_000, (53,), 24),
     },
     "birnn": {
         "width 37, minibatch 20": partial(Tagger, 960, hidden=37, minibatch=20),
@@ -70,6 +72,7 @@ SWEEP = {
     "voxels": {
         "width 37": partial(Voxels, channels=37),
         "width 150": partial(Voxels, channels=150),
+        "minibatch 24": partial(Voxels, 24),
     },
 }
 for family in ("xor", "semantic", "mlp", "mlp-run", "birnn", "voxels"):

@@ -36,6 +36,10 @@ def dense(work: Dense, **where: str | None) -> Job:
 
     if work.task == "run":
         return lambda: float(np.abs(net.run(work.inputs, **where)[last][-1]).sum())
+    if work.task == "each" and work.minibatch > 1:
+        cuts = [slice(i, i + work.minibatch) for i in range(0, work.count, work.minibatch)]
+        chunks = [{k: v[cut] for k, v in work.inputs.items()} for cut in cuts]
+        return lambda: float(np.abs([net.run(x, **where) for x in chunks][-1][last][-1]).sum())
     if work.task == "each":
         examples = [{k: v[i] for k, v in work.inputs.items()} for i in range(work.count)]
         return lambda: float(np.abs([net.run_one(x, **where) for x in examples][-1][last]).sum())

@@ -70,7 +70,7 @@ def dense(work: Dense, wrap: Callable, device: str) -> Job:
         step = wrap(loss)
         return lambda: epoch(step, optimizer, batches)
 
-    call, chunks = wrap(forward), cut(inputs, 1 if work.task == "each" else work.count)
+    call, chunks = wrap(forward), cut(inputs, work.minibatch if work.task == "each" else work.count)
 
     @torch.inference_mode()
     def job() -> float:

@@ -30,7 +30,7 @@ class Layer:
 
 @dataclass
 class Dense:
-    """A feed-forward graph. task: learn (an epoch), run (one call) or each (a call per example)."""
+    """A feed-forward graph. task: learn (an epoch), run (one call), each (a call a minibatch)."""
 
     task: str
     layers: list[Layer]
@@ -186,7 +186,7 @@ WORKLOADS: dict[str, Callable[[], Work]] = {
     "mlp": partial(mlp, "learn", 16_000),
     "mlp-wide": partial(mlp, "learn", 8_192, (1024, 1024), 256),
     "mlp-run": partial(mlp, "run", 30_000),
-    "mlp-each": partial(mlp, "each", 5_000, (32,)),
+    "mlp-each": partial(mlp, "each", 5_000, (32,), 1),
     "birnn": Tagger,
     "voxels": Voxels,
 }

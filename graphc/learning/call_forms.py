@@ -1,4 +1,4 @@
-"""Tells cheaply when two calls of `learn` need the same plan."""
+"""Tells cheaply when a call needs the same plan as an earlier one."""
 
 from __future__ import annotations
 
@@ -13,8 +13,22 @@ from graphc.ragged import Ragged
 _SCALARS = frozenset({type(None), bool, int, float, str, ExecutionMode, LearningScale})
 
 
+class Sightings:
+    """Recent forms, so that a call that is made only once pays for no preparation."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._seen: set[Hashable] = set()
+
+    def is_repeat(self, form: Hashable) -> bool:
+        if form in self._seen:
+            return True
+        self._seen = {form, *self._seen} if len(self._seen) < self._capacity else {form}
+        return False
+
+
 def call_form(inputs: Any, targets: Any, *options: Any) -> Hashable | None:
-    """Equal for the same options, on as many examples of the same ranks. None if in doubt."""
+    """Of `learn`: equal for the same options on as many examples of one rank. None if in doubt."""
     kinds = tuple(map(type, options))
     settings = (kinds, options) if _SCALARS.issuperset(kinds) else _settings_form(options)
     data = _data_form((inputs, targets))

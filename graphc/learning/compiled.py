@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -32,17 +32,10 @@ BLOCK_BYTES = 1 << 22
 """The most that a block should hold of copied data and of outputs."""
 BLOCK_STEPS = 1 << 15
 _SMALL_EPOCH_BYTES = 1 << 17
-_SMALL_MODEL_BYTES = 1 << 20
-"""A step on more outweighs the Python around it."""
 _IDLE_SESSIONS = 4
 
 assert isinstance(NOISE_KEY.op, Placeholder)
 NOISE = NOISE_KEY.op.name
-
-
-def is_worth_copying(variables: Iterable[Variable]) -> bool:
-    """Whether they are few enough for a short way through a call to keep a session of its own."""
-    return sum(variable.array.nbytes for variable in variables) <= _SMALL_MODEL_BYTES
 
 
 def _executable(program: Program, backend: Backend) -> Executable:

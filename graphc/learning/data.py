@@ -79,7 +79,7 @@ def as_examples(data: Any, label: str) -> Examples:
 def _is_plainly_uneven(data: Any) -> bool:
     """Trying to stack such examples would take longer than joining them."""
     if type(data) is list and all(type(x) is np.ndarray and x.ndim for x in data):
-        return len(set(map(len, data))) > 1
+        return len(set(map(len, data))) > 1 and all(x.dtype.kind in "biuf" for x in data)
     return is_tensor(data) and bool(data.is_nested)
 
 

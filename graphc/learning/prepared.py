@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import EllipsisType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from graphc.ir.arrays import fixed_size
 from graphc.ir.leaves import EXAMPLES
 from graphc.ir.node import Array
 from graphc.ir.program import Borrow, Borrower
+from graphc.learning.call_forms import Sightings
 from graphc.learning.claims import in_turn
-from graphc.learning.compiled import NOISE, Compiled, is_worth_copying
+from graphc.learning.compiled import NOISE, Compiled
 from graphc.learning.data import Dataset, Examples, Field
 from graphc.learning.options import ExecutionMode
 from graphc.learning.query import Query
@@ -24,62 +25,77 @@ from graphc.learning.schedule import Schedule, lone_noise_key
 from graphc.model import Variable
 from graphc.ragged import Ragged
 
+Options: TypeAlias = tuple[Any, ...]
+
 _EXACT_KINDS = {"f": "fiub", "i": "ib", "b": "b"}
 _ROOM_BYTES = 1 << 19
 """For the rows of one axis. To copy more would cost as much as the general way."""
 _CAPACITY = 16
+_MOST_BYTES = 1 << 23
+"""Of variables, since each call has its own copy. Only a `BorrowingCall` gains enough for more."""
 
 
 class PreparedCalls:
-    """By the options of a call. A thread takes one out while it uses it."""
+    """Those of one method, by its options and inputs' names. A thread takes one out to use it."""
 
     def __init__(self) -> None:
         self._idle: dict[Hashable, list[PreparedCall]] = {}
+        self._sightings = Sightings(_CAPACITY)
+        self._revision = -1
 
-    def run(self, options: Hashable, given: Any) -> dict[str, Array] | None:
+    def run(self, options: Options, given: Any) -> dict[str, Array] | None:
         """The results, or None if anything is unusual: the general way converts or explains it."""
         try:
-            idle = self._idle[options]
+            idle = self._idle[(*options, *given) if type(given) is dict else options]
             call = idle.pop()
         except (KeyError, IndexError, TypeError):
             return None
         results = call.run(given)
-        if results is not None or call.is_reusable(given):
-            idle.append(call)
+        idle.append(call)
         return results
 
-    def prepare_one(
-        self, options: Hashable, query: Query, compiled: Compiled, data: Dataset
+    def note(
+        self,
+        options: Options,
+        given: Any,
+        revision: int,
+        prepare: Callable[[], PreparedCall | None],
     ) -> None:
-        """After `run_one` has gone the general way."""
-        ragged_axes = {field.axis for field in data.fields} - {EXAMPLES}
-        if self._idle.get(options) or data.offsets.keys() != ragged_axes:  # or some are derived
-            return
-        if not (ragged_axes or query.states or NOISE in compiled.columns):
-            self._add(options, BorrowingCall(query, compiled, _blank(query, data, 1)))
-        elif _is_native(compiled):
-            self._add(options, PreparedCall(query, compiled, _blank(query, data, 1)))
-
-    def prepare_few(
-        self, options: Hashable, query: Query, compiled: Compiled, data: Dataset, size: int
-    ) -> None:
-        """After `run` has gone the general way, in minibatches of `size`."""
-        if self._idle.get(options) or data.offsets or NOISE in compiled.columns:
-            return
-        most = min(size, _rows_with_room([*data.fields, *query.results])[EXAMPLES])
-        is_small = 0 < data.count <= most and is_worth_copying(query.model.variables.values())
-        if is_small and _is_native(compiled):
-            self._add(options, MinibatchCall(query, compiled, _blank(query, data, most)))
-
-    def _add(self, options: Hashable, call: PreparedCall) -> None:
-        if len(self._idle) >= _CAPACITY:
-            self._idle = {}
-        self._idle.setdefault(options, []).append(call)
+        """After a call that went the general way, on this revision of the model."""
+        if revision != self._revision:
+            self._idle, self._revision = {}, revision
+        key = (*options, *given) if type(given) is dict else options
+        if not self._idle.get(key) and self._sightings.is_repeat(key) and (call := prepare()):
+            if len(self._idle) >= _CAPACITY:
+                self._idle = {}
+            self._idle.setdefault(key, []).append(call)
 
 
-def _is_native(compiled: Compiled) -> bool:
+def prepare_one(query: Query, compiled: Compiled, data: Dataset) -> PreparedCall | None:
+    """For `run_one`."""
+    ragged_axes = {field.axis for field in data.fields} - {EXAMPLES}
+    if data.offsets.keys() != ragged_axes:  # some lengths are derived from others
+        return None
+    if not (ragged_axes or query.states or NOISE in compiled.columns):
+        return BorrowingCall(query, compiled, _blank(query, data, 1))
+    return (
+        PreparedCall(query, compiled, _blank(query, data, 1)) if _gains(query, compiled) else None
+    )
+
+
+def prepare_few(query: Query, compiled: Compiled, data: Dataset, size: int) -> PreparedCall | None:
+    """For `run` in minibatches of `size`."""
+    if data.offsets or NOISE in compiled.columns or not _gains(query, compiled):
+        return None
+    most = min(size, _rows_with_room([*data.fields, *query.results])[EXAMPLES])
+    is_small = 0 < data.count <= most
+    return MinibatchCall(query, compiled, _blank(query, data, most)) if is_small else None
+
+
+def _gains(query: Query, compiled: Compiled) -> bool:
     """The other modes would gain little, and a device would be sent all of the room."""
-    return compiled.backend.mode is ExecutionMode.LLVM
+    size = sum(query.model.variables[name].array.nbytes for name in compiled.variables)
+    return compiled.backend.mode is ExecutionMode.LLVM and size <= _MOST_BYTES
 
 
 def _rows_with_room(fields: Iterable[Field]) -> dict[str, int]:
@@ -109,6 +125,7 @@ class PreparedCall:
         self._bare_name = fields[0].name if len(fields) == len(query.inputs) == 1 else None
         self._states = [model.variables[name] for name in compiled.updated]
 
+        # One step on whole arrays of the right dtypes, so the block holds views and no copies.
         block = compiled.block(Schedule(blank, blank.count, 0, 0).steps(0, 1), {})
         outputs = compiled.allocate(block, {})
         self._inputs = {x.name: (x, *self._room(x, blank.columns)) for x in fields}
@@ -124,11 +141,6 @@ class PreparedCall:
         """Where the caller's array for a field lies, and the axis along which its length varies."""
         array = arrays[field.column]
         return (array[0, ...], None) if field.axis == EXAMPLES else (array, field.axis)
-
-    def is_reusable(self, given: Any) -> bool:
-        """False if a call prepared for this data would be of more use."""
-        other_names = type(given) is dict and given.keys() != self._inputs.keys()
-        return self._revision == self._model.revision and not other_names
 
     def run(self, given: Any) -> dict[str, Array] | None:
         if self._revision != self._model.revision:
@@ -220,7 +232,7 @@ class BorrowingCall(PreparedCall):
             return None
         if self._latest != Variable.latest:
             self._load()
-        if self._borrow(given):
+        if self._borrow(given):  # true if it declines
             return super().run(given)
         model.runs += 1
         results = {}
@@ -253,7 +265,7 @@ class MinibatchCall(PreparedCall):
         self._bounds[EXAMPLES][1] = count
         if count not in self._borrowers:
             self._borrowers[count] = self._borrower(slice(count))
-        if self._borrowers[count](given):
+        if self._borrowers[count](given):  # true if it declines
             return super().run(given)
         self._model.runs += 1
         return {name: room[:count].copy() for name, room, _ in self._outputs}

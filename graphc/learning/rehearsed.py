@@ -15,7 +15,8 @@ from graphc.ir.leaves import EXAMPLES
 from graphc.ir.node import Array
 from graphc.ir.program import Column, Rerunner
 from graphc.learning import claims
-from graphc.learning.compiled import BLOCK_SECONDS, NOISE, Pace, is_worth_copying
+from graphc.learning.call_forms import Sightings
+from graphc.learning.compiled import BLOCK_SECONDS, NOISE, Pace
 from graphc.learning.data import Dataset
 from graphc.learning.divergence import is_finite
 from graphc.learning.history import History
@@ -28,13 +29,15 @@ from graphc.learning.recording import SpanMeans
 from graphc.learning.schedule import Schedule, Steps
 
 _CAPACITY = 8
+_MOST_BYTES = 1 << 20
+"""Each has its own copy of the variables. To read back more would outweigh what is saved."""
 
 
 class Rehearsals:
     """Those for one optimizer, by form. A thread takes one out while it uses it."""
 
     def __init__(self) -> None:
-        self._seen: set[Hashable] = set()
+        self._sightings = Sightings(_CAPACITY)
         self._ready: dict[Hashable, Rehearsal] = {}
 
     def repeat(self, form: Hashable | None, inputs: Any, targets: Any) -> History | None:
@@ -49,11 +52,9 @@ class Rehearsals:
 
     def note(self, form: Hashable | None, learner: Learner, whole: Steps | None) -> None:
         """After a call that went the long way. `whole` has its steps, if one block took them."""
-        if form is None:
+        if form is None or not self._sightings.is_repeat(form):
             return
-        if form not in self._seen:
-            self._seen = {form, *self._seen} if len(self._seen) < _CAPACITY else {form}
-        elif whole is not None and _is_plain(learner):
+        if whole is not None and _is_plain(learner):
             kind = BoundRehearsal if _has_fixed_block(learner, whole) else Rehearsal
             self._ready[form] = kind(learner, whole)
             for least_recent in list(self._ready)[:-_CAPACITY]:
@@ -69,7 +70,7 @@ def _is_plain(learner: Learner) -> bool:
         options.backend.mode is ExecutionMode.LLVM
         and not is_watched
         and (options.repeats, retained) == (1, [LearningScale.MINIBATCH, None, None])
-        and is_worth_copying(learner.variables.values())
+        and sum(x.array.nbytes for x in learner.variables.values()) <= _MOST_BYTES
         # A loop that the data ends might run long, and Ctrl-C would then lose its finished steps.
         and not learner.compiled.iterates
     )
@@ -198,7 +199,7 @@ class BoundRehearsal(Rehearsal):
         return losses if self._rerun(arrays) == self._count else None
 
     def _columns(self, inputs: Any, targets: Any) -> Mapping[str, Array]:
-        """Of an array for floats, the form has left only the shape of a row to check."""
+        """A call of this form has passed, so of an array for floats only a row's shape is new."""
         columns = {}
         for field, name in self._fields:
             given = inputs if field.kind == "input" else targets

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from types import NoneType
 from typing import Any, TypeAlias
 
@@ -35,7 +36,7 @@ from graphc.learning.options import (
     checked_reduction,
     scales,
 )
-from graphc.learning.prepared import PreparedCalls
+from graphc.learning.prepared import PreparedCalls, prepare_few, prepare_one
 from graphc.learning.programs import Forward
 from graphc.learning.query import query_for, read_inputs, read_targets
 from graphc.learning.rehearsed import Rehearsals
@@ -64,7 +65,7 @@ class Runnable:
         self._rehearsals = Rehearsals()
         self._values: Results = {}
         self._cache = Cache(model)
-        self._prepared = PreparedCalls()
+        self._prepared_runs, self._prepared_examples = PreparedCalls(), PreparedCalls()
 
     @property
     def outputs(self) -> list[str]:
@@ -106,7 +107,7 @@ class Runnable:
             outputs = as_names(outputs)
         options = outputs, minibatch_size, update_state, execution_mode, device
         is_plain = not (batched_results or progress) and type(minibatch_size) in (int, NoneType)
-        if is_plain and (results := self._prepared.run(options, inputs)) is not None:
+        if is_plain and (results := self._prepared_runs.run(options, inputs)) is not None:
             return results
 
         where = backend(execution_mode, device)
@@ -119,7 +120,8 @@ class Runnable:
         )
         if is_plain:
             options = outputs, minibatch_size, bool(update_state), execution_mode, device
-            self._prepared.prepare_few(options, query, compiled, data, size)
+            prepare = partial(prepare_few, query, compiled, data, size)
+            self._prepared_runs.note(options, inputs, self._model.revision, prepare)
         return results
 
     def run_one(
@@ -135,7 +137,7 @@ class Runnable:
         if outputs is not None:
             outputs = as_names(outputs)
         options = outputs, update_state, execution_mode, device
-        results = self._prepared.run(options, example)
+        results = self._prepared_examples.run(options, example)
         return self._run_one_in_full(example, *options) if results is None else results
 
     def _run_one_in_full(
@@ -157,7 +159,8 @@ class Runnable:
         compiled = compile_run(cache, query, 1, where)
         results = evaluation.run(compiled, query, data, 1)
         options = outputs, bool(update_state), execution_mode, device
-        self._prepared.prepare_one(options, query, compiled, data)
+        prepare = partial(prepare_one, query, compiled, data)
+        self._prepared_examples.note(options, example, model.revision, prepare)
         return {n: x.values if isinstance(x, Ragged) else x[0, ...] for n, x in results.items()}
 
     def gradients(

@@ -23,13 +23,22 @@ def long_calls(monkeypatch):
 
 def test_run_one_gives_results_to_keep(mode):
     net = mlp()
-    examples = [X[0], {"x": X[1]}, X[2], X[3].tolist(), torch.tensor(X[4]), X[5], {"x": X[6]}]
+    examples = [
+        X[0],
+        X[1],
+        {"x": X[2]},
+        {"x": X[3]},
+        X[4].tolist(),
+        torch.tensor(X[5]),
+        {"x": X[6]},
+    ]
     close([net.run_one(x, execution_mode=mode)["y"] for x in examples], predicted(net, X)[1])
 
 
 def test_run_one_follows_the_weights_and_the_graph(mode):
     net = mlp()
     for change in (
+        lambda: None,
         lambda: None,
         lambda: None,
         lambda: net.learn(X, Y, optimizer=gx.SGD(0.1), execution_mode="numpy"),
@@ -46,7 +55,9 @@ def test_run_one_follows_the_weights_and_the_graph(mode):
 @pytest.mark.parametrize("example", [X[:1], X[0, :1], X[0] * 1j, {"x": X[0], "z": X[0]}, {}])
 def test_run_one_still_checks_when_warm(mode, example):
     net = mlp()
-    net.run_one(X[0], execution_mode=mode)
+    for _ in range(2):
+        for warming in X[0], {"x": X[0]}:
+            net.run_one(warming, execution_mode=mode)
     with pytest.raises(gx.InputError):
         net.run_one(example, execution_mode=mode)
 
@@ -110,7 +121,7 @@ def test_run_one_on_any_lengths(long_calls, monkeypatch):
     for found, expected in kept:
         for name, values in zip(("sums", "match", "mean"), expected, strict=True):
             close(found[name], values)
-    assert len(long_calls) == 2  # the first, and the one with no room
+    assert len(long_calls) == 3  # the first two, and the one with no room
 
 
 @pytest.mark.parametrize(
@@ -126,7 +137,7 @@ def test_run_one_on_any_lengths(long_calls, monkeypatch):
 )
 def test_run_one_checks_ragged_rows_when_warm(wrong, message):
     net, example = two_axes(), {"x": np.ones((3, 2)), "weights": np.ones(3), "keys": [[1, 2]]}
-    for _ in range(2):
+    for _ in range(3):
         assert net.run_one(example)["match"] == 9
         with pytest.raises(gx.InputError, match=message):
             net.run_one(example | wrong)
@@ -144,7 +155,7 @@ def test_run_one_refuses_a_bad_tree_when_warm():
     net = gx.Composition()
     x, children = net.input("x", ("node",)), net.input("children", ("node", 1), dtype="int64")
     net.node("y", gx.fold(lambda x, below: x + gx.sum(below), x, children, 0.0))
-    for _ in range(2):
+    for _ in range(3):
         assert net.run_one({"x": [1, 2], "children": [[-1], [0]]})["y"].tolist() == [1, 3]
         with pytest.raises(gx.InputError, match="child"):
             net.run_one({"x": [1, 2], "children": [[-1], [1]]})
@@ -162,7 +173,7 @@ def accumulator(seed=0):
 def test_run_one_carries_state(long_calls):
     net = accumulator()
     assert [net.run_one(i)["before"] for i in (0, 1, 1)] == [0, 1, 11]
-    assert len(long_calls) == 1
+    assert len(long_calls) == 2
     with pytest.raises(gx.InputError):
         net.run_one(2)
     assert net.state_dict()["total"] == 21
@@ -193,19 +204,19 @@ def test_run_one_draws_the_noise_of_run(long_calls, seed):
             with pytest.raises(gx.InputError):
                 short.run_one(5)
         identical(short.run_one(1), {name: x[0, ...] for name, x in long.run([1]).items()})
-    assert len(long_calls) == 1 + 4
+    assert len(long_calls) == 2 + 4
 
 
 def test_run_on_a_few_examples(long_calls):
     net, (x, _) = mlp(), data(9)
-    counts = 2, 1, 8, 0, 9, 5
+    counts = 2, 3, 1, 8, 0, 9, 5
     found = [net.run(x[:count], minibatch_size=8)["y"] for count in counts]
     for count, y in zip(counts, found, strict=True):
         close(y, predicted(net, x)[1][:count])
-    assert len(long_calls) == 3  # the first, the empty one, and the one of two steps
+    assert len(long_calls) == 4  # the first two, the empty one, and the one of two steps
     net.learn(X, Y)
-    close(net.run({"x": x[::-2]}, minibatch_size=8)["y"], predicted(net, x)[1][::-2])
-    assert len(long_calls) == 3
+    close(net.run(x[::-2], minibatch_size=8)["y"], predicted(net, x)[1][::-2])
+    assert len(long_calls) == 4
     assert len(net.run(x[:2], minibatch_size=8, batched_results=True)["y"]) == 1
     with pytest.raises(gx.InputError, match="minibatch_size"):
         net.run(x[:2], minibatch_size=8.0)
@@ -239,7 +250,7 @@ def test_runs_of_many_sizes_and_layouts_share_a_session(long_calls):
     for count in 2, 150, 3, 2, 90, 1, 3:
         for rows in x[:count], np.asfortranarray(x[:count]), x[:count]:
             close(net.run(rows)["y"], expected[:count])
-    assert len(long_calls) == 1
+    assert len(long_calls) == 2
 
 
 def test_a_small_run_carries_state(long_calls):
@@ -247,4 +258,21 @@ def test_a_small_run_carries_state(long_calls):
     options = {"outputs": "before", "minibatch_size": 3}
     found = [net.run(np.array(i), **options)["before"].tolist() for i in ([0, 1], [1], [0, 0, 0])]
     assert found == [[0, 0], [11], [21, 21, 21]]
-    assert (net.state_dict()["total"], len(long_calls)) == (24, 1)
+    assert (net.state_dict()["total"], len(long_calls)) == (24, 2)
+
+
+def test_calls_with_other_inputs_do_not_displace_each_other(long_calls):
+    net = mlp()
+    net.input("unused", 3)
+    for _ in range(5):
+        for given in {"x": X}, {"x": X, "unused": X}:
+            close(net.run(given)["y"], predicted(net, X)[1])
+    assert len(long_calls) == 4
+
+
+def test_a_large_model_is_not_copied_for_ragged_examples(long_calls, monkeypatch):
+    monkeypatch.setattr(prepared, "_MOST_BYTES", 7)
+    net = gx.Composition()
+    net.node("y", net.input("x", ("time", 2)) * net.parameter("w", [2, 3]))
+    assert [net.run_one([[1, 1]])["y"].tolist() for _ in range(4)] == [[[2, 3]]] * 4
+    assert len(long_calls) == 4

@@ -125,12 +125,15 @@ def _dispatch(module: Module, work: str) -> None:
 
 
 def _serve(module: Module, work: str) -> None:
-    """A worker's loop. It returns to Python, to sleep there, once the caller has left."""
+    """A worker's loop. It returns to Python, to sleep there, once the caller has left.
+
+    It finishes its spin first: waking takes as long as a brief call, and those come in a row.
+    """
     fn = Function(module, ["ptr", "i64"])
     pool, me = fn.parameters
     waited = Local(fn.constant(0, "i64"))
     with flushing_subnormals(fn), fn.repeat() as go_on_if:
-        go_on_if(_word(pool, PoolWord.ACTIVE).load_atomic().ne(0))
+        go_on_if(_word(pool, PoolWord.ACTIVE).load_atomic().ne(0) | (waited.get() < _SPINS))
         with fn.either(_is_valid(_tickets(pool, me).load_atomic())) as otherwise:
             fn.call(work, [pool, me])
             waited.set(0)

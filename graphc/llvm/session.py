@@ -23,13 +23,19 @@ _Poll = ctypes.CFUNCTYPE(ctypes.c_int64)
 _STEP, _STOP, _COUNTDOWN, _THREADS = map(int, (Word.STEP, Word.STOP, Word.COUNTDOWN, Word.THREADS))
 _FIRST_COUNTDOWN, _LONGEST_COUNTDOWN = 16, 1 << 14
 _POLL_SECONDS = 0.02
-_WAKING_CYCLES = 100_000
+_WAKING_CYCLES = 400_000
+"""A shorter call would lose more to the Python that manages threads than a second one saves."""
+_CYCLES_TO_READ_A_BYTE = 0.1
+"""Of a product's weight, which a step on few examples spends most of its time waiting for."""
 
 
 class NativeProgram:
     def __init__(self, codegen: Codegen) -> None:
         self.schedule, self.memory = codegen.schedule, codegen.memory
-        self._uses_threads, self._cycles = codegen.uses_threads, codegen.cycles
+        self._uses_threads = codegen.uses_threads
+        self._example_cycles = codegen.cycles / self.schedule.examples
+        weights = [buffer for buffer in self.schedule.variables.values() if buffer.panels]
+        self._step_cycles = _CYCLES_TO_READ_A_BYTE * sum(weight.row_bytes for weight in weights)
         self.contest = Contest()
         self.is_open_ended = codegen.is_open_ended
         self.trusted_weights = codegen.trusted_weights
@@ -41,13 +47,14 @@ class NativeProgram:
         self.address = self._library["run"]
         self.entry = _Entry(self.address)
 
-    def wants_threads(self, examples: int) -> bool:
+    def wants_threads(self, bounds: Array) -> bool:
         """Whether a call may last long enough to repay waking them."""
-        return self._uses_threads and not self.is_quick(examples)
+        return self._uses_threads and not self.is_quick(bounds)
 
-    def is_quick(self, examples: int) -> bool:
-        is_long = self._cycles * examples > _WAKING_CYCLES * self.schedule.examples
-        return not (self.is_open_ended or is_long)
+    def is_quick(self, bounds: Array) -> bool:
+        """`bounds` cuts the call's examples into steps."""
+        cycles = self._step_cycles * (len(bounds) - 1) + self._example_cycles * bounds.item(-1)
+        return not self.is_open_ended and cycles <= _WAKING_CYCLES
 
     def start(self) -> NativeSession:
         return NativeSession(self)
@@ -154,7 +161,7 @@ class NativeSession:
         return self._take_block
 
     def _take_block(self) -> None:
-        if self._program.wants_threads(self._example_bounds.item(self._steps)):
+        if self._program.wants_threads(self._example_bounds):
             return self._call_with_threads()
         self._words[_STOP], self._words[_THREADS] = self._steps, 1
         return self._call()
@@ -173,7 +180,7 @@ class NativeSession:
         return words[_STEP]
 
     def borrower(self, inputs: Mapping[str, tuple[str, Array]]) -> Borrow | None:
-        if not self._program.is_quick(self._example_bounds.item(self._steps)):
+        if not self._program.is_quick(self._example_bounds):
             return None
         arrays, block = self._program.memory.arrays, self._block.ctypes.data
         words = {port.name: word for port, word in arrays.items() if port.role == "data"}

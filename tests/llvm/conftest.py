@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from graphc.llvm import jit, pool
+from graphc.llvm import jit, pool, session
 from graphc.llvm.target import INSTRUCTION_SETS
 from tests.llvm.emulated import emulated_arm, instruction_set
 from tests.llvm.hostile import hostile_memory
@@ -23,7 +23,8 @@ def isa(request, tmp_path):
 
 @pytest.fixture
 def many_cores(monkeypatch):
-    """Every thread that is asked for is used, however small or busy the machine is."""
+    """Every thread that is asked for is used, however brief the call or busy the machine."""
+    monkeypatch.setattr(session, "_WAKING_CYCLES", 0)
     monkeypatch.setattr(pool, "usable_cores", lambda: 64)
     monkeypatch.setattr(pool, "_LEAST_SHARE", 0)
     monkeypatch.setattr(pool.shared_pool()._crowding, "until", 0)

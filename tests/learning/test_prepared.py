@@ -277,3 +277,9 @@ def test_a_large_model_is_not_copied_for_ragged_examples(long_calls, monkeypatch
     net.node("y", net.input("x", ("time", 2)) * net.parameter("w", [2, 3]))
     assert [net.run_one([[1, 1]])["y"].tolist() for _ in range(4)] == [[[2, 3]]] * 4
     assert len(long_calls) == 4
+
+
+def test_every_mode_takes_the_short_path_on_dense_examples(long_calls, mode):
+    net = mlp()
+    close([net.run_one(x, execution_mode=mode)["y"] for x in X], predicted(net, X)[1])
+    assert len(long_calls) == 2

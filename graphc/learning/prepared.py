@@ -33,35 +33,44 @@ class PreparedCalls:
 
     def __init__(self) -> None:
         self._idle: dict[Hashable, list[BoundStep]] = {}
+        self._latest: dict[Options, list[BoundStep]] = {}
+        """Those that served last. To look up the names each time would show on a quick step."""
         self._sightings = Sightings(_CAPACITY)
         self._revision = -1
 
     def run(self, options: Options, given: Any) -> dict[str, Array] | None:
         """The results, or None if anything is unusual: the general way converts or explains it."""
         try:
-            idle = self._idle[(*options, *given) if type(given) is dict else options]
+            idle = self._latest[options]
             step = idle.pop()
-        except (KeyError, IndexError, TypeError):
+        except (KeyError, TypeError):
             return None
-        results = step.run(given)
-        idle.append(step)
+        except IndexError:
+            results = None
+        else:
+            results = step.run(given)
+            idle.append(step)
+        if results is None and (others := self._idle.get(_key(options, given), idle)) is not idle:
+            self._latest[options] = others
+            return self.run(options, given)
         return results
 
     def note(
-        self,
-        options: Options,
-        given: Any,
-        revision: int,
-        prepare: Callable[[], BoundStep | None],
+        self, options: Options, given: Any, revision: int, prepare: Callable[[], BoundStep | None]
     ) -> None:
         """After a call that went the general way, on this revision of the model."""
         if revision != self._revision:
-            self._idle, self._revision = {}, revision
-        key = (*options, *given) if type(given) is dict else options
+            self._idle, self._latest, self._revision = {}, {}, revision
+        key = _key(options, given)
         if not self._idle.get(key) and self._sightings.is_repeat(key) and (step := prepare()):
             if len(self._idle) >= _CAPACITY:
-                self._idle = {}
-            self._idle.setdefault(key, []).append(step)
+                self._idle, self._latest = {}, {}
+            self._latest[options] = idle = self._idle.setdefault(key, [])
+            idle.append(step)
+
+
+def _key(options: Options, given: Any) -> Hashable:
+    return options, frozenset(given) if type(given) is dict else None
 
 
 def prepare_one(query: Query, compiled: Compiled, data: Dataset) -> BoundStep | None:

@@ -81,10 +81,8 @@ def dense(work: Dense) -> Job:
         )
         return training(lambda state, data: jax.lax.scan(step, state, data), state, [data])
 
-    p, size = (
-        jax.tree.map(jnp.asarray, weights),
-        work.minibatch if work.task == "each" else work.count,
-    )
+    p = jax.tree.map(jnp.asarray, weights)
+    size = work.minibatch if work.task == "each" else work.count
     call = jax.jit(lambda given: forward(p, given)[work.layers[-1].name])
     starts = range(0, work.count, size)
     chunks = [{k: jnp.asarray(v[i : i + size]) for k, v in work.inputs.items()} for i in starts]

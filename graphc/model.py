@@ -81,6 +81,17 @@ class Model:
     runs: int = 0
     """Calls of `run` and `run_one` so far: the counter that keys their noise."""
 
+    def count_run(self) -> int:
+        """The counter of a call, which takes it first so that threads draw different noise."""
+        counter = self.runs
+        self.runs = counter + 1
+        return counter
+
+    def uncount_run(self, counter: int) -> None:
+        """A call that fails gives its counter back, unless another has come since."""
+        if self.runs == counter + 1:
+            self.runs = counter
+
     def replace(self, replacements: Mapping[Node, Node]) -> None:
         """Substitute in every node and update."""
         roots = [*self.nodes.values(), *(x for update in self.updates for x in update.results)]

@@ -92,10 +92,8 @@ class BoundStep:
         return lengths
 
     def _take_step(self) -> bool:
-        """Takes the counter first, as the general way does. A failure gives it back."""
         model, is_done = self._model, False
-        counter = model.runs
-        model.runs = counter + 1
+        counter = model.count_run()
         try:
             if self._noise_key is not None:
                 self._noise_key[0] = lone_noise_key(model.seed, counter)
@@ -106,8 +104,8 @@ class BoundStep:
             if is_done and self._states:
                 self._runner.store(model.variables)
         finally:
-            if not is_done and model.runs == counter + 1:
-                model.runs = counter
+            if not is_done:
+                model.uncount_run(counter)
         return is_done
 
     def _load(self) -> None:

@@ -12,7 +12,7 @@ from graphc.coercion import UnevenError, as_array, is_tensor
 from graphc.errors import InputError
 from graphc.ir.leaves import EXAMPLES, lengths_column
 from graphc.ir.node import Array
-from graphc.ragged import Ragged, lengths_of, offsets_of, rows_of, segment_of
+from graphc.ragged import Ragged, lengths_of, rows_of, segment_of
 
 Examples: TypeAlias = Array | Ragged
 _SCANNED_AT_ONCE = 1 << 18
@@ -112,9 +112,9 @@ class Dataset:
         if field.dtype.kind != "f" and not np.can_cast(rows.dtype, field.dtype):
             self._check_exact(field)
 
-    def add_axis(self, axis: str, lengths: Array) -> None:
-        self.offsets[axis] = offsets_of(lengths)
-        self.columns[lengths_column(axis)] = lengths
+    def add_axis(self, axis: str, offsets: Array) -> None:
+        self.offsets[axis] = offsets
+        self.columns[lengths_column(axis)] = lengths_of(offsets)
 
     def lengths(self, axis: str) -> Array:
         return self.columns[lengths_column(axis)]
@@ -141,8 +141,7 @@ class Dataset:
 
     def _agree(self, field: Field, offsets: Array) -> None:
         if field.axis not in self.offsets:
-            self.offsets[field.axis] = offsets
-            self.columns[lengths_column(field.axis)] = lengths_of(offsets)
+            self.add_axis(field.axis, offsets)
         elif offsets.tobytes() != self.offsets[field.axis].tobytes():
             lengths, known = lengths_of(offsets), self.lengths(field.axis)
             i = np.flatnonzero(lengths != known)[0]

@@ -77,14 +77,11 @@ def _examples(field: Field, rows: Array, data: Dataset) -> Array | Ragged:
 
 @contextlib.contextmanager
 def _counted(model: Model) -> Iterator[int]:
-    """Takes the counter first, so that threads draw different noise. A failure gives it back."""
-    counter = model.runs
-    model.runs = counter + 1
+    counter = model.count_run()
     try:
         yield counter
     except BaseException:
-        if model.runs == counter + 1:
-            model.runs = counter
+        model.uncount_run(counter)
         raise
 
 

@@ -22,6 +22,7 @@ from graphc.learning.updates import next_states
 from graphc.model import Model
 from graphc.nn.losses import LABEL_CHECK
 from graphc.passes import specialize
+from graphc.ragged import offsets_of
 
 
 class Query:
@@ -97,7 +98,7 @@ class Query:
         """Add the lengths that follow from those of the inputs."""
         for axis, length in self._derived.items():
             given = {x: data.lengths(name) for name, x in placeholders([length], "size").items()}
-            data.add_axis(axis, Interpreter([length])(given)[0])
+            data.add_axis(axis, offsets_of(Interpreter([length])(given)[0]))
 
 
 def query_for(

@@ -155,9 +155,7 @@ class NativeSession:
             assert array.nbytes >= rows[along] * stride, name
             words[word] = address_of(array)
             self._bound[word] = array
-        self._steps = words[_STOP] = block.steps
-        self._example_bounds = block.bounds[EXAMPLES]
-        words[_THREADS] = 1
+        self._steps, self._example_bounds = block.steps, block.bounds[EXAMPLES]
         return self._take_block
 
     def _take_block(self) -> None:

@@ -159,9 +159,9 @@ class NativeSession:
         return self._take_block
 
     def _take_block(self) -> None:
+        self._words[_STOP], self._words[_THREADS] = self._steps, 1
         if self._program.wants_threads(self._example_bounds):
             return self._call_with_threads()
-        self._words[_STOP], self._words[_THREADS] = self._steps, 1
         return self._call()
 
     def rerun(self, arrays: Mapping[str, Array]) -> int:

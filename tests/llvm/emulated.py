@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 
 import graphc as gx
-from graphc.llvm import jit, session
+from graphc.llvm import jit, pool, session
 from graphc.llvm.memory import Word
 from graphc.llvm.target import INSTRUCTION_SETS, Target
 
@@ -74,5 +74,8 @@ def emulated_arm(folder):
         mock.patch.object(jit, "load", link),
         mock.patch.object(session.NativeSession, "_call", call),
         mock.patch.object(session.NativeSession, "_call_with_threads", call),
+        # Both are native code that works inside this process.
+        mock.patch.object(session.NativeSession, "borrower", lambda self, inputs: None),
+        mock.patch.object(pool, "shared_pool", mock.Mock),
     ):
         yield

@@ -50,5 +50,6 @@ def _nest(kernel: Kernel, codegen: Codegen) -> str:
     words += ["vectors along the reduction" if plan.across else f"vectors along axis {plan.column}"]
     words += [f"tile {plan.tile.rows}x{plan.tile.vectors}"]
     if sparse := codegen.sparse_plans.get(kernel):
-        words += [f"or 1x{sparse.tile.vectors} past zeros up to {sparse.densest:.0%} full"]
+        rows, vectors = sparse.tile
+        words += [f"or {rows}x{vectors} past zeros up to {sparse.densest:.0%} full"]
     return " ".join(words + ["threads"] * plan.is_shared)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import ClassVar, Literal, NamedTuple
 
 from graphc.ir.arrays import Reduction, fixed_size
@@ -34,6 +35,15 @@ class Repack(Op):
         return operands[0].type
 
 
+class Zeros(IntEnum):
+    """How an array's elements that are exactly 0 are likely to lie."""
+
+    RARE = 0
+    SCATTERED = 1
+    IN_RUNS = 2
+    """Of adjacent features, like the background of an image or the rest of a one-hot row."""
+
+
 @dataclass(eq=False)
 class Buffer:
     """An array in memory. Only its first size may be a run-time value, and that is a formula."""
@@ -44,7 +54,7 @@ class Buffer:
     panels: Panels | None = None
     padding: int = 0
     """Unused elements after each run along the innermost axis. Panels bring their own."""
-    is_zero_rich: bool = False
+    zeros: Zeros = Zeros.RARE
 
     @property
     def innermost(self) -> int | None:
@@ -66,7 +76,7 @@ class Buffer:
     def layout(self) -> Hashable:
         """All that a kernel's code depends on, besides the offsets of its elements."""
         sizes = (dim for dim in self.shape if isinstance(dim, int))
-        return self.panels, self.padding, self.is_zero_rich, *sizes
+        return self.panels, self.padding, self.zeros, *sizes
 
     def spare_after(self, count: int) -> int:
         """How many unused elements follow `count` adjacent ones: none, unless they are a run."""

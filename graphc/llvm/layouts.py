@@ -15,11 +15,11 @@ from graphc.ir.elementwise import Elementwise
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Placeholder
 from graphc.ir.node import Node
-from graphc.llvm.formulas import Panels, Repack
+from graphc.llvm.formulas import Panels, Repack, Zeros
 from graphc.llvm.inlining import is_recomputed, keeps_long_axes, summed_in_chunks
 from graphc.llvm.memory import ALIGNMENT
 from graphc.llvm.sizes import Sizes
-from graphc.llvm.sparsity import may_skip, zero_rich
+from graphc.llvm.sparsity import likely_zeros, may_skip
 from graphc.llvm.target import Machine
 from graphc.llvm.tiling import covering_cycles, register_tile
 
@@ -42,9 +42,9 @@ def choose_layouts(
 ) -> tuple[list[Node], dict[Node, Panels]]:
     """The graph with `Repack`s put in, and the layout of each node that is not row-major."""
     nodes = walk(roots)
-    old_layouts, sparse = _weight_layouts(nodes, sizes, machine), zero_rich(roots)
+    old_layouts, zeros = _weight_layouts(nodes, sizes, machine), likely_zeros(roots)
     repacks = {
-        node: _operand_layouts(node, node.op, old_layouts, sparse, sizes, machine)
+        node: _operand_layouts(node, node.op, old_layouts, zeros, sizes, machine)
         for node in nodes
         if isinstance(node.op, Contract)
     }
@@ -182,7 +182,7 @@ def _operand_layouts(
     node: Node,
     op: Contract,
     layouts: dict[Node, Panels],
-    sparse: set[Node],
+    zeros: dict[Node, Zeros],
     sizes: Sizes,
     machine: Machine,
 ) -> dict[int, Panels]:
@@ -216,6 +216,6 @@ def _operand_layouts(
     is_transposed = a.rank == 2 and labels[1 - wide][0] in op.summed and a not in layouts
     is_deep = depth > _STEPS_IN_CACHE
     if is_transposed and is_deep and min(rows, columns) >= _USES_TO_COMPACT:
-        has_masks = a in sparse and may_skip(rows, columns, depth, machine)  # made from vectors
+        has_masks = zeros[a] and may_skip(rows, columns, depth, machine)  # made from vectors
         chosen[1 - wide] = Panels(1, math.lcm(tile.rows, machine.lanes if has_masks else 1))
     return chosen

@@ -46,7 +46,7 @@ from graphc.llvm.inlining import (
 from graphc.llvm.layouts import choose_layouts, reshaped_in_place, row_padding
 from graphc.llvm.passing import update_in_passing
 from graphc.llvm.sizes import ROWS_PER_EXAMPLE, Sizes
-from graphc.llvm.sparsity import zero_rich
+from graphc.llvm.sparsity import likely_zeros
 from graphc.llvm.statements import (
     Halt,
     Kernel,
@@ -77,7 +77,7 @@ class _Scheduler:
         self.sizes, self.layouts = sizes, layouts
         self.stored = stored_nodes(program, sizes)
         self.reshaped = reshaped_in_place(program.roots)
-        self.zero_rich = zero_rich(program.roots)
+        self.zeros = likely_zeros(program.roots)
         self.elements = Elements()
         self.buffers = self.elements.buffers
         self.tables: dict[Node, dict[Node, Buffer]] = {}
@@ -127,7 +127,7 @@ class _Scheduler:
 
     def buffer_for(self, node: Node) -> Buffer:
         buffer = self.new_buffer(node.op.label, node.dtype, node.shape)
-        buffer.panels, buffer.is_zero_rich = self.layouts.get(node), node in self.zero_rich
+        buffer.panels, buffer.zeros = self.layouts.get(node), self.zeros[node]
         is_callers = isinstance(node.op, Placeholder) and node.op.role != "variable"
         can_pad = is_float(node.dtype) and not is_callers and node not in self.reshaped
         if can_pad and buffer.innermost is not None:

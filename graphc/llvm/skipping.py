@@ -1,15 +1,15 @@
 """Emits a product that skips the zeros of one factor. `sparsity.py` says when.
 
 The sum goes in stretches. For each row, a mask marks the steps of a stretch at which the factor is
-not 0, and the row visits only those. The others add nothing, so the bits are those of the dense
-product, unless the wide factor is not finite: 0 times infinity is NaN. Rows therefore visit every
-step until one of them has finite sums, which proves the wide factor finite too.
+not 0, and a tile visits only those that one of its rows has marked. The others add nothing, so the
+bits are those of the dense product, unless the wide factor is not finite: 0 times infinity is NaN.
+Tiles therefore visit every step until a row has finite sums, which proves the wide factor finite.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property, reduce
 from operator import or_
 
@@ -57,8 +57,8 @@ class SkippingEmitter(KernelEmitter):
         return self.new_evaluator().count(self.kernel.reduced[0].stop)
 
     def is_sparse(self) -> Value:
-        """Whether enough of a sample of the narrow factor is zero."""
-        fn, depth = self.fn, self._depth()
+        """Whether a sample of the tiles' steps has enough that could be skipped."""
+        fn, depth, height = self.fn, self._depth(), self.plan.tile.rows
         samples = min(max(int(self.plan.cycles) // _CYCLES_PER_SAMPLE, 8), 64)
         spare = Local(fn.constant(-1, "i64"))  # how many more non-zeros the sample could have
         fewest = 1 if self.plan.trusts_weights else _FEWEST_ROWS
@@ -66,12 +66,14 @@ class SkippingEmitter(KernelEmitter):
         with fn.when((rows >= fewest) & (steps > 0)):
             spare.set(int(self.plan.densest * samples))
             for i in fn.range(0, samples):
-                row, step = (
+                top, step = (
                     (i * share & 0xFFFF) * size >> 16
-                    for share, size in zip(_SCATTERING, (rows, steps), strict=True)
+                    for share, size in zip(_SCATTERING, (rows // height, steps), strict=True)
                 )
-                at = Point({self._row_axis: Position(row), _STEP: Position(step)})
-                spare.set(spare.get() - self.new_evaluator()(self._narrow, at).ne(0).to("i64"))
+                evaluator, at = self.new_evaluator(), {_STEP: Position(step)}
+                points = (Point({**row, **at}) for row in self._rows_from(top * height, height))
+                is_marked = reduce(or_, (evaluator(self._narrow, x).ne(0) for x in points))
+                spare.set(spare.get() - is_marked.to("i64"))
         return spare.get() >= 0
 
     def keeps_busy(self, threads: Value) -> Value:
@@ -92,40 +94,63 @@ class SkippingEmitter(KernelEmitter):
     def _block(self, panel: list[Vector], first: Count, stop: Count) -> None:
         fn, depth, (total,) = self.fn, self._depth(), self.totals
         wide, masks = self.plan.factors(self.kernel).wide, fn.stack("i64", self.plan.block)
-        is_trusted, has_legs = self.plan.trusts_weights, may_be_long(self.kernel.reduced)
         for start in fn.range(0, depth, STRETCH):
             start = fn.constant(start, "i64")
             count = (depth - start).at_most(STRETCH)
             self._mark(masks, first, stop, start, count)
             begin, evaluator = {_STEP: Position(start)}, self.new_evaluator()
             read_wide = evaluator.reader(wide, [self._point(begin, x) for x in panel], _STEP)
+            is_trusted = self.plan.trusts_weights
             unchecked = Local(fn.constant(0, "i64") if is_trusted else _lowest_bits(count))
-            for row in fn.range(first, stop):
-                at, place = {self._row_axis: Position(row)}, row - first
-                sums = [self._accumulators(vector.width)[total] for vector in panel]
-                with fn.when(start > 0):
-                    for local, so_far in zip(sums, self._spill.read([place], panel), strict=True):
-                        local.set(so_far[total])
-                self._fetch_next_block(panel, start, first, row, stop)
-                read_narrow = self.new_evaluator().reader(self._narrow, [Point(at | begin)], _STEP)
-                for step in _set_bits(masks.at(place, "i64").load("i64") | unchecked.get()):
-                    (factor,) = read_narrow(step)
-                    for local, vector in zip(sums, read_wide(step), strict=True):
-                        local.set(factor.fma(vector, local.get()))
+            for top, height in self._tiles(first, stop):
+                rows, places = (
+                    self._rows_from(top, height),
+                    [top - first + i for i in range(height)],
+                )
+                sums = [self._resumed(panel, place, start) for place in places]
+                self._fetch_next_block(panel, start, first, top, stop)
+                corners = [Point({**row, **begin}) for row in rows]
+                read_narrow = self.new_evaluator().reader(self._narrow, corners, _STEP)
+                marks = (masks.at(place, "i64").load("i64") for place in places)
+                for step in _set_bits(reduce(or_, marks) | unchecked.get()):
+                    _add_products(sums, list(read_narrow(step)), read_wide(step))
                 with fn.when(unchecked.get().ne(0)):
-                    unchecked.set(_are_finite(panel, sums).select(0, unchecked.get()))
-                if has_legs:
-                    self._end_any_leg(sums, place, start + count)
-                totals = [{total: local.get()} for local in sums]
+                    unchecked.set(_are_finite(panel, sums[0]).select(0, unchecked.get()))
+                if may_be_long(self.kernel.reduced):
+                    self._end_any_leg(sums, places[0], start + count)
+                totals = [{total: local.get()} for row in sums for local in row]
                 with fn.either(start + count < depth) as otherwise:
-                    self._spill.write([place], totals)
+                    self._spill.write(places, totals)
                     otherwise()
-                    self._finish([at], panel, totals)
+                    self._finish(rows, panel, totals)
 
-    def _end_any_leg(self, sums: list[Local], place: Count, taken: Value) -> None:
+    def _rows_from(self, top: Count, height: int) -> list[Positions]:
+        return [{self._row_axis: Position(top, i)} for i in range(height)]
+
+    def _tiles(self, first: Count, stop: Count) -> Iterator[tuple[Count, int]]:
+        """The top and the height of each. The rows that whole tiles leave go one at a time."""
+        height = self.plan.tile.rows
+        rest = stop if height == 1 else stop - (stop - first) % height
+        for top in self.fn.range(first, rest, height):
+            yield top, height
+        if height > 1:
+            for row in self.fn.range(rest, stop):
+                yield row, 1
+
+    def _resumed(self, panel: list[Vector], place: Count, start: Value) -> list[Local]:
+        """A row's sums, as the stretch before left them."""
+        (total,) = self.totals
+        sums = [self._accumulators(vector.width)[total] for vector in panel]
+        with self.fn.when(start > 0):
+            for local, so_far in zip(sums, self._spill.read([place], panel), strict=True):
+                local.set(so_far[total])
+        return sums
+
+    def _end_any_leg(self, sums: list[list[Local]], top: Count, taken: Value) -> None:
         """At the same steps as the dense product."""
         fn, depth = self.fn, self._depth()
-        grand = GrandTotals(sums, self._grand_totals.at(place * self.panel_width, "double"))
+        start = self._grand_totals.at(top * self.panel_width, "double")
+        grand = GrandTotals([local for row in sums for local in row], start)
         with fn.when((taken % LEG).eq(0) & (taken < depth)):
             with fn.when(taken.eq(LEG)):
                 grand.clear()
@@ -197,6 +222,13 @@ class SkippingEmitter(KernelEmitter):
         evaluator, at = self.new_evaluator(), {self._row_axis: Position(stop), _STEP: Position(0)}
         for i in range(lines):
             evaluator.prefetch(self._narrow, Point(at), (done + i) * line)
+
+
+def _add_products(sums: list[list[Local]], factors: list[Value], vectors: Iterable[Value]) -> None:
+    """Each vector serves all rows before the next is loaded, so it needs only one register."""
+    for vector, *column in zip(vectors, *sums, strict=True):
+        for factor, local in zip(factors, column, strict=True):
+            local.set(factor.fma(vector, local.get()))
 
 
 def _are_finite(panel: list[Vector], sums: list[Local]) -> Value:

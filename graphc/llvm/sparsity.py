@@ -16,7 +16,7 @@ from graphc.ir.graph import walk
 from graphc.ir.leaves import Placeholder
 from graphc.ir.node import Node, is_float
 from graphc.ir.rows import Gather
-from graphc.llvm.formulas import AXES, REDUCED_AXES, Buffer, Load, Repack, buffer_of, stride
+from graphc.llvm.formulas import AXES, REDUCED_AXES, Buffer, Load, Repack, Zeros, buffer_of, stride
 from graphc.llvm.statements import Kernel, Range
 from graphc.llvm.target import L1_BYTES, Machine
 from graphc.llvm.tiling import FMA_LATENCY, Plan, Tile
@@ -35,8 +35,10 @@ _LEAST_CYCLES = 40_000
 """A quicker product would not repay the sample."""
 _DENSEST = 0.65
 """A cap on the guesses, which are too kind to this way where two threads share a core."""
-_SHARE_IF_LAGGING = 0.6
-"""Of that cap, where loads lag. The dense tile needs far fewer, unless it has a single row."""
+_DENSEST_IF_LAGGING = 0.39
+"""Where loads lag. The dense tile needs far fewer, unless it has a single row."""
+_TALLEST, _DENSEST_IF_TALL = 3, 0.75
+"""Rows that skip together share their loads, and skip nearly as much if zeros come in runs."""
 _TYPICAL_TIME = 0.75
 """Of the dense way's, with half of the terms skipped."""
 _KEEPS_ZEROS = Broadcast | Reshape | Transpose | Slice | Gather | Concat | Repack
@@ -52,7 +54,7 @@ class Factors(NamedTuple):
 @dataclass(frozen=True)
 class SparsePlan(Plan):
     densest: float = 0
-    """The share of non-zeros up to which it is expected to win."""
+    """The share of steps that a tile must visit, up to which it is expected to win."""
     masks_along_the_sum: bool = True
     """Whether the narrow factor's elements are adjacent along the sum, or else along the rows."""
     trusts_weights: bool = False
@@ -62,22 +64,25 @@ class SparsePlan(Plan):
         return _factors(kernel, self.column)
 
 
-def zero_rich(roots: Sequence[Node]) -> set[Node]:
-    """The nodes of which many elements may well be exactly 0."""
-    found: set[Node] = set()
+def likely_zeros(roots: Sequence[Node]) -> dict[Node, Zeros]:
+    found: dict[Node, Zeros] = {}
     for node in walk(roots):
-        op, operands = node.op, node.operands
-        if isinstance(op, Placeholder):
-            is_rich = op.role == "data"
+        op = node.op
+        if not is_float(node.dtype):
+            found[node] = Zeros.RARE
+        elif isinstance(op, Placeholder) and op.role == "data":
+            found[node] = Zeros.IN_RUNS
         elif isinstance(op, _KEEPS_ZEROS) or is_a(node, "mul") or is_a(node, "neg"):
-            is_rich = not found.isdisjoint(operands)
-        elif is_a(node, "where") or is_a(node, "maximum"):
-            is_rich = any(filled_with(x) == 0 for x in operands[-2:])
+            found[node] = max(found[operand] for operand in node.operands)
         else:
-            is_rich = is_a(node, "relu") or (isinstance(op, Cast) and operands[0].dtype == "bool")
-        if is_rich and is_float(node.dtype):
-            found.add(node)
+            found[node] = Zeros.SCATTERED if _makes_zeros(node) else Zeros.RARE
     return found
+
+
+def _makes_zeros(node: Node) -> bool:
+    if is_a(node, "where") or is_a(node, "maximum"):
+        return any(filled_with(x) == 0 for x in node.operands[-2:])
+    return is_a(node, "relu") or (isinstance(node.op, Cast) and node.operands[0].dtype == "bool")
 
 
 class _Product(NamedTuple):
@@ -162,7 +167,7 @@ def plan_sparse(
     rows = Range(0, 1, 1) if dense.row is None else kernel.domain[dense.row]
     is_fixed = buffer_of(wide) in fixed
     # For one row, to check that the wide factor is finite would cost all that is saved.
-    may_gain = buffer_of(narrow).is_zero_rich and (is_fixed or rows.expected > 1)
+    may_gain = buffer_of(narrow).zeros and (is_fixed or rows.expected > 1)
     if not may_gain or not may_skip(rows.expected, columns, summed.expected, machine):
         return None
 
@@ -184,19 +189,24 @@ def plan_sparse(
 
     product = _Product(rows.expected, -(-columns // machine.lanes), summed.expected, machine)
     densest, width = product.best_panel(even=dense.panels_first or rows.expected <= SPILLED_ROWS)
-    lags = machine.loads_lag and rows.expected > 1
+    tile, densest = Tile(1, width), min(densest, _DENSEST)
+    if machine.loads_lag and rows.expected > 1:
+        densest = min(densest, _DENSEST_IF_LAGGING)
+        if not along_the_sum and buffer_of(narrow).zeros is Zeros.IN_RUNS:
+            height = min((machine.registers - 1) // (width + 1), rows.expected, _TALLEST)
+            tile, densest = Tile(height, width), _DENSEST_IF_TALL
     is_short_update = dense.panels_first and summed.expected <= STRETCH
     return SparsePlan(
         dense.column,
         dense.lanes,
         cycles=dense.cycles * _TYPICAL_TIME,
-        tile=Tile(1, width),
+        tile=tile,
         rows_ahead=dense.rows_ahead,
         row=dense.row,
         by_panel=True,
         block=1 if dense.row is None else _UNSPILLED_ROWS if is_short_update else SPILLED_ROWS,
         panels_first=dense.panels_first,
-        densest=min(densest, _DENSEST * (_SHARE_IF_LAGGING if lags else 1)),
+        densest=densest,
         masks_along_the_sum=along_the_sum,
         trusts_weights=is_fixed,
     )

@@ -6,12 +6,17 @@ from unittest import mock
 from graphc.llvm import session, siblings, skipping, sparsity, strands
 
 
+def skipping_up_to(share):
+    names = "_DENSEST", "_DENSEST_IF_LAGGING", "_DENSEST_IF_TALL"
+    return mock.patch.multiple(sparsity, **dict.fromkeys(names, share))
+
+
 @contextlib.contextmanager
 def eager_to_skip():
     """Whatever the CPU, the density and the threads, every product that can skip zeros does."""
     with (
         mock.patch.multiple(sparsity._Product, is_long=True, break_even=lambda self, widths: 1),
-        mock.patch.multiple(sparsity, _DENSEST=1, _SHARE_IF_LAGGING=1),
+        skipping_up_to(1),
         mock.patch.object(skipping, "_FEWEST_ROWS", 2),
         mock.patch.object(skipping.SkippingEmitter, "keeps_busy", lambda self, count: count > 0),
     ):

@@ -20,7 +20,7 @@ RUNNER = Path(__file__).with_name("arm_runner.c")
 class _AsWideAsAvx512(Target):
     """It gets the same schedules and IR, and LLVM splits the vectors to fit the host."""
 
-    vector_bytes, registers = 64, 32
+    vector_bytes, registers, loads_lag = 64, 32, True
 
 
 def instruction_set(name):

@@ -89,6 +89,15 @@ def test_a_core_whose_loads_lag_needs_more_zeros(monkeypatch, name, cpu, more, l
     assert f"up to {limit} full" in perceptron((784, 256)).explain("schedule", minibatch_size=32)
 
 
+@pytest.mark.parametrize(("cpu", "rows"), [("skylake-avx512", 3), ("znver4", 1)])
+def test_where_loads_lag_adjacent_inputs_skip_together(monkeypatch, cpu, rows):
+    monkeypatch.setattr(jit, "target", lambda: replace(INSTRUCTION_SETS["avx512"], cpu=cpu))
+    net = perceptron((784, 256, 256), activation=gx.relu)
+    updates = learning_step(net, "schedule", minibatch_size=32).split("halt if")[1]
+    assert re.search(rf"or {rows}x8 past zeros.*: 0\.weight", updates)
+    assert re.search(r"or 1x8 past zeros.*: 2\.weight", updates)
+
+
 def test_a_skipping_loop_addresses_its_vectors_without_an_index(monkeypatch):
     target = replace(INSTRUCTION_SETS["avx512"], cpu="skylake-avx512")
     monkeypatch.setattr(jit, "target", lambda: target)

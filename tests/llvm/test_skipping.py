@@ -7,11 +7,10 @@ import pytest
 import torch
 
 import graphc as gx
-from graphc.llvm import sparsity
 from graphc.llvm.builder import BYTES
 from graphc.llvm.legs import LEG
 from tests.learning.models import identical
-from tests.llvm.eager import eager_to_skip
+from tests.llvm.eager import eager_to_skip, skipping_up_to
 from tests.llvm.models import normal, perceptron, torch_perceptron
 
 
@@ -65,26 +64,26 @@ def test_a_gradient_over_more_rows_than_expected(isa):
 
 @pytest.mark.parametrize("depth", [150, LEG, 2 * LEG, 2 * LEG + 70])
 @pytest.mark.parametrize("minibatch", [1, 20])
-def test_either_way_gives_the_same_bits(monkeypatch, minibatch, depth):
+def test_either_way_gives_the_same_bits(minibatch, depth):
     x, results = sparse(40, depth), []
     for densest in (1, -1):
-        monkeypatch.setattr(sparsity, "_DENSEST", densest)
-        net = perceptron((depth, 104, 24), activation=gx.relu)
-        assert skipping(net, minibatch_size=minibatch)
-        net.learn(x, normal(40, 24), minibatch_size=minibatch, optimizer=gx.SGD(0.1))
-        results.append(net.state_dict() | net.run(x, minibatch_size=minibatch))
+        with skipping_up_to(densest):
+            net = perceptron((depth, 104, 24), activation=gx.relu)
+            assert skipping(net, minibatch_size=minibatch)
+            net.learn(x, normal(40, 24), minibatch_size=minibatch, optimizer=gx.SGD(0.1))
+            results.append(net.state_dict() | net.run(x, minibatch_size=minibatch))
     identical(*results)
 
 
-def test_either_way_gives_the_same_gradient_over_a_long_ragged_axis(monkeypatch):
+def test_either_way_gives_the_same_gradient_over_a_long_ragged_axis(isa):
     x, results = [sparse(n, 70) for n in (LEG + 5, LEG + 90)], []
     for densest in (1, -1):
-        monkeypatch.setattr(sparsity, "_DENSEST", densest)
         net = gx.Composition()
         weight = net.parameter("w", normal(70, 1000) / 20)
         net.node("y", gx.mean(gx.tanh(net.input("x", ("time", 70)) @ weight), axis=0))
         assert "past zeros" in net.explain("schedule", loss="mse", minibatch_size=2).split("\n")[-2]
-        net.learn(x, normal(2, 1000), minibatch_size=2, optimizer=gx.SGD(100))
+        with skipping_up_to(densest):
+            net.learn(x, normal(2, 1000), minibatch_size=2, optimizer=gx.SGD(100))
         results.append(net.state_dict())
     identical(*results)
 
@@ -116,6 +115,26 @@ def test_zero_times_infinity_is_still_nan(isa, bad, is_weight, minibatch):
         with np.errstate(invalid="ignore"):
             expected = (x[:, :, None] * matrix).sum(1) * (1 if is_weight else 2)
         np.testing.assert_allclose(net.run(x, minibatch_size=minibatch)["y"], expected, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("features", [64, 65, 66, 131])
+def test_rows_that_skip_together_keep_each_others_terms_and_nan(isa, features):
+    net, x, g = gx.Composition(), sparse(70, features), normal(70, 112, seed=2)
+    x[66], g[66, 5] = 0, 1e30  # its square overflows, and only in the gradient
+    weight = net.parameter("w", np.zeros((features, 112)))
+    net.node("y", net.input("x", features) @ weight)
+
+    def loss(y, g):
+        return gx.sum(y * g * g)
+
+    last = net.explain("schedule", loss=loss, minibatch_size=70).splitlines()[-1]
+    assert re.search(f"or {3 if isa == 'avx512' else 1}x\\d+ past zeros", last)
+    with pytest.raises(gx.DivergenceError):
+        net.learn(x, g, loss=loss, optimizer=gx.SGD(1), minibatch_size=70)
+    with np.errstate(over="ignore", invalid="ignore"):
+        expected = -(x[:, :, None] * (g * g)[:, None]).mean(0)
+    assert np.isnan(expected[:, 5]).all()
+    np.testing.assert_allclose(net.state_dict()["w"], expected, 1e-4, 1e-5)
 
 
 def test_only_what_may_hold_zeros_is_looked_at():

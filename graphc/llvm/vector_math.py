@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphc.llvm.builder import Local, Number, Value
+from graphc.llvm.builder import BYTES, Local, Number, Value
 
 
 class _Format(NamedTuple):
@@ -130,12 +130,18 @@ def exp(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
+    limit = _FORMATS[x.kind].bias * _LN2  # where the result is subnormal, and so becomes 0
+    # The bits are the same. Clamping takes fewer instructions, but a vector or two wait for it.
+    if x.width * BYTES[x.kind] > 2 * x.fn.module.target.vector_bytes:
+        return _moderate_sigmoid(x.at_least(-limit).at_most(limit))
+    return (x > limit).select(1, (x < -limit).select(0, _moderate_sigmoid(x)))
+
+
+def _moderate_sigmoid(x: Value) -> Value:
     """A division is due anyway, so exp(r) is (c + r) / (c - r), where c has a very short series."""
-    form = _FORMATS[x.kind]
-    limit = form.bias * _LN2  # where the result is subnormal, and so becomes 0
-    n, r = _reduced(x.at_least(-limit).at_most(64), -1)
+    n, r = _reduced(x, -1)
     square = r * r
-    c = square.fma(_polynomial(square, _coth_series(form.coth_terms)), 2)
+    c = square.fma(_polynomial(square, _coth_series(_FORMATS[x.kind].coth_terms)), 2)
     above = c + r
     return above / (c - r).fma(_power_of_two(n, x.kind), above)
 

@@ -33,11 +33,11 @@ MOST_ULPS = {
 """The bounds that docs/guarantees.md states."""
 
 
-def evaluate(x):
+def evaluate(x, names=REFERENCES):
     size = axis_size(EXAMPLES)
-    node = placeholder("data", "x", x.dtype.name, (size,), EXAMPLES)
-    outputs = {name: Output(getattr(elementwise, name)(node), EXAMPLES) for name in REFERENCES}
-    results = {name: np.empty_like(x) for name in REFERENCES}
+    node = placeholder("data", "x", x.dtype.name, (size, *x.shape[1:]), EXAMPLES)
+    outputs = {name: Output(getattr(elementwise, name)(node), EXAMPLES) for name in names}
+    results = {name: np.empty_like(x) for name in names}
     block = Block(1, {EXAMPLES: np.array([0, len(x)])}, {"x": Column(x)}, {})
     compile_program(Program(outputs, examples=1024)).start().run(block, results)
     return results
@@ -81,6 +81,14 @@ def test_error_in_ulps(isa, dtype):
         pytest.skip("needs a reference wider than float64")
     errors = worst_errors(dtype, 50_000)
     assert {name: error for name, error in errors.items() if not error <= MOST_ULPS[name]} == {}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sigmoid_gives_the_same_bits_for_one_vector_as_for_several(isa, dtype):
+    x = arguments(dtype, 5_000)
+    rows = x[len(x) % 64 :].reshape(-1, 64)
+    several, one = (evaluate(given, ["sigmoid"])["sigmoid"] for given in (rows, rows.ravel()))
+    np.testing.assert_array_equal(several.ravel(), one)
 
 
 def test_exact_points():

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from graphc.ir.graph import walk
+from graphc.ir.leaves import numpy_dtype
 from graphc.ir.node import Node
 from graphc.ir.program import Executable, Program
 from graphc.llvm import jit
@@ -17,8 +20,22 @@ from graphc.llvm.sizes import Sizes
 from graphc.llvm.target import Target
 from graphc.passes import prepare
 
+_TINY_BYTES = 512
+
+
+def _fitted(target: Target, program: Program) -> Target:
+    """A step on tiny arrays waits for each result in turn, and wider vectors give theirs later."""
+    sizes = Sizes(program.examples)
+    for dtype, shape in {node.type for node in walk(program.roots)}:
+        size = sizes.elements(shape) * numpy_dtype(dtype).itemsize
+        if size > _TINY_BYTES or not all(map(sizes.is_bounded, shape)):
+            return target
+    return replace(target, most_vector_bytes=32)
+
 
 def generate(program: Program, target: Target) -> Codegen:
+    target = _fitted(target, program)
+
     def joining_siblings(roots: Sequence[Node]) -> list[Node]:
         return join_siblings(roots, Sizes(program.examples), target)
 

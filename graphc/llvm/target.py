@@ -16,6 +16,7 @@ class Target:
     cpu: str
     features: str
     """In LLVM's syntax: `+avx2,-avx512f`."""
+    most_vector_bytes: int = 64
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
@@ -30,7 +31,8 @@ class Target:
 
     @property
     def vector_bytes(self) -> int:
-        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+        widest = 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+        return min(widest, self.most_vector_bytes)
 
     @property
     def registers(self) -> int:

@@ -107,6 +107,16 @@ def test_a_skipping_loop_addresses_its_vectors_without_an_index(monkeypatch):
     assert addresses and not any("," in address for address in addresses)
 
 
+@pytest.mark.parametrize(
+    ("width", "minibatch", "is_tiny"),
+    [(10, 1, True), (10, 2, True), (10, 24, False), (150, 1, False)],
+)
+def test_a_tiny_step_takes_no_512_bit_vectors(monkeypatch, width, minibatch, is_tiny):
+    monkeypatch.setattr(jit, "target", lambda: INSTRUCTION_SETS["avx512"])
+    assembly = learning_step(perceptron((2, width, 1)), "assembly", minibatch_size=minibatch)
+    assert ("zmm" not in assembly) == is_tiny
+
+
 def test_a_tiny_model_uses_no_threads():
     assert "threads" not in learning_step(perceptron((2, 10, 1)), "schedule")
 

@@ -60,6 +60,7 @@ from graphc.llvm.statements import (
 )
 from graphc.llvm.strands import group_loops
 from graphc.llvm.target import Machine, Target
+from graphc.llvm.touched_rows import update_touched_rows
 
 
 def make_schedule(program: Program, target: Target) -> Schedule:
@@ -104,7 +105,8 @@ class _Scheduler:
             self.copy(value, new)
             commits[new] = old[axes_for(value.shape)]
         kept.update(flags)
-        before, after = update_in_passing(*self.fuser.finish(kept, commits), kept)
+        before, after = update_touched_rows(*self.fuser.finish(kept, commits))
+        before, after = update_in_passing(before, after, kept)
         halts = [Halt(flags)] if flags else []
         self.schedule.statements = [*group_loops(before), *halts, *after]
 

@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from graphc.llvm import session, siblings, skipping, sparsity, strands
+from graphc.llvm import session, siblings, skipping, sparsity, strands, touched_rows
 
 
 def skipping_up_to(share):
@@ -25,10 +25,11 @@ def eager_to_skip():
 
 @contextlib.contextmanager
 def eager_to_combine():
-    """All layers that read one value are joined, and all independent loops get threads."""
+    """Sibling layers are joined, independent loops get threads, and tables are updated by rows."""
     with (
         mock.patch.object(siblings, "_gains", lambda layers, *_, learns: len(layers) > 1),
         mock.patch.object(strands, "_LEAST_CYCLES", 0),
+        mock.patch.object(touched_rows, "_SPARSENESS", 0),
         mock.patch.object(session, "_WAKING_CYCLES", 0),
     ):
         yield

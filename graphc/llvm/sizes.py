@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterable
 
 from graphc.ir.elementwise import is_a
-from graphc.ir.leaves import EXAMPLES, Constant, axis_size
-from graphc.ir.node import Dim
+from graphc.ir.leaves import EXAMPLES, Constant, Placeholder, axis_size
+from graphc.ir.node import Dim, Node
+from graphc.ir.rows import Gather, Offsets
 
 ROWS_PER_EXAMPLE = 32
 """For every ragged axis. Real lengths are not used, so that new ones compile nothing."""
@@ -26,6 +27,8 @@ class Sizes:
             return self.elements(dim.operands)
         if is_a(dim, "add"):
             return sum(map(self, dim.operands))
+        if (outer := _outer_rows(dim)) is not None:
+            return self(outer) * ROWS_PER_EXAMPLE
         return self.examples * (1 if self.is_bounded(dim) or dim.free else ROWS_PER_EXAMPLE)
 
     def elements(self, shape: Iterable[Dim]) -> int:
@@ -34,3 +37,12 @@ class Sizes:
     def is_bounded(self, dim: Dim) -> bool:
         """Whether the guess is also the most that it is likely to be."""
         return isinstance(dim, int) or dim is axis_size(EXAMPLES)
+
+
+def _outer_rows(dim: Node) -> Dim | None:
+    """If it counts pairs: the rows for each of which it takes in their example's ragged axis."""
+    if dim.free or dim.op != Gather() or dim.operands[0].op != Offsets():
+        return None
+    lengths = dim.operands[0].operands[0]
+    is_given = lengths.op == Gather() and isinstance(lengths.operands[0].op, Placeholder)
+    return lengths.shape[0] if is_given else None

@@ -117,6 +117,15 @@ def test_a_tiny_step_takes_no_512_bit_vectors(monkeypatch, width, minibatch, is_
     assert ("zmm" not in assembly) == is_tiny
 
 
+def test_threads_share_the_pairs_of_two_ragged_axes():
+    net = gx.Composition()
+    x = net.input("x", ("word", 16))
+    net.node("y", gx.softmax(x @ x.T) @ x)
+    lines = net.explain("schedule", minibatch_size=8).splitlines()
+    (scores,) = (line for line in lines if "over [16]" in line)
+    assert scores.startswith(f"for [~{8 * 32 * 32}]") and "threads" in scores
+
+
 def test_a_tiny_model_uses_no_threads():
     assert "threads" not in learning_step(perceptron((2, 10, 1)), "schedule")
 

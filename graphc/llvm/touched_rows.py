@@ -31,8 +31,8 @@ def update_touched_rows(
             continue
         users = [x for x in computing + committing if gradients.keys() & {*needs(x), *x.writes}]
         scatters = [x for x in users if isinstance(x, Kernel) and _adds_rows(x, gradients, changed)]
-        are_all = all(x is update or x in scatters or _clears(x) for x in users)
-        if are_all and scatters and _SPARSENESS * sum(map(_size, scatters)) <= _size(update):
+        others = [x for x in users if x is not update and x not in scatters and not _clears(x)]
+        if scatters and not others and _SPARSENESS * sum(map(_size, scatters)) <= _size(update):
             zeros = [Store(place, constant(0, place.dtype)) for place in gradients.values()]
             computing = [x for x in computing if x not in users]
             computing += [*(_on_rows_of(x, zeros) for x in scatters), *scatters]
@@ -44,13 +44,19 @@ def update_touched_rows(
 
 
 def _gradients(update: Kernel) -> dict[Buffer, Node]:
-    """Its loads of them, if it is `weight - rate * (a + b + ...)` and all have one layout."""
+    """The loads `a`, `b`... of an update that is just `weight - rate * (a + b + ...)`."""
     (place, value, combine, _), *more = update.stores
     if more or combine or value.op != Fma() or value.operands[2] is not place:
         return {}
     addends = terms(value.operands[1])
-    are_alike = all(isinstance(x.op, Load) and x.operands == place.operands for x in addends)
+    are_alike = all(_lies_like(addend, place) for addend in addends)
     return {buffer_of(x): x for x in addends} if are_alike and not value.operands[0].free else {}
+
+
+def _lies_like(formula: Node, place: Node) -> bool:
+    """The gradient of a `concat` has the offsets of its first part, but more rows."""
+    is_at_offset = isinstance(formula.op, Load) and formula.operands == place.operands
+    return is_at_offset and buffer_of(formula).shape == buffer_of(place).shape
 
 
 def _clears(statement: Statement) -> bool:
@@ -59,7 +65,7 @@ def _clears(statement: Statement) -> bool:
 
 
 def _adds_rows(kernel: Kernel, gradients: Container[Buffer], changed: set[Buffer]) -> bool:
-    """Whether that is all that it does with them, and at rows that no update moves."""
+    """Whether it only adds to a gradient, by indices that the step's updates leave unchanged."""
     (place, _, combine, collides), *more = kernel.stores
     if more or combine != "sum" or any(buffer_of(load) in gradients for load in kernel.loads):
         return False

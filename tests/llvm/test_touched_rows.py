@@ -77,6 +77,10 @@ def with_a_learned_first_row(net, table, x):
     return (table + gx.concat([first, gx.zeros((ROWS - 1, 19))]))[x]
 
 
+def before_a_row_of_zeros(net, table, x):
+    return gx.concat([table, gx.zeros((1, 19))])[x + 1]
+
+
 @pytest.mark.parametrize(
     ("model_options", "options"),
     [
@@ -86,6 +90,7 @@ def with_a_learned_first_row(net, table, x):
         ({}, {"max_grad_norm": 0.1}),
         ({"look_up": tied}, {}),
         ({"look_up": with_a_learned_first_row}, {}),
+        ({"look_up": before_a_row_of_zeros}, {}),
     ],
 )
 def test_what_needs_every_row_gets_it(model_options, options):

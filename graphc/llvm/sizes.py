@@ -40,7 +40,7 @@ class Sizes:
 
 
 def _outer_rows(dim: Node) -> Dim | None:
-    """If it counts pairs: the rows for each of which it takes in their example's ragged axis."""
+    """If `dim` counts the pairs of two ragged axes, the rows of the first."""
     if dim.free or dim.op != Gather() or dim.operands[0].op != Offsets():
         return None
     lengths = dim.operands[0].operands[0]

@@ -94,19 +94,17 @@ class SkippingEmitter(KernelEmitter):
     def _block(self, panel: list[Vector], first: Count, stop: Count) -> None:
         fn, depth, (total,) = self.fn, self._depth(), self.totals
         wide, masks = self.plan.factors(self.kernel).wide, fn.stack("i64", self.plan.block)
+        is_trusted, has_legs = self.plan.trusts_weights, may_be_long(self.kernel.reduced)
         for start in fn.range(0, depth, STRETCH):
             start = fn.constant(start, "i64")
             count = (depth - start).at_most(STRETCH)
             self._mark(masks, first, stop, start, count)
             begin, evaluator = {_STEP: Position(start)}, self.new_evaluator()
             read_wide = evaluator.reader(wide, [self._point(begin, x) for x in panel], _STEP)
-            is_trusted = self.plan.trusts_weights
             unchecked = Local(fn.constant(0, "i64") if is_trusted else _lowest_bits(count))
             for top, height in self._tiles(first, stop):
-                rows, places = (
-                    self._rows_from(top, height),
-                    [top - first + i for i in range(height)],
-                )
+                rows = self._rows_from(top, height)
+                places = [top - first + i for i in range(height)]
                 sums = [self._resumed(panel, place, start) for place in places]
                 self._fetch_next_block(panel, start, first, top, stop)
                 corners = [Point({**row, **begin}) for row in rows]
@@ -116,7 +114,7 @@ class SkippingEmitter(KernelEmitter):
                     _add_products(sums, list(read_narrow(step)), read_wide(step))
                 with fn.when(unchecked.get().ne(0)):
                     unchecked.set(_are_finite(panel, sums[0]).select(0, unchecked.get()))
-                if may_be_long(self.kernel.reduced):
+                if has_legs:
                     self._end_any_leg(sums, places[0], start + count)
                 totals = [{total: local.get()} for row in sums for local in row]
                 with fn.either(start + count < depth) as otherwise:

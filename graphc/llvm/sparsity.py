@@ -36,9 +36,11 @@ _LEAST_CYCLES = 40_000
 _DENSEST = 0.65
 """A cap on the guesses, which are too kind to this way where two threads share a core."""
 _DENSEST_IF_LAGGING = 0.39
-"""Where loads lag. The dense tile needs far fewer, unless it has a single row."""
-_TALLEST, _DENSEST_IF_TALL = 3, 0.75
+"""The cap where loads lag. A dense tile needs far fewer loads, unless it has a single row."""
+_TALLEST = 3
 """Rows that skip together share their loads, and skip nearly as much if zeros come in runs."""
+_DENSEST_IF_TALL = 0.75
+"""Each step of such a tile is as quick as a dense one's, and the rest repays the marking."""
 _TYPICAL_TIME = 0.75
 """Of the dense way's, with half of the terms skipped."""
 _KEEPS_ZEROS = Broadcast | Reshape | Transpose | Slice | Gather | Concat | Repack

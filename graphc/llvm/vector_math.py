@@ -131,7 +131,7 @@ def exp(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     limit = _FORMATS[x.kind].bias * _LN2  # where the result is subnormal, and so becomes 0
-    # The bits are the same. Clamping takes fewer instructions, but a vector or two wait for it.
+    # Both ways give the same bits. A clamp takes fewer instructions, but delays all that follow.
     if x.width * BYTES[x.kind] > 2 * x.fn.module.target.vector_bytes:
         return _moderate_sigmoid(x.at_least(-limit).at_most(limit))
     return (x > limit).select(1, (x < -limit).select(0, _moderate_sigmoid(x)))

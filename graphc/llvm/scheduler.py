@@ -78,7 +78,7 @@ class _Scheduler:
         self.sizes, self.layouts = sizes, layouts
         self.stored = stored_nodes(program, sizes)
         self.reshaped = reshaped_in_place(program.roots)
-        self.zeros = likely_zeros(program.roots)
+        self.zeros = likely_zeros([*program.roots, *program.updates])
         self.elements = Elements()
         self.buffers = self.elements.buffers
         self.tables: dict[Node, dict[Node, Buffer]] = {}

@@ -194,9 +194,10 @@ def plan_sparse(
     tile, densest = Tile(1, width), min(densest, _DENSEST)
     if machine.loads_lag and rows.expected > 1:
         densest = min(densest, _DENSEST_IF_LAGGING)
-        if not along_the_sum and buffer_of(narrow).zeros is Zeros.IN_RUNS:
-            height = min((machine.registers - 1) // (width + 1), rows.expected, _TALLEST)
-            tile, densest = Tile(height, width), _DENSEST_IF_TALL
+    rows_are_alike = not along_the_sum and buffer_of(narrow).zeros is Zeros.IN_RUNS
+    if machine.skips_in_tiles and rows_are_alike:
+        height = min((machine.registers - 1) // (width + 1), rows.expected, _TALLEST)
+        tile, densest = Tile(height, width), _DENSEST_IF_TALL
     is_short_update = dense.panels_first and summed.expected <= STRETCH
     return SparsePlan(
         dense.column,

@@ -53,12 +53,18 @@ class Target:
         return self.has("avx512f") and not keeps_up
 
     @property
+    def skips_in_tiles(self) -> bool:
+        """Whether rows that skip zeros gain more from sharing loads than they lose in skips."""
+        return self.loads_lag or self.cpu == "znver5"
+
+    @property
     def has_fma(self) -> bool:
         return self.has("fma") or self.is_arm
 
     def machine(self, element_bytes: int) -> Machine:
         lanes = self.vector_bytes // element_bytes
-        return Machine(element_bytes, lanes, self.registers, self.load_cycles, self.loads_lag)
+        loads = self.load_cycles, self.loads_lag, self.skips_in_tiles
+        return Machine(element_bytes, lanes, self.registers, *loads)
 
 
 class Machine(NamedTuple):
@@ -69,6 +75,7 @@ class Machine(NamedTuple):
     registers: int
     load_cycles: float
     loads_lag: bool = False
+    skips_in_tiles: bool = False
 
     @property
     def vector_bytes(self) -> int:

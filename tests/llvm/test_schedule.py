@@ -80,6 +80,7 @@ def test_only_a_large_matrix_is_fetched_ahead(columns, is_fetched):
         ("avx512", "icelake-server", "", "39%"),
         ("avx512", "sapphirerapids", ",+avx512fp16", "65%"),
         ("avx512", "znver4", "", "65%"),
+        ("avx512", "znver5", "", "65%"),
     ],
 )
 def test_a_core_whose_loads_lag_needs_more_zeros(monkeypatch, name, cpu, more, limit):
@@ -89,8 +90,8 @@ def test_a_core_whose_loads_lag_needs_more_zeros(monkeypatch, name, cpu, more, l
     assert f"up to {limit} full" in perceptron((784, 256)).explain("schedule", minibatch_size=32)
 
 
-@pytest.mark.parametrize(("cpu", "rows"), [("skylake-avx512", 3), ("znver4", 1)])
-def test_where_loads_lag_adjacent_inputs_skip_together(monkeypatch, cpu, rows):
+@pytest.mark.parametrize(("cpu", "rows"), [("skylake-avx512", 3), ("znver4", 1), ("znver5", 3)])
+def test_on_some_cores_adjacent_inputs_skip_together(monkeypatch, cpu, rows):
     monkeypatch.setattr(jit, "target", lambda: replace(INSTRUCTION_SETS["avx512"], cpu=cpu))
     net = perceptron((784, 256, 256), activation=gx.relu)
     updates = learning_step(net, "schedule", minibatch_size=32).split("halt if")[1]

@@ -7,12 +7,11 @@ precision do so.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from graphc.llvm.builder import Count, Function, Local, Value, least
-from graphc.llvm.statements import Range
+from graphc.llvm.statements import Range, expected_points
 
 LEG = 1024
 """The terms of one running total. In float32, so many equal ones are off by 1e-5.
@@ -24,7 +23,7 @@ whether or not it skips zeros.
 
 def may_be_long(spans: Sequence[Range], leg: int = LEG) -> bool:
     is_bounded = all(span.is_bounded for span in spans)
-    return not is_bounded or math.prod(span.expected for span in spans) > leg
+    return not is_bounded or expected_points(spans) > leg
 
 
 class GrandTotals:

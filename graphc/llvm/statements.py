@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -24,6 +25,10 @@ class Range(NamedTuple):
     """A guess at its length, for choosing tiles."""
     is_bounded: bool = True
     """Whether the guess is also the most that it is likely to be."""
+
+
+def expected_points(spans: Iterable[Range]) -> int:
+    return math.prod(span.expected for span in spans)
 
 
 class Store(NamedTuple):

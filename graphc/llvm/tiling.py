@@ -23,7 +23,7 @@ from graphc.llvm.formulas import (
     op_cost,
     stride,
 )
-from graphc.llvm.statements import Kernel, Range
+from graphc.llvm.statements import Kernel, Range, expected_points
 from graphc.llvm.target import L1_BYTES, L2_BYTES, Machine
 
 INTERLEAVED = 5
@@ -182,8 +182,8 @@ def _candidates(kernel: Kernel, machine: Machine) -> Iterable[Plan]:
     terms = [term for total in totals for term in total.operands]
     results = [x for store in kernel.stores for x in (store.place, store.value)]
     terms += [x for store in kernel.passing for x in (store.place, store.value)]
-    elements = math.prod(span.expected for span in domain)
-    depth = math.prod(span.expected for span in kernel.reduced)
+    elements = expected_points(domain)
+    depth = expected_points(kernel.reduced)
     required = _stored_in_panels(kernel) if depth <= _STEPS_TO_REPAY_SCATTERING else []
     for column in required or reversed(range(len(domain))):
         axis, span = AXES[column], domain[column]
@@ -236,7 +236,7 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
             return replace(
                 plan, row=rows[-1], outer=tuple(set(others) - {rows[-1]}), by_panel=True, block=16
             )
-        depth = math.prod(span.expected for span in kernel.reduced)
+        depth = expected_points(kernel.reduced)
         if rows and len(wide) == 1 and 3 * depth > _instructions(s.value for s in kernel.stores):
             return _product(kernel, replace(plan, row=rows[-1]), vectors, writes_panels, machine)
 
@@ -302,7 +302,7 @@ def _product(
     kernel: Kernel, plan: Plan, vectors: int, writes_panels: bool, machine: Machine
 ) -> Plan:
     assert plan.row is not None
-    rows, depth = kernel.domain[plan.row].expected, math.prod(r.expected for r in kernel.reduced)
+    rows, depth = kernel.domain[plan.row].expected, expected_points(kernel.reduced)
     factors = _instructions(kernel.totals[0].operands)
     stored = panel_vectors(kernel, plan, kernel.buffers)
     tile = register_tile(rows, vectors * plan.lanes, machine, stored)
@@ -318,7 +318,7 @@ def _product(
     panels_ahead = next_panel(kernel, tile.vectors * plan.lanes, tiles_in_block, machine)
 
     outer = tuple(n for n in range(len(kernel.domain)) if n not in (plan.row, plan.column))
-    tiles = math.prod(kernel.domain[n].expected for n in outer) * rows / tile.rows * vectors
+    tiles = expected_points(kernel.domain[n] for n in outer) * rows / tile.rows * vectors
     steps = depth * (_step_cycles(*tile) / tile.vectors + (factors - 2) / 2)
     epilogue = _instructions(store.value for store in kernel.stores)
     is_fixed = isinstance(kernel.domain[plan.row].stop, int)

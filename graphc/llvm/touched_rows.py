@@ -6,7 +6,6 @@ are cleared beforehand, and only those are updated. The bits are those of the wh
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container, Sequence
 
 from graphc.ir.arrays import filled_with
@@ -15,7 +14,7 @@ from graphc.ir.leaves import constant
 from graphc.ir.loops import terms
 from graphc.ir.node import Node
 from graphc.llvm.formulas import Buffer, Fma, Load, buffer_of, loads
-from graphc.llvm.statements import Kernel, Statement, Store, needs
+from graphc.llvm.statements import Kernel, Statement, Store, expected_points, needs
 
 _SPARSENESS = 8
 """The rows that a table needs for each lookup. It is high, as ragged lengths are only guessed."""
@@ -32,7 +31,8 @@ def update_touched_rows(
         users = [x for x in computing + committing if gradients.keys() & {*needs(x), *x.writes}]
         scatters = [x for x in users if isinstance(x, Kernel) and _adds_rows(x, gradients, changed)]
         others = [x for x in users if x is not update and x not in scatters and not _clears(x)]
-        if scatters and not others and _SPARSENESS * sum(map(_size, scatters)) <= _size(update):
+        touched = sum(expected_points(x.domain) for x in scatters)
+        if scatters and not others and _SPARSENESS * touched <= expected_points(update.domain):
             zeros = [Store(place, constant(0, place.dtype)) for place in gradients.values()]
             computing = [x for x in computing if x not in users]
             computing += [*(_on_rows_of(x, zeros) for x in scatters), *scatters]
@@ -70,10 +70,6 @@ def _adds_rows(kernel: Kernel, gradients: Container[Buffer], changed: set[Buffer
     if more or combine != "sum" or any(buffer_of(load) in gradients for load in kernel.loads):
         return False
     return collides and changed.isdisjoint(map(buffer_of, loads(place.operands)))
-
-
-def _size(kernel: Kernel) -> int:
-    return math.prod(span.expected for span in kernel.domain)
 
 
 def _on_rows_of(scatter: Kernel, stores: Sequence[Store]) -> Kernel:

@@ -44,6 +44,26 @@ def _parts(length: Count, size: int) -> Count:
     return length if size == 1 else (length + (size - 1)) // size
 
 
+def _leftovers(
+    fn: Function, span: Range, start: Count, stop: Count, stride: int
+) -> Iterator[tuple[Count, int]]:
+    """Use with `for`: the start and length of each piece that whole strides leave of a span.
+
+    It is one piece if its length is known, or is as expected. Otherwise they are single steps.
+    """
+    rest = 0 if stride == 1 else (stop - start) % stride
+    if isinstance(rest, int):
+        yield from [(stop - rest, rest)] if rest else []
+        return
+    first, usual = stop - rest, span.expected % stride
+    if span.is_bounded and usual > 1:
+        with fn.when(rest.eq(usual)):
+            yield first, usual
+        first = rest.eq(usual).select(stop, first)
+    for step in fn.range(first, stop):
+        yield step, 1
+
+
 def _kind(total: Node) -> Reduction:
     assert isinstance(total.op, Total)
     return "sum" if total.op.kind == "dot" else total.op.kind
@@ -144,14 +164,9 @@ class KernelEmitter:
         return [Vector(first.moved(i), min(lanes, columns - i)) for i in range(0, columns, lanes)]
 
     def _last_panel(self) -> Iterator[list[Vector]]:
-        """What whole panels leave: shorter vectors if their size is known, else single columns."""
-        columns = self.extents[self.plan.column]
-        if isinstance(columns, int):
-            if rest := columns % self.panel_width:
-                yield self._vectors(columns - rest, rest)
-        elif self.panel_width > 1:
-            for column in self.fn.range(columns - columns % self.panel_width, columns):
-                yield [Vector(Position(column), 1)]
+        columns, span = self.extents[self.plan.column], domain_of(self.kernel)[self.plan.column]
+        for first, length in _leftovers(self.fn, span, 0, columns, self.panel_width):
+            yield self._vectors(first, length) if length > 1 else [Vector(Position(first), 1)]
 
     def _all_panels(self) -> Iterator[list[Vector]]:
         for number in self.fn.range(0, self.extents[self.plan.column] // self.panel_width):
@@ -285,11 +300,8 @@ class KernelEmitter:
             for first, end in legs.of(start, stop) if legs else [(start, whole)]:
                 for k in fn.range(first, least(end, whole), stride, unroll=2):
                     advance(step, Position(k, 0, stride if start == 0 else 1), stride)
-            if isinstance(rest, Value):
-                for k in fn.range(whole, stop):
-                    advance(step, Position(k), 1)
-            elif rest:
-                advance(step, Position(whole), rest)
+            for first, length in _leftovers(fn, last, start, stop, stride):
+                advance(step, Position(first), length)
         if legs:
             legs.finish()
 
@@ -350,8 +362,8 @@ class KernelEmitter:
         start, stop = (self.new_evaluator().count(end, point.positions) for end in last[:2])
         length = stop - start
         width = self.lanes
-        if isinstance(length, int):
-            width = min(width, max(power_of_two(length), point.width))
+        if isinstance(length, int) or last.is_bounded:
+            width = min(width, max(power_of_two(last.expected), point.width))
         sums = [self._accumulators(width) for _ in columns]
 
         def advance(step: Positions, first: Position, steps: int) -> None:

@@ -173,8 +173,8 @@ def _work(formulas: Iterable[Node], axis: Node, span: Range, lanes: int) -> floa
             total += 1
         else:
             total += 1.5 * min(lanes, length)
-    is_fixed = isinstance(span.stop, int)
-    return total * (-(-length // lanes) if is_fixed else length // lanes + length % lanes) / length
+    passes = -(-length // lanes) if span.is_bounded else length // lanes + length % lanes
+    return total * passes / length
 
 
 def _candidates(kernel: Kernel, machine: Machine) -> Iterable[Plan]:

@@ -17,6 +17,16 @@ from tests.llvm.models import (
 TOLERANCES = {"float32": 2e-4, "float64": 1e-10}
 
 
+def torch_losses(module, optimizer, x, y, minibatch):
+    losses = []
+    for xs, ys in zip(*(torch.tensor(a).double().split(minibatch) for a in (x, y)), strict=True):
+        optimizer.zero_grad()
+        losses.append(torch.nn.functional.mse_loss(module(xs), ys))
+        losses[-1].backward()
+        optimizer.step()
+    return [loss.item() for loss in losses]
+
+
 @pytest.mark.parametrize(
     ("widths", "minibatch", "examples", "dtype", "optimizer"),
     [
@@ -36,16 +46,33 @@ def test_learning(isa, widths, minibatch, examples, dtype, optimizer):
     x, y = normal(examples, widths[0]), normal(examples, widths[-1], seed=1)
     history = net.learn(x, y, optimizer=getattr(gx, optimizer)(0.05), minibatch_size=minibatch)
 
-    reference, losses = getattr(torch.optim, optimizer)(module.parameters(), 0.05), []
-    for xs, ys in zip(*(torch.tensor(a).double().split(minibatch) for a in (x, y)), strict=True):
-        reference.zero_grad()
-        losses.append(torch.nn.functional.mse_loss(module(xs), ys))
-        losses[-1].backward()
-        reference.step()
-    tolerance = TOLERANCES[dtype]
-    np.testing.assert_allclose(history.losses, [loss.item() for loss in losses], tolerance)
+    reference = getattr(torch.optim, optimizer)(module.parameters(), 0.05)
+    losses, tolerance = torch_losses(module, reference, x, y, minibatch), TOLERANCES[dtype]
+    np.testing.assert_allclose(history.losses, losses, tolerance)
     for name, weight in module.state_dict().items():
         np.testing.assert_allclose(net.state_dict()[name], weight, tolerance, tolerance)
+
+
+@pytest.mark.parametrize("minibatch", [3, 23])
+def test_a_last_minibatch_of_every_size(isa, minibatch):
+    """With one output, vectors run along the examples."""
+    widths = 2, 10, 1
+    net = perceptron(widths, "float64")
+    module = torch_perceptron(net, widths)
+    reference = torch.optim.SGD(module.parameters(), 0.05)
+    for examples in range(minibatch + 1, 2 * minibatch):
+        x, y = normal(examples, 2), normal(examples, 1, seed=1)
+        history = net.learn(x, y, optimizer=gx.SGD(0.05), minibatch_size=minibatch)
+        losses = torch_losses(module, reference, x, y, minibatch)
+        np.testing.assert_allclose(history.losses, losses, TOLERANCES["float64"])
+
+
+def test_an_example_has_the_same_bits_in_a_minibatch_of_any_size(isa):
+    net, x = perceptron((2, 10, 1)), normal(46, 2)
+    (whole,) = net.run(x, minibatch_size=23).values()
+    for examples in range(24, 46):
+        (found,) = net.run(x[:examples], minibatch_size=23).values()
+        assert found.tobytes() == whole[:examples].tobytes()
 
 
 @pytest.mark.parametrize("rows", [5, 70])

@@ -24,7 +24,9 @@ _TINY_BYTES = 512
 
 
 def _fitted(target: Target, program: Program) -> Target:
-    """A step on tiny arrays waits for each result in turn, and wider vectors give theirs later."""
+    """A step on tiny arrays waits for each result in turn, so latency counts, not width."""
+    if not target.wide_vectors_lag:
+        return target
     sizes = Sizes(program.examples)
     for dtype, shape in {node.type for node in walk(program.roots)}:
         size = sizes.elements(shape) * numpy_dtype(dtype).itemsize

@@ -53,6 +53,11 @@ class Target:
         return self.has("avx512f") and not keeps_up
 
     @property
+    def wide_vectors_lag(self) -> bool:
+        """Whether 512-bit instructions give their results later than 256-bit ones."""
+        return self.has("avx512f") and self.cpu != "znver5"
+
+    @property
     def skips_in_tiles(self) -> bool:
         """Whether rows that skip zeros gain more from sharing loads than they lose in skips."""
         return self.loads_lag or self.cpu == "znver5"

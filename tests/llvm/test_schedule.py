@@ -109,13 +109,19 @@ def test_a_skipping_loop_addresses_its_vectors_without_an_index(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("width", "minibatch", "is_tiny"),
-    [(10, 1, True), (10, 2, True), (10, 24, False), (150, 1, False)],
+    ("cpu", "width", "minibatch", "is_narrow"),
+    [
+        ("skylake-avx512", 10, 1, True),
+        ("skylake-avx512", 10, 2, True),
+        ("skylake-avx512", 10, 24, False),
+        ("skylake-avx512", 150, 1, False),
+        ("znver5", 10, 1, False),
+    ],
 )
-def test_a_tiny_step_takes_no_512_bit_vectors(monkeypatch, width, minibatch, is_tiny):
-    monkeypatch.setattr(jit, "target", lambda: INSTRUCTION_SETS["avx512"])
+def test_a_tiny_step_avoids_512_bit_vectors_that_lag(monkeypatch, cpu, width, minibatch, is_narrow):
+    monkeypatch.setattr(jit, "target", lambda: replace(INSTRUCTION_SETS["avx512"], cpu=cpu))
     assembly = learning_step(perceptron((2, width, 1)), "assembly", minibatch_size=minibatch)
-    assert ("zmm" not in assembly) == is_tiny
+    assert ("zmm" not in assembly) == is_narrow
 
 
 def test_threads_share_the_pairs_of_two_ragged_axes():

@@ -15,11 +15,10 @@ from graphc.ir.elementwise import Elementwise
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Placeholder
 from graphc.ir.node import Node
-from graphc.llvm.formulas import Panels, Repack, Zeros
+from graphc.llvm.formulas import Panels, Repack
 from graphc.llvm.inlining import is_recomputed, keeps_long_axes, summed_in_chunks
 from graphc.llvm.memory import ALIGNMENT
 from graphc.llvm.sizes import Sizes
-from graphc.llvm.sparsity import likely_zeros, may_skip
 from graphc.llvm.target import Machine
 from graphc.llvm.tiling import covering_cycles, register_tile
 
@@ -31,6 +30,8 @@ _MIDDLING_ROWS = range(3, 256)
 """Too many for dot products across a weight, and too few to repay transposing it."""
 _STEPS_IN_CACHE = 128
 """A sum of no more steps finds a transposed operand's lines still cached for its next tile."""
+_TERMS_TO_COMPACT = 1 << 17
+"""For each row of the result. Fewer do not repay a copy of a transposed narrow factor."""
 _WORTH_BALANCING = 16_000
 """Cycles. A quicker product gains little from a second thread."""
 _COLLIDING_ROW_BYTES = 1024
@@ -42,9 +43,9 @@ def choose_layouts(
 ) -> tuple[list[Node], dict[Node, Panels]]:
     """The graph with `Repack`s put in, and the layout of each node that is not row-major."""
     nodes = walk(roots)
-    old_layouts, zeros = _weight_layouts(nodes, sizes, machine), likely_zeros(roots)
+    old_layouts = _weight_layouts(nodes, sizes, machine)
     repacks = {
-        node: _operand_layouts(node, node.op, old_layouts, zeros, sizes, machine)
+        node: _operand_layouts(node, node.op, old_layouts, sizes, machine)
         for node in nodes
         if isinstance(node.op, Contract)
     }
@@ -52,7 +53,7 @@ def choose_layouts(
         node.operands[position]: panels
         for node, chosen in repacks.items()
         for position, panels in chosen.items()
-        if panels.axis == 1 and panels.width % machine.lanes == 0
+        if panels.axis == 1
     }
     new: dict[Node, Node] = {}
     layouts: dict[Node, Panels] = {}
@@ -73,9 +74,13 @@ def choose_layouts(
     return [new[root] for root in roots], layouts
 
 
+def _collide(row_size: int, machine: Machine) -> bool:
+    return row_size > 0 and row_size * machine.element_bytes % _COLLIDING_ROW_BYTES == 0
+
+
 def row_padding(size: int, machine: Machine) -> int:
     """What lets a row end with a whole vector. A long row also keeps the next one aligned."""
-    if size and size * machine.element_bytes % _COLLIDING_ROW_BYTES == 0:
+    if _collide(size, machine):
         return ALIGNMENT // machine.element_bytes
     rest = size % machine.lanes
     if not rest or 3 * (machine.lanes - rest) <= size:
@@ -182,7 +187,6 @@ def _operand_layouts(
     node: Node,
     op: Contract,
     layouts: dict[Node, Panels],
-    zeros: dict[Node, Zeros],
     sizes: Sizes,
     machine: Machine,
 ) -> dict[int, Panels]:
@@ -214,8 +218,8 @@ def _operand_layouts(
 
     a = node.operands[1 - wide]
     is_transposed = a.rank == 2 and labels[1 - wide][0] in op.summed and a not in layouts
-    is_deep = depth > _STEPS_IN_CACHE
-    if is_transposed and is_deep and min(rows, columns) >= _USES_TO_COMPACT:
-        has_masks = zeros[a] and may_skip(rows, columns, depth, machine)  # made from vectors
-        chosen[1 - wide] = Panels(1, math.lcm(tile.rows, machine.lanes if has_masks else 1))
+    if is_transposed and depth > _STEPS_IN_CACHE and min(rows, columns) >= _USES_TO_COMPACT:
+        is_unpadded = isinstance(a.op, Placeholder) and a.op.role != "variable"
+        if depth * columns >= _TERMS_TO_COMPACT or (is_unpadded and _collide(rows, machine)):
+            chosen[1 - wide] = Panels(1, math.lcm(tile.rows, machine.lanes))  # copied by vectors
     return chosen

@@ -131,11 +131,10 @@ class _Product(NamedTuple):
             choices = [width for width in choices if self.vectors % width == 0] or choices
         return max((self.break_even(widths(width)), width) for width in choices)
 
-
-def may_skip(rows: int, columns: int, depth: int, machine: Machine) -> bool:
-    """Whether a product of these sizes would clearly gain from a factor that is half zeros."""
-    product = _Product(rows, -(-columns // machine.lanes), depth, machine)
-    return product.is_long and product.best_panel(even=True)[0] >= 0.55
+    @property
+    def gains_from_zeros(self) -> bool:
+        """Whether it clearly would, if they were half of a factor."""
+        return self.is_long and self.best_panel(even=True)[0] >= 0.55
 
 
 def _factors(kernel: Kernel, column: int) -> Factors:
@@ -167,10 +166,11 @@ def plan_sparse(
     narrow, wide = _factors(kernel, dense.column)
     (summed,), columns = kernel.reduced, kernel.domain[dense.column].expected
     rows = Range(0, 1, 1) if dense.row is None else kernel.domain[dense.row]
+    product = _Product(rows.expected, -(-columns // machine.lanes), summed.expected, machine)
     is_fixed = buffer_of(wide) in fixed
     # For one row, to check that the wide factor is finite would cost all that is saved.
     may_gain = buffer_of(narrow).zeros and (is_fixed or rows.expected > 1)
-    if not may_gain or not may_skip(rows.expected, columns, summed.expected, machine):
+    if not may_gain or not product.gains_from_zeros:
         return None
 
     def apart(factor: Node, axis: Node) -> int:
@@ -189,7 +189,6 @@ def plan_sparse(
     if not (has_masks and is_compact):
         return None
 
-    product = _Product(rows.expected, -(-columns // machine.lanes), summed.expected, machine)
     densest, width = product.best_panel(even=dense.panels_first or rows.expected <= SPILLED_ROWS)
     tile, densest = Tile(1, width), min(densest, _DENSEST)
     if machine.loads_lag and rows.expected > 1:

@@ -37,6 +37,8 @@ def torch_losses(module, optimizer, x, y, minibatch):
         ((37, 53, 5), 20, 45, "float64", "Adam"),
         ((67, 130, 71, 3), 70, 93, "float32", "SGD"),  # operands repacked, threads
         ((128, 256, 128, 3), 9, 20, "float64", "SGD"),  # rows padded against cache conflicts
+        ((128, 70, 3), 131, 150, "float64", "SGD"),  # data repacked against them
+        ((70, 510, 3), 260, 300, "float32", "SGD"),  # data repacked for its many uses
         ((5, 12, 3), 1100, 1361, "float64", "SGD"),  # sums in chunks
     ],
 )

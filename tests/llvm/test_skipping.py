@@ -33,7 +33,8 @@ def skipping(net, **options):
     [
         ((63, 17, 9), 9, "float32"),
         ((64, 65, 40), 33, "float64"),
-        ((129, 100, 71), 131, "float32"),  # several blocks and stretches, operands repacked
+        ((129, 100, 71), 131, "float32"),  # several blocks and stretches
+        ((256, 100, 71), 131, "float32"),  # both factors repacked
         ((67, 150, 64), 70, "float64"),
     ],
 )

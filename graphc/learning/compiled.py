@@ -164,14 +164,18 @@ class Pace:
         self._step_bytes = (read + data.count) / schedule.minibatches
         self._began = 0.0
 
+    def fitting_steps(self) -> float:
+        """How many a block has the time and the memory for."""
+        cost = self._compiled.seconds_per_byte
+        return 1 if cost is None else min(self._most, BLOCK_SECONDS / (cost * self._step_bytes))
+
     def begin(self, start: int, pause: int) -> Steps:
         """The block that starts at `start`, and ends by the next multiple of `pause`."""
         self._began = time.perf_counter()
-        schedule, cost = self._schedule, self._compiled.seconds_per_byte
-        count = 1 if cost is None else min(self._most, BLOCK_SECONDS / (cost * self._step_bytes))
+        schedule, count = self._schedule, int(self.fitting_steps())
         if not self._spans_epochs:
             pause = min(pause, schedule.epoch_steps)
-        stop = min(start + max(1, int(count)), start - start % pause + pause, schedule.length)
+        stop = min(start + max(1, count), start - start % pause + pause, schedule.length)
         return schedule.steps(start, stop)
 
     def end(self, steps: Steps) -> None:

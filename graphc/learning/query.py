@@ -94,6 +94,10 @@ class Query:
             screen.apply(data)
         return data
 
+    @property
+    def derives_axes(self) -> bool:
+        return bool(self._derived)
+
     def measure_axes(self, data: Dataset) -> None:
         """Add the lengths that follow from those of the inputs."""
         for axis, length in self._derived.items():

@@ -5,13 +5,14 @@ Online learning makes thousands of them, and to check and plan one takes longer 
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphc.ir.leaves import EXAMPLES
+from graphc.ir.leaves import EXAMPLES, lengths_column
 from graphc.ir.node import Array
 from graphc.ir.program import Column, Rerunner
 from graphc.learning import claims
@@ -27,7 +28,9 @@ from graphc.learning.programs import LOSS
 from graphc.learning.query import read_inputs, read_targets
 from graphc.learning.recording import SpanMeans
 from graphc.learning.schedule import Schedule, Steps
+from graphc.ragged import Ragged, rows_of
 
+ByName: TypeAlias = dict[str, Array]
 _CAPACITY = 8
 _MOST_BYTES = 1 << 20
 """Each has its own copy of the variables. To read back more would outweigh what is saved."""
@@ -55,8 +58,8 @@ class Rehearsals:
         if form is None or not self._sightings.is_repeat(form):
             return
         if whole is not None and _is_plain(learner):
-            kind = BoundRehearsal if _has_fixed_block(learner, whole) else Rehearsal
-            self._ready[form] = kind(learner, whole)
+            is_random = learner.options.shuffle or NOISE in learner.compiled.columns
+            self._ready[form] = (Rehearsal if is_random else BoundRehearsal)(learner, whole)
             for least_recent in list(self._ready)[:-_CAPACITY]:
                 self._ready.pop(least_recent, None)
 
@@ -74,11 +77,6 @@ def _is_plain(learner: Learner) -> bool:
         # A loop that the data ends might run long, and Ctrl-C would then lose its finished steps.
         and not learner.compiled.iterates
     )
-
-
-def _has_fixed_block(learner: Learner, steps: Steps) -> bool:
-    is_random = learner.options.shuffle or NOISE in learner.compiled.columns
-    return not is_random and all(field.axis == EXAMPLES for field in steps.schedule.data.fields)
 
 
 class Rehearsal:
@@ -167,44 +165,75 @@ class Rehearsal:
 
 
 class BoundRehearsal(Rehearsal):
-    """Where only the arrays differ between calls, the session stays bound to one block."""
+    """Where every call visits its examples in one order, the session stays bound to one block."""
 
     def __init__(self, learner: Learner, steps: Steps) -> None:
         super().__init__(learner, steps)
-        compiled, self._examples = learner.compiled, steps.examples
-        self._fields = [(field, field.column) for field in steps.schedule.data.fields]
-        self._read = [(field, name) for field, name in self._fields if name in compiled.columns]
+        compiled, data = learner.compiled, steps.schedule.data
+        self._examples, self._edges = steps.examples, steps.bounds
+        self._fields = [(field, field.column) for field in data.fields]
+        is_float = all(field.dtype.kind == "f" for field in data.fields)
+        self._is_plain = is_float and not learner.query.derives_axes
+        """Whether shapes and offsets are all that there is to check."""
         self._scalars: Coefficients = {}
         """What the bound block's scalars were last set to."""
+        growth = max(Pace(compiled, steps.schedule).fitting_steps() / self._count, 1)
+        self._most_rows = {
+            axis: math.inf if self._count == 1 else growth * data.rows(axis)
+            for axis in compiled.ragged_axes
+        }
+        """That one block can take. A step is never cut."""
 
+        block = compiled.block(steps, dict.fromkeys(compiled.scalars, 0))
         blanks = {
-            name: Column(np.empty((steps.bounds[-1], *rows.shape), rows.dtype))
+            name: Column(np.empty((block.bounds[rows.axis][-1], *rows.shape), rows.dtype))
             for name, rows in compiled.columns.items()
         }
-        block = compiled.block(steps, dict.fromkeys(compiled.scalars, 0))._replace(data=blanks)
-        self._bound_scalars, session = block.scalars, self._runner.session
-        session.bind(block, compiled.allocate(block, {}))
+        self._block, session = block._replace(data=blanks), self._runner.session
+        session.bind(self._block, compiled.allocate(block, {}))
         assert isinstance(session, Rerunner)
         self._rerun = session.rerun
 
     def _take(self, inputs: Any, targets: Any, scalars: Coefficients) -> Array | None:
-        columns = self._columns(inputs, targets)
+        found = self._as_given(inputs, targets) if self._is_plain else None
+        if found is None:
+            data = self._checked(inputs, targets)
+            found = data.columns, data.offsets
+        (columns, offsets), rows = found, {EXAMPLES: self._examples}
+        for axis, most in self._most_rows.items():
+            ends, rows[axis] = offsets[axis], slice(None)
+            if ends.item(-1) > most:
+                return None
+            if not isinstance(self._examples, slice):  # several epochs
+                ends, rows[axis] = rows_of(ends, self._examples)
+            self._block.bounds[axis][:] = ends[self._edges]
         losses = np.empty(self._count, self._learner.query.model.dtype)
         arrays = {LOSS: losses}
-        for field, name in self._read:
-            arrays[name] = Column(columns[name], self._examples).take(field.dtype)
-        for name, column in self._bound_scalars.items():
+        for name, (axis, _, dtype, _) in self._learner.compiled.columns.items():
+            arrays[name] = Column(columns[name], rows[axis]).take(dtype)
+        for name, column in self._block.scalars.items():
             if scalars[name] is not self._scalars.get(name):
                 column[:] = self._scalars[name] = scalars[name]
         return losses if self._rerun(arrays) == self._count else None
 
-    def _columns(self, inputs: Any, targets: Any) -> Mapping[str, Array]:
-        """A call of this form has passed, so of an array for floats only a row's shape is new."""
-        columns = {}
+    def _as_given(self, inputs: Any, targets: Any) -> tuple[ByName, ByName] | None:
+        """The columns and the offsets, unless in doubt. A call of this form has passed."""
+        columns: ByName = {}
+        offsets: ByName = {}
         for field, name in self._fields:
             given = inputs if field.kind == "input" else targets
-            columns[name] = x = given[field.name] if type(given) is dict else given
-            fits = type(x) is np.ndarray and (x.ndim == 1 or x.shape[1:] == field.shape)
-            if not fits or field.dtype.kind != "f":
-                return self._checked(inputs, targets).columns
-        return columns
+            x = given[field.name] if type(given) is dict else given
+            if field.axis != EXAMPLES:
+                if type(x) is not Ragged:
+                    return None
+                if field.axis not in offsets:
+                    offsets[field.axis], columns[lengths_column(field.axis)] = x.offsets, x.lengths
+                elif x.offsets.tobytes() != offsets[field.axis].tobytes():
+                    return None
+                x = x.values
+            if type(x) is not np.ndarray:
+                return None
+            if x.shape[1:] != field.shape and (x.ndim, field.shape) != (1, (1,)):
+                return None
+            columns[name] = x
+        return columns, offsets

@@ -13,6 +13,7 @@ from graphc.llvm.kernels import KernelEmitter
 from graphc.llvm.memory import MemoryPlan
 from graphc.llvm.runtime import flushing_subnormals
 from graphc.llvm.sharing import keeping_panels, share, shared_if_long
+from graphc.llvm.sizes import ROWS_PER_EXAMPLE
 from graphc.llvm.skipping import SkippingEmitter
 from graphc.llvm.sparsity import SparsePlan, plan_sparse
 from graphc.llvm.statements import (
@@ -20,6 +21,7 @@ from graphc.llvm.statements import (
     Repeat,
     Schedule,
     SideBySide,
+    expected_points,
     flatten,
 )
 from graphc.llvm.strands import plan_strands
@@ -38,6 +40,12 @@ def _plans(kernel: Kernel, schedule: Schedule) -> tuple[Plan, SparsePlan | None]
     if sparse is None:
         return dense, None
     return replace(dense, in_order=True), replace(sparse, is_shared=shared_if_long(kernel, sparse))
+
+
+def _visits_pairs(kernel: Kernel, examples: int) -> bool:
+    """Of rows of two ragged axes. Chunks and joined axes only add a little to those of one."""
+    open_spans = (x for x in kernel.domain + kernel.reduced if not isinstance(x.stop, int))
+    return expected_points(open_spans) > 4 * ROWS_PER_EXAMPLE * examples
 
 
 class Codegen:
@@ -63,6 +71,9 @@ class Codegen:
         has_loops = any(isinstance(statement, Repeat) for statement in statements)
         self.is_open_ended = has_loops or bool(memory.bounds.keys() - {EXAMPLES})
         """Whether the data decides how long a step takes."""
+        has_pairs = any(_visits_pairs(kernel, schedule.examples) for kernel in kernels)
+        self.is_linear = not (has_loops or has_pairs)
+        """Whether that time is in proportion to the step's rows."""
         is_fine_grained = self.inline or has_loops or schedule.examples < _EXAMPLES_TO_FILL_TILES
         self.module = Module(target, is_fine_grained=is_fine_grained)
 

@@ -17,6 +17,7 @@ from graphc.llvm.codegen import Codegen
 from graphc.llvm.contest import Contest
 from graphc.llvm.memory import MemoryPlan, Status, Word
 from graphc.llvm.pool import shared_pool
+from graphc.llvm.sizes import ROWS_PER_EXAMPLE
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _Poll = ctypes.CFUNCTYPE(ctypes.c_int64)
@@ -32,7 +33,8 @@ _CYCLES_TO_READ_A_BYTE = 0.1
 class NativeProgram:
     def __init__(self, codegen: Codegen) -> None:
         self.schedule, self.memory = codegen.schedule, codegen.memory
-        self._uses_threads = codegen.uses_threads
+        self._uses_threads, self._is_linear = codegen.uses_threads, codegen.is_linear
+        self._ragged_axes = [axis for axis in self.memory.bounds if axis != EXAMPLES]
         self._example_cycles = codegen.cycles / self.schedule.examples
         weights = [buffer for buffer in self.schedule.variables.values() if buffer.panels]
         self._step_cycles = _CYCLES_TO_READ_A_BYTE * sum(weight.row_bytes for weight in weights)
@@ -47,14 +49,17 @@ class NativeProgram:
         self.address = self._library["run"]
         self.entry = _Entry(self.address)
 
-    def wants_threads(self, bounds: Array) -> bool:
+    def wants_threads(self, steps: int, bounds: Mapping[str, Array]) -> bool:
         """Whether a call may last long enough to repay waking them."""
-        return self._uses_threads and not self.is_quick(bounds)
+        return self._uses_threads and not self.is_quick(steps, bounds)
 
-    def is_quick(self, bounds: Array) -> bool:
-        """`bounds` cuts the call's examples into steps."""
-        cycles = self._step_cycles * (len(bounds) - 1) + self._example_cycles * bounds.item(-1)
-        return not self.is_open_ended and cycles <= _WAKING_CYCLES
+    def is_quick(self, steps: int, bounds: Mapping[str, Array]) -> bool:
+        """`bounds` cuts the call's rows along each axis into steps."""
+        examples = bounds[EXAMPLES].item(-1)
+        for axis in self._ragged_axes:
+            examples = max(examples, bounds[axis].item(-1) / ROWS_PER_EXAMPLE)
+        cycles = self._step_cycles * steps + self._example_cycles * examples
+        return self._is_linear and cycles <= _WAKING_CYCLES
 
     def start(self) -> NativeSession:
         return NativeSession(self)
@@ -90,7 +95,7 @@ class NativeSession:
         self._bound: dict[int, Array] = {}
         """The arrays whose addresses the block holds, by word."""
         self._steps = 0
-        self._example_bounds: Array = np.zeros(1, np.int64)
+        self._bounds: Mapping[str, Array] = {}
 
         memory, schedule = self._block[plan.header :], program.schedule
         self._variables = {
@@ -155,12 +160,12 @@ class NativeSession:
             assert array.nbytes >= rows[along] * stride, name
             words[word] = address_of(array)
             self._bound[word] = array
-        self._steps, self._example_bounds = block.steps, block.bounds[EXAMPLES]
+        self._steps, self._bounds = block.steps, block.bounds
         return self._take_block
 
     def _take_block(self) -> None:
         self._words[_STOP], self._words[_THREADS] = self._steps, 1
-        if self._program.wants_threads(self._example_bounds):
+        if self._program.wants_threads(self._steps, self._bounds):
             return self._call_with_threads()
         return self._call()
 
@@ -168,17 +173,20 @@ class NativeSession:
         words, bound = self._words, self._bound
         self._bound = dict(bound)
         try:
-            for word, role, name, _, dtype, _ in self._program.ports:
-                if role != "step" and (array := arrays.get(name)) is not None:
-                    assert array.nbytes == bound[word].nbytes and array.dtype == dtype, name
-                    words[word], self._bound[word] = address_of(array), array
+            for word, role, name, along, dtype, stride in self._program.ports:
+                if role == "step":
+                    continue
+                array = arrays.get(name, bound[word])
+                rows = self._steps if along is None else self._bounds[along].item(-1)
+                assert array.nbytes >= rows * stride and array.dtype == dtype, name
+                words[word], self._bound[word] = address_of(array), array
             self._take_block()
         finally:
             self._bound = bound
         return words[_STEP]
 
     def borrower(self, inputs: Mapping[str, tuple[str, Array]]) -> Borrow | None:
-        if not self._program.is_quick(self._example_bounds):
+        if self._program.is_open_ended or not self._program.is_quick(self._steps, self._bounds):
             return None
         arrays, block = self._program.memory.arrays, self._block.ctypes.data
         words = {port.name: word for port, word in arrays.items() if port.role == "data"}

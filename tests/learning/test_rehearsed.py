@@ -116,9 +116,10 @@ def test_it_still_checks(repeats):
     assert len(repeats) > 3
 
 
-def tagger():
+def tagger(is_noisy=True):
     net = gx.Composition(dtype="float64")
-    words = net.add("drop", gx.nn.Dropout(0.3))(net.input("words", ("time", 3)))
+    words = net.input("words", ("time", 3))
+    words = net.add("drop", gx.nn.Dropout(0.3))(words) if is_noisy else words
     net.node("tags", net.add("fc", gx.nn.Linear(3, 2))(words - gx.sum(words, 0) / 9))
     net.optimizer = gx.Adam(0.1)
     return net
@@ -130,19 +131,48 @@ def sentences(*lengths):
 
 
 @pytest.mark.parametrize("held_as", [list, gx.Ragged.from_list])
-def test_ragged_noisy_calls_give_the_bits_of_the_long_path(repeats, held_as):
-    short, long = tagger(), tagger()
-    options = {"loss": "cross_entropy", "minibatch_size": 2, "epochs": 2}
-    for lengths in (3, 1, 4), (1, 5, 9), (2, 6, 5), (3, 3, 3), (80, 2, 7):
-        pair = sentences(*lengths)
+@pytest.mark.parametrize(
+    ("is_noisy", "loss", "epochs"),
+    [(True, "cross_entropy", 2), (False, "cross_entropy", 1), (False, "mse", 1), (False, "mse", 2)],
+)
+def test_ragged_calls_give_the_bits_of_the_long_path(repeats, held_as, is_noisy, loss, epochs):
+    short, long = tagger(is_noisy), tagger(is_noisy)
+    options = {"loss": loss, "minibatch_size": 2, "epochs": epochs}
+    for lengths in (3, 1, 4), (1, 5, 9), (2, 6, 5), (3, 3, 3), (80, 2, 7), (0, 2, 1):
+        words, labels = sentences(*lengths)
+        pair = words, [np.eye(2, dtype="f4")[x] for x in labels] if loss == "mse" else labels
         found = short.learn(*map(held_as, pair), **options)
         assert found.losses.tolist() == long.learn(*map(tuple, pair), **options).losses.tolist()
     identical(short.state_dict(), long.state_dict())
-    assert len(repeats) == 3
+    assert len(repeats) >= 3
 
 
-def test_ragged_calls_are_still_checked(repeats):
-    net, (words, labels) = tagger(), sentences(3, 4)
+@pytest.mark.parametrize("shift", [0, 1], ids=["the input's axis", "a derived axis"])
+def test_ragged_floats_are_still_checked(repeats, shift):
+    def ragged(width, *lengths):
+        return gx.Ragged.from_list([np.ones((length, width)) for length in lengths])
+
+    net = gx.Composition()
+    words = net.input("words", ("time", 3))
+    net.node("y", net.add("fc", gx.nn.Linear(3, 2))(words[1:] if shift else words))
+    x, y = ragged(3, 3 + shift, 4 + shift), ragged(2, 3, 4)
+    for bad_x, bad_y, message in [
+        (x, ragged(2, 4, 3), "lengths must match"),
+        (x, ragged(3, 3, 4), "target 'y' has rows of shape"),
+        (ragged(2, *x.lengths), y, "input 'words' has rows of shape"),
+    ]:
+        for _ in range(2):
+            net.learn(x, y)
+        before, taken = net.state_dict(), len(repeats)
+        with pytest.raises(gx.InputError, match=message):
+            net.learn(bad_x, bad_y)
+        identical(net.state_dict(), before)
+        assert len(repeats) == taken + 1
+
+
+@pytest.mark.parametrize("is_noisy", [True, False])
+def test_ragged_calls_are_still_checked(repeats, is_noisy):
+    net, (words, labels) = tagger(is_noisy), sentences(3, 4)
     for bad_words, bad_labels, error, message in [
         (words, labels[::-1], gx.InputError, "lengths must match"),
         (words, [labels[0], labels[1] + 2], gx.InputError, "example 1"),
@@ -185,6 +215,19 @@ def test_a_call_that_outgrows_a_block_goes_the_long_way(repeats, monkeypatch):
         long.learn(*map(tuple, pair), loss="cross_entropy")
     identical(short.state_dict(), long.state_dict())
     assert len(repeats) == 2
+
+
+def test_sequences_that_outgrow_a_bound_block_go_the_long_way(repeats, monkeypatch):
+    monkeypatch.setattr(compiled, "BLOCK_BYTES", 2000)
+    short, long, long_calls = tagger(False), tagger(False), []
+    run = runnable.Training.run
+    monkeypatch.setattr(runnable.Training, "run", lambda *x: long_calls.append(1) or run(*x))
+    for length in 3, 4, 5, 900:
+        pair = sentences(length, 2)
+        short.learn(*pair, loss="cross_entropy", epochs=2)
+        long.learn(*map(tuple, pair), loss="cross_entropy", epochs=2)
+    identical(short.state_dict(), long.state_dict())
+    assert (len(repeats), len(long_calls)) == (2, 7)
 
 
 def test_it_keeps_no_data_and_no_history(repeats):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import graphc as gx
-from graphc.llvm import backend, jit, threads
+from graphc.llvm import backend, jit, pool, threads
 from graphc.llvm.contest import Contest
 from graphc.llvm.target import INSTRUCTION_SETS
 from tests.llvm.models import normal, perceptron, torch_perceptron, trained_bits
@@ -181,3 +181,16 @@ def test_workers_keep_off_the_callers_core(three_threads, monkeypatch):
             frozenset(cores - {own})
         }
     assert os.sched_getaffinity(0) == cores
+
+
+@pytest.mark.parametrize(
+    ("has_pairs", "length", "wakes"), [(False, 20, False), (False, 20_000, True), (True, 20, True)]
+)
+def test_real_lengths_decide_whether_threads_wake(monkeypatch, has_pairs, length, wakes):
+    woken = []
+    monkeypatch.setattr(pool.Pool, "acquire", lambda *_: woken.append(1) or 1)
+    net = gx.Composition()
+    h = net.add("fc", gx.nn.Linear(8, 64))(net.input("x", ("time", 8)))
+    net.node("y", gx.sum(h @ h.T @ h if has_pairs else gx.tanh(h), 0))
+    net.run(np.ones((4, length, 8), np.float32))
+    assert bool(woken) == wakes

@@ -19,7 +19,7 @@ from graphc.llvm.formulas import Panels, Repack
 from graphc.llvm.inlining import is_recomputed, keeps_long_axes, summed_in_chunks
 from graphc.llvm.memory import ALIGNMENT
 from graphc.llvm.sizes import Sizes
-from graphc.llvm.target import Machine
+from graphc.llvm.target import L1_BYTES, Machine
 from graphc.llvm.tiling import covering_cycles, register_tile
 
 _USES_TO_TRANSPOSE = 6
@@ -143,11 +143,13 @@ def _learned_panels(
     limit = 0.7 if rows in _MIDDLING_ROWS and not is_crossed else 0.85
     if -(-depth // machine.lanes) * columns < limit * vectors * depth:
         return None
-    width = register_tile(rows, columns, machine).vectors
+    height, width = register_tile(rows, columns, machine)
     if rows == 1:
         width = _evened(width, vectors)
     elif rows * vectors * depth / 2 > _WORTH_BALANCING:
         width = _balanced(width, rows, columns, machine)
+    elif height == 1 and vectors * depth * machine.vector_bytes > L1_BYTES:
+        width = max(width // 2, 1)  # or each row would fetch the weight again
     return Panels(axis, width * machine.lanes)
 
 

@@ -10,7 +10,7 @@ from graphc.llvm.formulas import REDUCED_AXES, Load, buffer_of, stride
 from graphc.llvm.statements import Kernel
 from graphc.llvm.target import L2_BYTES, LINE_BYTES, Machine
 
-_LONG_ROW = 128
+_LONG_ROW, _LONG_STREAMED_ROW = 128, 32
 """Elements. Shorter rows are close enough together for the CPU to prefetch by itself."""
 _STEPS_AHEAD = 8
 
@@ -34,9 +34,12 @@ class Stream(NamedTuple):
 def _stored_factors(kernel: Kernel) -> Iterator[tuple[int, Node, int]]:
     """Each with its position and its length, if the sum has a fixed one that is long."""
     depth = kernel.reduced[0].stop
-    if len(kernel.reduced) == 1 and isinstance(depth, int) and depth >= _LONG_ROW:
-        for position, factor in enumerate(kernel.totals[0].operands):
-            if isinstance(factor.op, Load):
+    if len(kernel.reduced) != 1 or not isinstance(depth, int):
+        return
+    for position, factor in enumerate(kernel.totals[0].operands):
+        if isinstance(factor.op, Load):
+            least = _LONG_STREAMED_ROW if factor.op.buffer.is_streamed else _LONG_ROW
+            if depth >= least:
                 yield position, factor, depth
 
 

@@ -55,6 +55,8 @@ class Buffer:
     padding: int = 0
     """Unused elements after each run along the innermost axis. Panels bring their own."""
     zeros: Zeros = Zeros.RARE
+    is_streamed: bool = False
+    """Whether it is a step's part of the data, which is in no cache yet."""
 
     @property
     def innermost(self) -> int | None:
@@ -76,7 +78,7 @@ class Buffer:
     def layout(self) -> Hashable:
         """All that a kernel's code depends on, besides the offsets of its elements."""
         sizes = (dim for dim in self.shape if isinstance(dim, int))
-        return self.panels, self.padding, self.zeros, *sizes
+        return self.panels, self.padding, self.zeros, self.is_streamed, *sizes
 
     def spare_after(self, count: int) -> int:
         """How many unused elements follow `count` adjacent ones: none, unless they are a run."""

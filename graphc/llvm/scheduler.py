@@ -167,6 +167,7 @@ class _Scheduler:
             case Placeholder(role="size"):
                 self.schedule.sizes[op.name] = buffer
             case Placeholder():
+                buffer.is_streamed = op.role == "data"
                 self.schedule.ports.append(Port(op.role, op.name, op.axis, buffer))
             case Constant():
                 self.schedule.constants[node] = buffer

@@ -72,11 +72,23 @@ def test_an_update_copies_its_inputs_only_where_that_pays(inputs, width, minibat
     assert ("input:x" not in update) == is_copied
 
 
+@pytest.mark.parametrize(("inputs", "tile"), [(53, "1x7"), (784, "3x3")])
+def test_a_few_rows_share_one_pass_over_a_weight_beyond_the_l1_cache(monkeypatch, inputs, tile):
+    monkeypatch.setattr(jit, "target", lambda: INSTRUCTION_SETS["avx2"])
+    schedule = learning_step(perceptron((inputs, 53)), "schedule", minibatch_size=3)
+    assert f"over [{inputs}] vectors along axis 1 tile {tile}" in schedule
+
+
 @pytest.mark.parametrize("per_step", [1, 6, 16, 24, 64])
 def test_a_stream_fetches_each_cache_line_once(per_step):
     stream = Stream(factor=0, lead=0, per_step=per_step)
     fetched = [line for step in range(8) for line in stream.lines(step, element_bytes=4)]
     assert fetched == list(range(0, 8 * per_step, 16))
+
+
+@pytest.mark.parametrize(("widths", "is_fetched"), [((64, 3), True), ((9, 64, 3), False)])
+def test_short_rows_are_fetched_ahead_only_from_the_data(widths, is_fetched):
+    assert ("llvm.prefetch" in perceptron(widths).explain("llvm", minibatch_size=70)) == is_fetched
 
 
 @pytest.mark.parametrize(("columns", "is_fetched"), [(200, False), (531, True)])

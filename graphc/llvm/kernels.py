@@ -122,7 +122,8 @@ class KernelEmitter:
         self.grid: dict[int | str, Count] = {axis: self.extents[axis] for axis in plan.outer}
         if plan.by_panel:
             panels = _parts(self.extents[plan.column], self.panel_width)
-            inner = [("block", _parts(self.rows, plan.block)), ("panel", panels)]
+            group = 2 if plan.evens_blocks else 1
+            inner = [("block", _parts(self.rows, group * plan.block) * group), ("panel", panels)]
             self.grid.update(reversed(inner) if plan.panels_first else inner)
 
     def units(self) -> Count:
@@ -149,8 +150,16 @@ class KernelEmitter:
             at = self._coordinates(self.units() - 1 - unit if plan.backwards else unit)
             outer = {AXES[axis]: Position(at[axis]) for axis in plan.outer}
             for panel in self._panel(at["panel"]) if plan.by_panel else self._all_panels():
-                first = at.get("block", 0) * plan.block
-                self._rows(outer, panel, first, least(first + plan.block, self.rows))
+                first, stop = self._block_edges(at.get("block", 0))
+                self._rows(outer, panel, first, least(stop, self.rows))
+
+    def _block_edges(self, number: Count) -> tuple[Count, Count]:
+        if not self.plan.evens_blocks:
+            first = number * self.plan.block
+            return first, first + self.plan.block
+        height, blocks = self.plan.tile.rows, self.grid["block"]
+        tiles = _parts(self.rows, height)
+        return number * tiles // blocks * height, (number + 1) * tiles // blocks * height
 
     def _coordinates(self, unit: Count) -> dict[int | str, Count]:
         at: dict[int | str, Count] = dict.fromkeys(self.grid, 0)

@@ -101,4 +101,5 @@ def _common_tasks(weight: Buffer, users: Mapping[Kernel, Plan]) -> int:
 def _in_whole_panels(kernel: Kernel, plan: Plan, tasks: int) -> Plan:
     rows = 1 if plan.row is None else kernel.domain[plan.row].expected
     block = -(-max(rows, 1) // plan.tile.rows) * plan.tile.rows
-    return replace(plan, is_shared=True, tasks=tasks, block=block, panels_first=True)
+    whole = replace(plan, block=block, evens_blocks=False, panels_first=True)
+    return replace(whole, is_shared=True, tasks=tasks)

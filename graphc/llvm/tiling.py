@@ -111,6 +111,8 @@ class Plan:
     outer: tuple[int, ...] = ()
     by_panel: bool = False
     block: int = 1
+    evens_blocks: bool = False
+    """Whether its blocks shrink to be about equal and even in number, for threads to share."""
     panels_first: bool = False
     """Whether a panel's blocks are consecutive units, so that a thread keeps the same panels."""
     backwards: bool = False
@@ -315,7 +317,7 @@ def _product(
     budget = L1_BYTES // 4 if is_small and not writes_panels else L2_BYTES * 3 // 8
     blocks = max(-(-rows * row_bytes // budget), 1)
     tiles_in_block = max(-(-rows // (blocks * tile.rows)), 1)
-    panels_ahead = next_panel(kernel, tile.vectors * plan.lanes, tiles_in_block, machine)
+    panels_ahead = tuple(next_panel(kernel, tile.vectors * plan.lanes, tiles_in_block, machine))
 
     outer = tuple(n for n in range(len(kernel.domain)) if n not in (plan.row, plan.column))
     tiles = expected_points(kernel.domain[n] for n in outer) * rows / tile.rows * vectors
@@ -328,11 +330,12 @@ def _product(
         tile=tile,
         unroll=_unrolling(tile, depth) if cycles > _WORTH_UNROLLING and factors <= 4 else 1,
         rows_ahead=tuple(next_rows(kernel, AXES[plan.row], tile.rows, machine)),
-        panels_ahead=() if writes_panels else tuple(panels_ahead),
+        panels_ahead=() if writes_panels else panels_ahead,
         spills=tile.rows > 1 and (epilogue > 6 or not (is_fixed or _may_repeat(kernel))),
         outer=outer,
         by_panel=True,
         block=tiles_in_block * tile.rows,
+        evens_blocks=blocks > 1 and not (is_small or writes_panels or panels_ahead),
         panels_first=writes_panels,
         cycles=cycles,
     )

@@ -6,6 +6,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 
 import graphc as gx
 from graphc.llvm import backend, jit, pool, threads
@@ -86,6 +87,15 @@ def test_balanced_panels_learn_as_pytorch(isa, three_threads, width, size):
     module = torch_perceptron(net, widths)
     options = {"optimizer": gx.SGD(0.01), "minibatch_size": size, "modes": ["llvm"]}
     assert "llvm" in gx.testing.assert_equivalent(net, x, y, reference=module, **options)
+
+
+def test_evened_blocks_cover_any_number_of_rows(isa, three_threads):
+    net = perceptron((784, 37))
+    x, module = normal(300, 784), torch_perceptron(net, (784, 37))
+    expected = module(torch.tensor(x).double()).detach().numpy()
+    for rest in (1, 5, 61, 107, 149):
+        found = net.run(x[: 150 + rest], minibatch_size=150)["y"]
+        np.testing.assert_allclose(found, expected[: 150 + rest], atol=1e-5)
 
 
 @pytest.fixture

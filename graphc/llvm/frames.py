@@ -74,7 +74,8 @@ class Frame:
             self.statements(self.codegen.schedule.statements)
             self.set(Word.STEP, step + 1)
             if self.codegen.is_open_ended:
-                self.count_down(self.get(Word.TOP))
+                with self.fn.when(step + 1 < self.get(Word.STOP)):  # or Python is next anyway
+                    self.count_down(self.get(Word.TOP))
         self.fn.leave(Status.DONE)
 
     def point_at(self, step: Count) -> None:

@@ -173,7 +173,7 @@ class BoundRehearsal(Rehearsal):
         self._examples, self._edges = steps.examples, steps.bounds
         self._fields = [(field, field.column) for field in data.fields]
         is_float = all(field.dtype.kind == "f" for field in data.fields)
-        self._is_plain = is_float and not learner.query.derives_axes
+        self._has_few_checks = is_float and not learner.query.derives_axes
         """Whether shapes and offsets are all that there is to check."""
         self._scalars: Coefficients = {}
         """What the bound block's scalars were last set to."""
@@ -195,7 +195,7 @@ class BoundRehearsal(Rehearsal):
         self._rerun = session.rerun
 
     def _take(self, inputs: Any, targets: Any, scalars: Coefficients) -> Array | None:
-        found = self._as_given(inputs, targets) if self._is_plain else None
+        found = self._as_given(inputs, targets) if self._has_few_checks else None
         if found is None:
             data = self._checked(inputs, targets)
             found = data.columns, data.offsets

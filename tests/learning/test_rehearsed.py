@@ -138,13 +138,13 @@ def sentences(*lengths):
 def test_ragged_calls_give_the_bits_of_the_long_path(repeats, held_as, is_noisy, loss, epochs):
     short, long = tagger(is_noisy), tagger(is_noisy)
     options = {"loss": loss, "minibatch_size": 2, "epochs": epochs}
-    for lengths in (3, 1, 4), (1, 5, 9), (2, 6, 5), (3, 3, 3), (80, 2, 7), (0, 2, 1):
+    for lengths in (3, 1, 4), (1, 5, 9), (2, 6, 5), (3, 3, 3), (80, 2, 7), (2, 0, 1):
         words, labels = sentences(*lengths)
         pair = words, [np.eye(2, dtype="f4")[x] for x in labels] if loss == "mse" else labels
         found = short.learn(*map(held_as, pair), **options)
         assert found.losses.tolist() == long.learn(*map(tuple, pair), **options).losses.tolist()
     identical(short.state_dict(), long.state_dict())
-    assert len(repeats) >= 3
+    assert len(repeats) == 4
 
 
 @pytest.mark.parametrize("shift", [0, 1], ids=["the input's axis", "a derived axis"])

@@ -57,28 +57,6 @@ def test_a_weight_that_is_used_twice_changes_in_place_with_its_moments(optimizer
     assert sum(" of w>" in line for line in updates.splitlines()) == 1
 
 
-@pytest.mark.parametrize(
-    ("inputs", "width", "minibatch", "is_copied"),
-    [
-        (784, 150, 256, False),
-        (784, 1024, 256, True),
-        (1024, 150, 256, True),
-        (1024, 150, 32, False),
-    ],
-)
-def test_an_update_copies_its_inputs_only_where_that_pays(inputs, width, minibatch, is_copied):
-    schedule = learning_step(perceptron((inputs, width)), "schedule", minibatch_size=minibatch)
-    (update,) = (line for line in schedule.splitlines() if ": 0.weight <- " in line)
-    assert ("input:x" not in update) == is_copied
-
-
-@pytest.mark.parametrize(("inputs", "tile"), [(53, "1x7"), (784, "3x3")])
-def test_a_few_rows_share_one_pass_over_a_weight_beyond_the_l1_cache(monkeypatch, inputs, tile):
-    monkeypatch.setattr(jit, "target", lambda: INSTRUCTION_SETS["avx2"])
-    schedule = learning_step(perceptron((inputs, 53)), "schedule", minibatch_size=3)
-    assert f"over [{inputs}] vectors along axis 1 tile {tile}" in schedule
-
-
 @pytest.mark.parametrize("per_step", [1, 6, 16, 24, 64])
 def test_a_stream_fetches_each_cache_line_once(per_step):
     stream = Stream(factor=0, lead=0, per_step=per_step)
@@ -251,6 +229,30 @@ def test_a_narrow_first_layer_lies_in_two_panels(monkeypatch, width, minibatch):
 def test_a_weight_that_would_waste_lanes_lies_along_its_inputs(monkeypatch, width, minibatch):
     *_, update = first_layer(monkeypatch, (784, width, 10), minibatch)
     assert update.startswith(f"for [{width}, 784]") and "along axis 1" in update
+
+
+@pytest.mark.parametrize(
+    ("inputs", "width", "minibatch", "is_copied"),
+    [
+        (784, 150, 256, False),
+        (784, 1024, 256, True),
+        (784, 1024, 128, False),
+        (1024, 150, 256, True),
+        (1024, 150, 32, False),
+    ],
+)
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+def test_an_update_copies_its_inputs_only_where_that_pays(
+    monkeypatch, isa, inputs, width, minibatch, is_copied
+):
+    _, update = first_layer(monkeypatch, (inputs, width), minibatch, isa)
+    assert ("input:x" not in update) == is_copied
+
+
+@pytest.mark.parametrize(("inputs", "tile"), [(53, "1x7"), (784, "3x3")])
+def test_a_few_rows_share_one_pass_over_a_weight_beyond_the_l1_cache(monkeypatch, inputs, tile):
+    forward, _ = first_layer(monkeypatch, (inputs, 53), 3, "avx2")
+    assert f"over [{inputs}] vectors along axis 1 tile {tile}" in forward
 
 
 @pytest.mark.parametrize(("minibatch", "axis"), [(128, 0), (1000, 1)])

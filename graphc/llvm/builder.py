@@ -16,6 +16,7 @@ from graphc.llvm.target import Target
 KINDS = {"bool": "i1", "int64": "i64", "float32": "float", "float64": "double"}
 BYTES = {"i1": 1, "i8": 1, "i32": 4, "i64": 8, "float": 4, "double": 8, "ptr": 8}
 _SUFFIXES = {"float": "f32", "double": "f64"}
+_NEARLY_ALWAYS = ', !prof !{!"branch_weights", i32 2000, i32 1}'
 
 Number: TypeAlias = "Value | float"
 Count: TypeAlias = "Value | int"
@@ -341,8 +342,8 @@ class Function:
         returned = "void" if result is None else self.constant(result, self.returns)
         self.lines += [f"  ret {returned}", f"after{len(self.lines)}:"]
 
-    def _branch(self, condition: Value, label: str) -> None:
-        self.lines += [f"  br {condition}, label %{label}, label %{label}.end", f"{label}:"]
+    def _branch(self, condition: Value, label: str, hint: str = "") -> None:
+        self.lines += [f"  br {condition}, label %{label}, label %{label}.end{hint}", f"{label}:"]
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
@@ -360,12 +361,15 @@ class Function:
         self.lines += [f"  br label %{label}.join", f"{label}.join:"]
 
     @contextmanager
-    def repeat(self) -> Iterator[Callable[[Value], None]]:
-        """A loop that goes on as long as the value given, once, to what it yields is true."""
+    def repeat(self, *, is_hot: bool = False) -> Iterator[Callable[[Value], None]]:
+        """A loop that goes on as long as the value given, once, to what it yields is true.
+
+        A hot one gets every register, even those that hold the constants of other loops.
+        """
         label = f"loop{len(self.lines)}"
         self.lines += [f"  br label %{label}.test", f"{label}.test:"]
-        yield lambda condition: self._branch(condition, label)
-        self.lines += [f"  br label %{label}.test", f"{label}.end:"]
+        yield lambda condition: self._branch(condition, label, _NEARLY_ALWAYS if is_hot else "")
+        self.lines += [f"  br label %{label}.test, !llvm.loop !0", f"{label}.end:"]
 
     def range(self, start: Count, stop: Count, step: Count = 1, unroll: int = 1) -> Iterator[Count]:
         """Use with `for`. A loop known to run at most `unroll` times is written out instead."""
@@ -405,5 +409,6 @@ class Module:
         bits = 8 * self.target.vector_bytes
         widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
         header = f'target triple = "{self.target.triple}"'
-        footer = f"attributes #0 = {{ nounwind {widths} }}\n"
+        alignment = f'!{{!"llvm.loop.align", i32 {self.target.loop_alignment}}}'
+        footer = f"attributes #0 = {{ nounwind {widths} }}\n!0 = distinct !{{!0, {alignment}}}\n"
         return "\n\n".join([header, *self._definitions, *self.declarations.values(), footer])

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from graphc.llvm.codegen import Codegen
 from graphc.llvm.formulas import Buffer
 from graphc.llvm.statements import Halt, Kernel, Range, Repeat, Routine, SideBySide, Statement
+from graphc.llvm.tiling import Tile
 
 
 def describe(codegen: Codegen) -> str:
@@ -43,13 +44,17 @@ def _sizes(spans: Sequence[Range]) -> str:
     return ", ".join(f"{'' if isinstance(s.stop, int) else '~'}{s.expected}" for s in spans)
 
 
+def _shape(tile: Tile) -> str:
+    return f"{tile.rows}x{tile.vectors}"
+
+
 def _nest(kernel: Kernel, codegen: Codegen) -> str:
     plan = codegen.plans[kernel]
     words = [f"for [{_sizes(kernel.domain)}]"]
     words += [f"over [{_sizes(kernel.reduced)}]"] if kernel.reduced else []
     words += ["vectors along the reduction" if plan.across else f"vectors along axis {plan.column}"]
-    words += [f"tile {plan.tile.rows}x{plan.tile.vectors}"]
+    words += [f"tile {_shape(plan.tile)}"]
     if sparse := codegen.sparse_plans.get(kernel):
-        rows, vectors = sparse.tile
-        words += [f"or {rows}x{vectors} past zeros up to {sparse.densest:.0%} full"]
+        tiles = "/".join(map(_shape, dict.fromkeys([sparse.tall, sparse.tile])))
+        words += [f"or {tiles} past zeros up to {sparse.densest:.0%} full"]
     return " ".join(words + ["threads"] * plan.is_shared)

@@ -246,7 +246,8 @@ class Evaluator:
         def read(steps: Count) -> Iterator[Value]:
             moved = {shared: shared.at(steps * apart, kind) for shared in uses}
             # Intel's cores issue a multiply-add in two parts if its address has an index.
-            moved |= {x: moved[x].in_register() for x in uses if uses[x] > 1}
+            if not self.fn.module.target.is_zen:
+                moved |= {x: moved[x].in_register() for x in uses if uses[x] > 1}
             for point, (shared, fixed) in zip(points, starts, strict=True):
                 varies = point.axis in place.free
                 sizes = (point.reach(buffer_of(place)), point.width) if varies else (1, 1)

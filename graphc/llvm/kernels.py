@@ -85,16 +85,17 @@ class Spill:
             (row * self._plan.tile.vectors + vector) * self._plan.lanes, self._kind
         )
 
-    def write(self, rows: Sequence[Count], totals: list[Totals]) -> None:
+    def write(self, rows: Sequence[Count], totals: list[Totals], first: int = 0) -> None:
+        """`first` is the number in their panel of each row's first vector, as in `read`."""
         vectors = len(totals) // len(rows)
         for i, found in enumerate(totals):
-            self._at(rows[i // vectors], i % vectors).store(found[self._total])
+            self._at(rows[i // vectors], first + i % vectors).store(found[self._total])
 
-    def read(self, rows: Sequence[Count], panel: list[Vector]) -> list[Totals]:
+    def read(self, rows: Sequence[Count], panel: list[Vector], first: int = 0) -> list[Totals]:
         return [
             {self._total: self._at(row, i).load(self._kind, vector.width, vector.width)}
             for row in rows
-            for i, vector in enumerate(panel)
+            for i, vector in enumerate(panel, first)
         ]
 
 

@@ -3,7 +3,7 @@
 The sum goes in stretches. For each row, a mask marks the steps of a stretch at which the factor is
 not 0, and a tile visits only those that one of its rows has marked. The others add nothing, so the
 bits are those of the dense product, unless the wide factor is not finite: 0 times infinity is NaN.
-Tiles therefore visit every step until a row has finite sums, which proves the wide factor finite.
+Rows therefore visit every step until one has finite sums, which proves the wide factor finite.
 """
 
 from __future__ import annotations
@@ -11,25 +11,33 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property, reduce
-from operator import or_
+from itertools import pairwise
+from operator import add, or_
+from typing import NamedTuple
 
 from graphc.ir.node import Node
-from graphc.llvm.builder import BYTES, KINDS, Count, Local, Value
-from graphc.llvm.evaluate import Point, Position
-from graphc.llvm.formulas import AXES, REDUCED_AXES
+from graphc.llvm.builder import BYTES, KINDS, Count, Local, Value, least
+from graphc.llvm.evaluate import Point, Position, Reader
+from graphc.llvm.formulas import AXES
 from graphc.llvm.kernels import KernelEmitter, Positions, Spill, Vector
 from graphc.llvm.legs import LEG, GrandTotals, may_be_long
+from graphc.llvm.masks import STEP, Masks, Stretch, count_marks, marked_steps
 from graphc.llvm.sparsity import SPILLED_ROWS, STRETCH, SparsePlan
 from graphc.llvm.target import LINE_BYTES
 
-_STEP = REDUCED_AXES[0]
 _CYCLES_PER_SAMPLE = 2000
 _SCATTERING = 49471, 37345
 """Fractions of 2^16 whose multiples cover a square evenly: inverse powers of the plastic number."""
-_VECTORS_OF_MASKS = 4
-"""Those of adjacent rows that are made together, so that each step loads whole cache lines."""
 _FEWEST_ROWS = 8
 """Fewer would not repay the first one, which skips nothing."""
+
+
+class _Strip(NamedTuple):
+    """The part of a panel that one tile covers, from its vector number `first`."""
+
+    first: int
+    vectors: list[Vector]
+    read_wide: Reader
 
 
 class SkippingEmitter(KernelEmitter):
@@ -57,24 +65,27 @@ class SkippingEmitter(KernelEmitter):
         return self.new_evaluator().count(self.kernel.reduced[0].stop)
 
     def is_sparse(self) -> Value:
-        """Whether a sample of the tiles' steps has enough that could be skipped."""
-        fn, depth, height = self.fn, self._depth(), self.plan.tile.rows
-        samples = min(max(int(self.plan.cycles) // _CYCLES_PER_SAMPLE, 8), 64)
-        spare = Local(fn.constant(-1, "i64"))  # how many more non-zeros the sample could have
-        fewest = 1 if self.plan.trusts_weights else _FEWEST_ROWS
-        rows, steps = (fn.constant(size, "i64") for size in (self.rows, depth))
-        with fn.when((rows >= fewest) & (steps > 0)):
-            spare.set(int(self.plan.densest * samples))
+        """Whether a sample of the steps has enough that rows, or tall tiles, could skip."""
+        fn, plan, height = self.fn, self.plan, self.plan.tall.rows
+        samples = min(max(int(plan.cycles) // _CYCLES_PER_SAMPLE, 8), 64)
+        rows, steps = (fn.constant(size, "i64") for size in (self.rows, self._depth()))
+        is_suited = (rows >= (1 if plan.trusts_weights else _FEWEST_ROWS)) & (steps > 0)
+        if plan.is_one_stretch:
+            is_suited &= steps <= STRETCH
+        by_rows, by_tiles = (Local(fn.constant(0, "i64")) for _ in range(2))
+        with fn.when(is_suited):
             for i in fn.range(0, samples):
                 top, step = (
                     (i * share & 0xFFFF) * size >> 16
                     for share, size in zip(_SCATTERING, (rows // height, steps), strict=True)
                 )
-                evaluator, at = self.new_evaluator(), {_STEP: Position(step)}
+                evaluator, at = self.new_evaluator(), {STEP: Position(step)}
                 points = (Point({**row, **at}) for row in self._rows_from(top * height, height))
-                is_marked = reduce(or_, (evaluator(self._narrow, x).ne(0) for x in points))
-                spare.set(spare.get() - is_marked.to("i64"))
-        return spare.get() >= 0
+                marks = [evaluator(self._narrow, x).ne(0).to("i64") for x in points]
+                by_rows.set(reduce(add, marks, by_rows.get()))
+                by_tiles.set(by_tiles.get() + reduce(or_, marks))
+        rows_gain = by_rows.get() <= int(plan.densest * samples * height)
+        return is_suited & (rows_gain | (by_tiles.get() <= int(plan.densest_if_tall * samples)))
 
     def keeps_busy(self, threads: Value) -> Value:
         """Whether its units, which are larger than the dense ones, leave at most a sixth idle."""
@@ -84,7 +95,7 @@ class SkippingEmitter(KernelEmitter):
     def _rows(self, outer: Positions, panel: list[Vector], first: Count, stop: Count) -> None:
         """A sum of several stretches must spill, so its block is cut to `SPILLED_ROWS`."""
         fn, block = self.fn, self.plan.block
-        if block <= SPILLED_ROWS:
+        if block <= SPILLED_ROWS or self.plan.is_one_stretch:
             self._block(panel, first, stop)
             return
         size = (fn.constant(self._depth(), "i64") > STRETCH).select(SPILLED_ROWS, block)
@@ -92,63 +103,111 @@ class SkippingEmitter(KernelEmitter):
             self._block(panel, top, (size + top).at_most(stop))
 
     def _block(self, panel: list[Vector], first: Count, stop: Count) -> None:
-        fn, depth, (total,) = self.fn, self._depth(), self.totals
-        wide, masks = self.plan.factors(self.kernel).wide, fn.stack("i64", self.plan.block)
-        is_trusted, has_legs = self.plan.trusts_weights, may_be_long(self.kernel.reduced)
-        for start in fn.range(0, depth, STRETCH):
-            start = fn.constant(start, "i64")
-            count = (depth - start).at_most(STRETCH)
-            self._mark(masks, first, stop, start, count)
-            begin, evaluator = {_STEP: Position(start)}, self.new_evaluator()
-            read_wide = evaluator.reader(wide, [self._point(begin, x) for x in panel], _STEP)
-            unchecked = Local(fn.constant(0, "i64") if is_trusted else _lowest_bits(count))
-            for top, height in self._tiles(first, stop):
-                rows = self._rows_from(top, height)
-                places = [top - first + i for i in range(height)]
-                sums = [self._resumed(panel, place, start) for place in places]
-                self._fetch_next_block(panel, start, first, top, stop)
-                corners = [Point({**row, **begin}) for row in rows]
-                read_narrow = self.new_evaluator().reader(self._narrow, corners, _STEP)
-                marks = (masks.at(place, "i64").load("i64") for place in places)
-                for step in _set_bits(reduce(or_, marks) | unchecked.get()):
-                    _add_products(sums, list(read_narrow(step)), read_wide(step))
+        fn = self.fn
+        for stretch in self._stretches():
+            masks, whole = self._marked(first, stop, stretch), self._strip(panel, stretch)
+            is_trusted = self.plan.trusts_weights
+            unchecked = Local(fn.constant(0, "i64") if is_trusted else stretch.full_mask)
+            for row in self._rows_left_by_tall_tiles(panel, masks, unchecked):
+                self._fetch_next_block(panel, masks, row)
+                sums = self._sums(masks, row, 1, whole, masks.of(row) | unchecked.get())
                 with fn.when(unchecked.get().ne(0)):
                     unchecked.set(_are_finite(panel, sums[0]).select(0, unchecked.get()))
-                if has_legs:
-                    self._end_any_leg(sums, places[0], start + count)
-                totals = [{total: local.get()} for row in sums for local in row]
-                with fn.either(start + count < depth) as otherwise:
-                    self._spill.write(places, totals)
-                    otherwise()
-                    self._finish(rows, panel, totals)
+                self._end_stretch(masks, row, whole, sums)
+
+    def _stretches(self) -> Iterator[Stretch]:
+        fn = self.fn
+        depth = fn.constant(self._depth(), "i64")
+        if self.plan.is_one_stretch:
+            yield Stretch(fn.constant(0, "i64"), depth)
+            return
+        for start in fn.range(0, self._depth(), STRETCH):
+            yield Stretch(fn.constant(start, "i64"), (depth - start).at_most(STRETCH))
+
+    def _marked(self, first: Count, stop: Count, stretch: Stretch) -> Masks:
+        words, depth = self.fn.stack("i64", self.plan.block), self._depth()
+        masks = Masks(words, self._narrow, self._row_axis, first, stop, stretch)
+        if self.plan.masks_along_the_sum:
+            assert isinstance(depth, int)
+            masks.mark_along_the_sum(self.new_evaluator(), depth)
+        else:
+            assert isinstance(self.rows, int)
+            masks.mark_along_the_rows(self.new_evaluator(), self.rows)
+        return masks
+
+    def _strip(self, vectors: list[Vector], stretch: Stretch, first: int = 0) -> _Strip:
+        points = [self._point({STEP: Position(stretch.start)}, vector) for vector in vectors]
+        wide = self.plan.factors(self.kernel).wide
+        return _Strip(first, vectors, self.new_evaluator().reader(wide, points, STEP))
 
     def _rows_from(self, top: Count, height: int) -> list[Positions]:
         return [{self._row_axis: Position(top, i)} for i in range(height)]
 
-    def _tiles(self, first: Count, stop: Count) -> Iterator[tuple[Count, int]]:
-        """The top and the height of each. The rows that whole tiles leave go one at a time."""
-        height = self.plan.tile.rows
-        rest = stop if height == 1 else stop - (stop - first) % height
-        for top in self.fn.range(first, rest, height):
-            yield top, height
-        if height > 1:
-            for row in self.fn.range(rest, stop):
-                yield row, 1
+    def _rows_left_by_tall_tiles(
+        self, panel: list[Vector], masks: Masks, unchecked: Local
+    ) -> Iterator[Count]:
+        """Use with `for`. Adjacent rows whose masks are alike are taken here, and not yielded."""
+        fn, stop, (height, width) = self.fn, masks.stop, self.plan.tall
+        if height == 1:
+            yield from fn.range(masks.first, stop)
+            return
+        count = math.ceil(len(panel) / width)
+        edges = pairwise(len(panel) * i // count for i in range(count + 1))
+        strips = [self._strip(panel[left:right], masks.stretch, left) for left, right in edges]
+        for top in fn.range(masks.first, stop, height):
+            marks = [masks.of(least(top + i, stop - 1)) for i in range(height)]
+            may_be_tall = unchecked.get().eq(0) & (top + height <= stop)
+            with fn.either(may_be_tall & self._are_alike(marks)) as otherwise:
+                for strip in strips:
+                    sums = self._sums(masks, top, height, strip, reduce(or_, marks))
+                    self._end_stretch(masks, top, strip, sums)
+                otherwise()
+                yield from fn.range(top, least(top + height, stop))
 
-    def _resumed(self, panel: list[Vector], place: Count, start: Value) -> list[Local]:
+    def _are_alike(self, marks: list[Value]) -> Value:
+        """A tall tile's steps are as quick as dense ones, so `densest` holds for its steps too."""
+        terms = count_marks(reduce(or_, marks)) * len(marks)
+        return reduce(add, map(count_marks, marks)) * 100 >= terms * int(100 * self.plan.densest)
+
+    def _sums(
+        self, masks: Masks, top: Count, height: int, strip: _Strip, visited: Value
+    ) -> list[list[Local]]:
+        """Those of a tile's rows, at the end of the stretch."""
+        sums = [self._resumed(masks, top + i, strip) for i in range(height)]
+        begin = {STEP: Position(masks.stretch.start)}
+        corners = [Point({**row, **begin}) for row in self._rows_from(top, height)]
+        read_narrow = self.new_evaluator().reader(self._narrow, corners, STEP)
+        for step in marked_steps(visited):
+            _add_products(sums, list(read_narrow(step)), strip.read_wide(step))
+        return sums
+
+    def _resumed(self, masks: Masks, row: Count, strip: _Strip) -> list[Local]:
         """A row's sums, as the stretch before left them."""
         (total,) = self.totals
-        sums = [self._accumulators(vector.width)[total] for vector in panel]
-        with self.fn.when(start > 0):
-            for local, so_far in zip(sums, self._spill.read([place], panel), strict=True):
+        sums = [self._accumulators(vector.width)[total] for vector in strip.vectors]
+        with self.fn.when(masks.stretch.start > 0):
+            spilled = self._spill.read([row - masks.first], strip.vectors, strip.first)
+            for local, so_far in zip(sums, spilled, strict=True):
                 local.set(so_far[total])
         return sums
 
-    def _end_any_leg(self, sums: list[list[Local]], top: Count, taken: Value) -> None:
+    def _end_stretch(
+        self, masks: Masks, top: Count, strip: _Strip, sums: list[list[Local]]
+    ) -> None:
+        places, taken = [top - masks.first + i for i in range(len(sums))], masks.stretch.stop
+        if may_be_long(self.kernel.reduced):
+            for place, row in zip(places, sums, strict=True):
+                self._end_any_leg(row, place * self.plan.tile.vectors + strip.first, taken)
+        totals = [{self.totals[0]: local.get()} for row in sums for local in row]
+        with self.fn.either(taken < self._depth()) as otherwise:
+            self._spill.write(places, totals, strip.first)
+            otherwise()
+            self._finish(self._rows_from(top, len(sums)), strip.vectors, totals)
+
+    def _end_any_leg(self, sums: list[Local], vectors_before: Count, taken: Value) -> None:
         """At the same steps as the dense product."""
         fn, depth = self.fn, self._depth()
-        start = self._grand_totals.at(top * self.panel_width, "double")
-        grand = GrandTotals([local for row in sums for local in row], start)
+        grand = GrandTotals(sums, self._grand_totals.at(vectors_before * self.plan.lanes, "double"))
         with fn.when((taken % LEG).eq(0) & (taken < depth)):
             with fn.when(taken.eq(LEG)):
                 grand.clear()
@@ -156,68 +215,18 @@ class SkippingEmitter(KernelEmitter):
         with fn.when(taken.eq(depth) & (taken > LEG)):
             grand.end_sum()
 
-    def _mark(self, masks: Value, first: Count, stop: Count, start: Value, count: Value) -> None:
-        """Write each row's mask."""
-        fn, depth = self.fn, self._depth()
-        if self.plan.masks_along_the_sum:
-            assert isinstance(depth, int)
-            length = min(depth, STRETCH)
-            begin = start.at_most(depth - length)  # the last stretch overlaps the one before
-            for row in fn.range(first, stop):
-                at = {self._row_axis: Position(row), _STEP: Position(begin)}
-                values = self.new_evaluator()(self._narrow, Point(at, _STEP, length, length))
-                mask = values.ne(0).bitcast(f"i{length}", 1).widened()
-                masks.at(row - first, "i64").store(mask.shift_in_zeros(start - begin))
-            return
-        assert isinstance(self.rows, int)
-        group = _VECTORS_OF_MASKS * self.lanes
-        rest = self.rows % group
-        for top in fn.range(first, stop, group):
-            place = masks.at(top - first, "i64")
-            if not rest:
-                self._mark_adjacent(place, top, group, start, count)
-                continue
-            with fn.either(fn.constant(top, "i64") < self.rows - rest) as otherwise:
-                self._mark_adjacent(place, top, group, start, count)
-                otherwise()
-                self._mark_adjacent(place, top, rest, start, count)
-
-    def _mark_adjacent(
-        self, masks: Value, top: Count, rows: int, start: Value, count: Value
-    ) -> None:
-        """One row in each lane. A lane of float32 holds only half of a mask."""
-        fn, lanes, evaluator = self.fn, self.lanes, self.new_evaluator()
-        bits = 8 * BYTES[KINDS[self._narrow.dtype]]
-        points = {}
-        for i in range(0, rows, lanes):
-            at = {self._row_axis: Position(top, i, lanes), _STEP: Position(start)}
-            points[masks.at(i, "i64")] = Point(at, self._row_axis, min(lanes, rows - i), lanes)
-        read = evaluator.reader(self._narrow, list(points.values()), _STEP)
-        for place in points:
-            place.store(fn.constant(0, "i64", lanes))
-        for part in fn.range(0, count, bits):
-            bit = Local(fn.constant(1, f"i{bits}", lanes))
-            found = [Local(fn.constant(0, f"i{bits}", lanes)) for _ in points]
-            for step in fn.range(part, count.at_most(part + bits)):
-                for local, values in zip(found, read(step), strict=True):
-                    local.set(local.get() | values.ne(0).select(bit.get(), 0))
-                bit.set(bit.get() << 1)
-            for local, place in zip(found, points, strict=True):
-                place.store(place.load("i64", lanes, lanes) | local.get().widened() << part)
-
-    def _fetch_next_block(
-        self, panel: list[Vector], start: Value, first: Count, row: Count, stop: Count
-    ) -> None:
-        """A few cache lines for each pass of a row, which in all cover the rows from `stop` on."""
+    def _fetch_next_block(self, panel: list[Vector], masks: Masks, row: Count) -> None:
+        """A few cache lines for each pass of a row, which in all cover the block after this one."""
         if not self.plan.rows_ahead:
             return
+        first, stop, start = masks.first, masks.stop, masks.stretch.start
         line = LINE_BYTES // BYTES[KINDS[self._narrow.dtype]]
         panels = math.ceil(self.kernel.domain[self.plan.column].expected / self.panel_width)
         stretches = math.ceil(self.kernel.reduced[0].expected / STRETCH)
         lines = math.ceil(STRETCH / (line * panels))
         stretch = start // STRETCH + panel[0].start.base // self.panel_width * stretches
         done = (stretch * (stop - first) + row - first) * lines
-        evaluator, at = self.new_evaluator(), {self._row_axis: Position(stop), _STEP: Position(0)}
+        evaluator, at = self.new_evaluator(), {self._row_axis: Position(stop), STEP: Position(0)}
         for i in range(lines):
             evaluator.prefetch(self._narrow, Point(at), (done + i) * line)
 
@@ -232,17 +241,3 @@ def _add_products(sums: list[list[Local]], factors: list[Value], vectors: Iterab
 def _are_finite(panel: list[Vector], sums: list[Local]) -> Value:
     vectors = zip(panel, (local.get() for local in sums), strict=True)
     return ~reduce(or_, ((x - x).ne(0).shuffle(range(v.length)).any() for v, x in vectors))
-
-
-def _lowest_bits(count: Value) -> Value:
-    return count.fn.constant(-1, "i64").shift_in_zeros(STRETCH - count)
-
-
-def _set_bits(mask: Value) -> Iterator[Value]:
-    """Use with `for`: a loop over their places, lowest first."""
-    fn, left = mask.fn, Local(mask)
-    with fn.repeat() as go_on_if:
-        bits = left.get()
-        go_on_if(bits.ne(0))
-        left.set(bits & (bits - 1))
-        yield fn.call("llvm.cttz.i64", [bits, fn.constant(True, "i1")], "i64")

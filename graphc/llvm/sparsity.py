@@ -6,6 +6,7 @@ way is taken is decided at run time, from a sample of that factor.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -56,7 +57,12 @@ class Factors(NamedTuple):
 @dataclass(frozen=True)
 class SparsePlan(Plan):
     densest: float = 0
-    """The share of steps that a tile must visit, up to which it is expected to win."""
+    """The share of steps that a row must visit, up to which it is expected to win."""
+    tall: Tile = Tile(1, 1)  # noqa: RUF009
+    """Unless it has one row, for adjacent rows whose zeros are alike. It may span only a strip."""
+    densest_if_tall: float = 0
+    is_one_stretch: bool = False
+    """Whether a longer sum is unlikely, and is left to the dense way."""
     masks_along_the_sum: bool = True
     """Whether the narrow factor's elements are adjacent along the sum, or else along the rows."""
     trusts_weights: bool = False
@@ -157,6 +163,12 @@ def _is_matrix_product(kernel: Kernel, plan: Plan) -> bool:
     )
 
 
+def _tall_tile(width: int, machine: Machine) -> Tile:
+    """Each row's factor takes a register, and so does one vector at a time."""
+    strips = math.ceil(width / ((machine.registers - 1) // _TALLEST - 1))
+    return Tile(_TALLEST, math.ceil(width / strips))
+
+
 def plan_sparse(
     kernel: Kernel, dense: Plan, machine: Machine, fixed: Container[Buffer]
 ) -> SparsePlan | None:
@@ -190,25 +202,25 @@ def plan_sparse(
         return None
 
     densest, width = product.best_panel(even=dense.panels_first or rows.expected <= SPILLED_ROWS)
-    tile, densest = Tile(1, width), min(densest, _DENSEST)
-    if machine.loads_lag and rows.expected > 1:
-        densest = min(densest, _DENSEST_IF_LAGGING)
+    is_lagging = machine.loads_lag and rows.expected > 1
+    densest = min(densest, _DENSEST_IF_LAGGING if is_lagging else _DENSEST)
     rows_are_alike = not along_the_sum and buffer_of(narrow).zeros is Zeros.IN_RUNS
-    if machine.skips_in_tiles and rows_are_alike:
-        height = min((machine.registers - 1) // (width + 1), rows.expected, _TALLEST)
-        tile, densest = Tile(height, width), _DENSEST_IF_TALL
+    is_tall = rows_are_alike and rows.expected > _TALLEST
     is_short_update = dense.panels_first and summed.expected <= STRETCH
     return SparsePlan(
         dense.column,
         dense.lanes,
         cycles=dense.cycles * _TYPICAL_TIME,
-        tile=tile,
+        tile=Tile(1, width),
         rows_ahead=dense.rows_ahead,
         row=dense.row,
         by_panel=True,
         block=1 if dense.row is None else _UNSPILLED_ROWS if is_short_update else SPILLED_ROWS,
         panels_first=dense.panels_first,
         densest=densest,
+        tall=_tall_tile(width, machine) if is_tall else Tile(1, width),
+        densest_if_tall=_DENSEST_IF_TALL if is_tall else densest,
+        is_one_stretch=summed.is_bounded and summed.expected <= STRETCH,
         masks_along_the_sum=along_the_sum,
         trusts_weights=is_fixed,
     )

@@ -30,6 +30,10 @@ class Target:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def is_zen(self) -> bool:
+        return self.cpu.startswith("znver")
+
+    @property
     def vector_bytes(self) -> int:
         widest = 64 if self.has("avx512f") else 32 if self.has("avx") else 16
         return min(widest, self.most_vector_bytes)
@@ -49,7 +53,7 @@ class Target:
 
         They do with AVX-512 on Intel's cores before Sapphire Rapids, which brought FP16.
         """
-        keeps_up = self.cpu.startswith("znver") or self.has("avx512fp16")
+        keeps_up = self.is_zen or self.has("avx512fp16")
         return self.has("avx512f") and not keeps_up
 
     @property
@@ -58,9 +62,9 @@ class Target:
         return self.has("avx512f") and self.cpu != "znver5"
 
     @property
-    def skips_in_tiles(self) -> bool:
-        """Whether rows that skip zeros gain more from sharing loads than they lose in skips."""
-        return self.loads_lag or self.cpu == "znver5"
+    def loop_alignment(self) -> int:
+        """Zen fetches a loop line by line, and one line more slows it on a shared core."""
+        return LINE_BYTES if self.is_zen else 1
 
     @property
     def has_fma(self) -> bool:
@@ -68,8 +72,7 @@ class Target:
 
     def machine(self, element_bytes: int) -> Machine:
         lanes = self.vector_bytes // element_bytes
-        loads = self.load_cycles, self.loads_lag, self.skips_in_tiles
-        return Machine(element_bytes, lanes, self.registers, *loads)
+        return Machine(element_bytes, lanes, self.registers, self.load_cycles, self.loads_lag)
 
 
 class Machine(NamedTuple):
@@ -80,7 +83,6 @@ class Machine(NamedTuple):
     registers: int
     load_cycles: float
     loads_lag: bool = False
-    skips_in_tiles: bool = False
 
     @property
     def vector_bytes(self) -> int:

@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from graphc.llvm import session, siblings, skipping, sparsity, strands, touched_rows
+from graphc.llvm import masks, session, siblings, skipping, sparsity, strands, touched_rows
 
 
 def skipping_up_to(share):
@@ -11,14 +11,22 @@ def skipping_up_to(share):
     return mock.patch.multiple(sparsity, **dict.fromkeys(names, share))
 
 
+def _has_even_marks(_emitter, marks):
+    return (masks.count_marks(marks[0]) & 1).eq(0)
+
+
 @contextlib.contextmanager
 def eager_to_skip():
-    """Whatever the CPU, the density and the threads, every product that can skip zeros does."""
+    """Whatever the CPU, the density and the threads, every product that can skip zeros does.
+
+    Tall tiles and lone rows take turns as if by chance.
+    """
     with (
         mock.patch.multiple(sparsity._Product, is_long=True, break_even=lambda self, widths: 1),
         skipping_up_to(1),
         mock.patch.object(skipping, "_FEWEST_ROWS", 2),
         mock.patch.object(skipping.SkippingEmitter, "keeps_busy", lambda self, count: count > 0),
+        mock.patch.object(skipping.SkippingEmitter, "_are_alike", _has_even_marks),
     ):
         yield
 

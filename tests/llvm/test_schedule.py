@@ -95,13 +95,24 @@ def test_a_core_whose_loads_lag_needs_more_zeros(monkeypatch, name, cpu, more, l
     assert f"up to {limit} full" in perceptron((784, 256)).explain("schedule", minibatch_size=32)
 
 
-@pytest.mark.parametrize(("cpu", "rows"), [("skylake-avx512", 3), ("znver4", 1), ("znver5", 3)])
-def test_on_some_cores_adjacent_inputs_skip_together(monkeypatch, cpu, rows):
-    monkeypatch.setattr(jit, "target", lambda: replace(INSTRUCTION_SETS["avx512"], cpu=cpu))
+@pytest.mark.parametrize(("name", "tall"), [("avx2", "3x4"), ("avx512", "3x8")])
+def test_adjacent_inputs_may_skip_together(monkeypatch, name, tall):
+    monkeypatch.setattr(jit, "target", lambda: INSTRUCTION_SETS[name])
     net = perceptron((784, 256, 256), activation=gx.relu)
     updates = learning_step(net, "schedule", minibatch_size=32).split("halt if")[1]
-    assert re.search(rf"or {rows}x8 past zeros.*: 0\.weight", updates)
+    assert re.search(rf"or {tall}/1x8 past zeros.*: 0\.weight", updates)
     assert re.search(r"or 1x8 past zeros.*: 2\.weight", updates)
+
+
+@pytest.mark.parametrize("minibatch", [32, 256])
+@pytest.mark.parametrize("cpu", ["x86-64-v3", "znver3"])
+def test_a_tall_tile_that_needs_every_register_spills_none(monkeypatch, cpu, minibatch):
+    monkeypatch.setattr(jit, "target", lambda: replace(INSTRUCTION_SETS["avx2"], cpu=cpu))
+    assembly = learning_step(perceptron((784, 256)), "assembly", minibatch_size=minibatch)
+    loops = re.findall(r"(\.LBB\w+):\n((?:\t[^j].*\n)+)\tjne\t\1\n", assembly)
+    tall = [body for _, body in loops if body.count("vbroadcast") == 3 and "tzcnt" in body]
+    assert len(tall) == 2
+    assert not any(re.search(r"ymm\d+, \d*\(%rsp\)", body) for body in tall)
 
 
 def test_a_skipping_loop_addresses_its_vectors_without_an_index(monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import graphc as gx
+from graphc.learning import programs
 from graphc.llvm.builder import BYTES
 from graphc.llvm.legs import LEG
 from tests.learning.models import identical
@@ -129,13 +130,29 @@ def test_rows_that_skip_together_keep_each_others_terms_and_nan(isa, features):
         return gx.sum(y * g * g)
 
     last = net.explain("schedule", loss=loss, minibatch_size=70).splitlines()[-1]
-    assert re.search(f"or {3 if isa == 'avx512' else 1}x\\d+ past zeros", last)
+    assert re.search(r"or 3x\d+/1x\d+ past zeros", last)
     with pytest.raises(gx.DivergenceError):
         net.learn(x, g, loss=loss, optimizer=gx.SGD(1), minibatch_size=70)
     with np.errstate(over="ignore", invalid="ignore"):
         expected = -(x[:, :, None] * (g * g)[:, None]).mean(0)
     assert np.isnan(expected[:, 5]).all()
     np.testing.assert_allclose(net.state_dict()["w"], expected, 1e-4, 1e-5)
+
+
+def test_a_minibatch_longer_than_the_one_stretch_that_was_expected(isa, monkeypatch):
+    monkeypatch.setattr(programs, "_LARGE_MINIBATCH", 20)
+    net = perceptron((70, 112))
+    last = net.explain("schedule", loss="mse", minibatch_size=65).splitlines()[-2]
+    assert "over [~20]" in last and "past zeros" in last
+    reference = torch_perceptron(net, (70, 112))
+    gx.testing.assert_equivalent(
+        net,
+        sparse(129, 70),
+        normal(129, 112),
+        modes=["llvm"],
+        reference=reference,
+        minibatch_size=65,
+    )
 
 
 def test_only_what_may_hold_zeros_is_looked_at():

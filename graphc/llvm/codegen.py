@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
 from graphc.ir.leaves import EXAMPLES
 from graphc.llvm.builder import Function, Module, Value
+from graphc.llvm.evaluate import Evaluator
 from graphc.llvm.formulas import Buffer, buffer_of
 from graphc.llvm.frames import LONGEST_FUNCTION, Frame
 from graphc.llvm.kernels import KernelEmitter
@@ -40,6 +41,20 @@ def _plans(kernel: Kernel, schedule: Schedule) -> tuple[Plan, SparsePlan | None]
     if sparse is None:
         return dense, None
     return replace(dense, in_order=True), replace(sparse, is_shared=shared_if_long(kernel, sparse))
+
+
+def _versions(evaluator: Evaluator, kernel: Kernel, plan: Plan) -> Iterator[tuple[Kernel, Plan]]:
+    """Use with `for`: each in its own arm of a branch, if there are two."""
+    if not plan.usual_depth:
+        yield kernel, plan
+        return
+    (summed,) = kernel.reduced
+    depth = evaluator.fn.constant(evaluator.count(summed.stop), "i64")
+    with evaluator.fn.either(depth.eq(plan.usual_depth)) as otherwise:
+        written_out = replace(kernel, reduced=(summed._replace(stop=plan.usual_depth),))
+        yield written_out, replace(plan, unroll=plan.usual_depth)
+        otherwise()
+        yield kernel, plan
 
 
 def _visits_pairs(kernel: Kernel, examples: int) -> bool:
@@ -99,10 +114,10 @@ class Codegen:
         if (kernel, plan) not in self._functions:
             span = ["i64", "i64"] if plan.is_shared else []
             fn = Function(self.module, ["ptr noalias"] * len(kernel.buffers) + span)
-            emitter = self.emitter(
-                fn, kernel, plan, lambda b: fn.parameters[kernel.buffers.index(b)]
-            )
-            emitter.emit(*(fn.parameters[-2:] if span else [0, emitter.units()]))
+            pointer = dict(zip(kernel.buffers, fn.parameters, strict=False)).__getitem__
+            for version in _versions(Evaluator(fn, pointer, plan.lanes), kernel, plan):
+                emitter = self.emitter(fn, *version, pointer)
+                emitter.emit(*(fn.parameters[-2:] if span else [0, emitter.units()]))
             name = kernel.writes[0].name.rstrip("0123456789")
             self._functions[kernel, plan] = self.module.define(fn, name, inline=self.inline)
         return self._functions[kernel, plan]

@@ -20,7 +20,7 @@ from graphc.llvm.inlining import is_recomputed, keeps_long_axes, summed_in_chunk
 from graphc.llvm.memory import ALIGNMENT
 from graphc.llvm.sizes import Sizes
 from graphc.llvm.target import L1_BYTES, Machine
-from graphc.llvm.tiling import covering_cycles, register_tile
+from graphc.llvm.tiling import STEPS_IN_REGISTERS, covering_cycles, register_tile
 
 _USES_TO_TRANSPOSE = 6
 """Below this many rows, dot products along the contiguous axis beat transposing the operand."""
@@ -214,7 +214,8 @@ def _operand_layouts(
     chosen = {}
 
     b, axis, width = node.operands[wide], labels[wide].index(column), tile.vectors * machine.lanes
-    is_scattered = b not in layouts and columns > width and rows >= _USES_TO_COMPACT
+    is_reread = rows >= _USES_TO_COMPACT and depth > STEPS_IN_REGISTERS
+    is_scattered = b not in layouts and columns > width and is_reread
     if is_scattered if innermost(b) == axis else rows >= _USES_TO_TRANSPOSE:
         chosen[wide] = Panels(axis, width)
 

@@ -36,6 +36,10 @@ _MOST_UNROLLED_TOTALS = 24
 """With more, LLVM spills some of them in an unrolled loop."""
 _STEPS_TO_REPAY_SCATTERING = 256
 """A product with a longer sum stores so seldom that its vectors need not follow its panels."""
+_STEPS_WRITTEN_OUT = 6
+"""A loop over so few costs about as much to enter and leave as its steps take."""
+STEPS_IN_REGISTERS = 3
+"""So few of a panel stay in registers from row to row, and a taller tile would push them out."""
 _WORTH_UNROLLING = 8000
 """Cycles. A quicker kernel would not repay the time to compile it."""
 
@@ -76,11 +80,12 @@ def register_tile(rows: int, columns: int, machine: Machine, width: int = 0) -> 
         unevenness = 1.06 if tile.vectors == 3 and vectors % 3 else 1  # of the usual widths
         return covering_cycles(tile, rows, vectors) * unevenness, -tile.rows, tile.loads
 
+    widest = 5 if rows == 2 else 4  # more rows would read the wide factor too often
     candidates = [
         Tile(r, v)
         for v in range(1, min(vectors, _CHAINS) + 1)
         for r in range(1, min(rows, _CHAINS) + 1)
-        if r == 1 or (r * v + v + 1 <= machine.registers and (v <= 4 or v == width))
+        if r == 1 or (r * v + v + 1 <= machine.registers and (v <= widest or v == width))
     ]
     return min([tile for tile in candidates if tile.vectors == width] or candidates, key=cycles)
 
@@ -107,6 +112,8 @@ class Plan:
     """Whether each total must take its terms one after the other."""
     unroll: int = 1
     """The steps that a full tile takes in each pass of its loop; if `across`, the vectors."""
+    usual_depth: int = 0
+    """Unless it is 0, a sum of just so many steps is written out, in a second copy of the nest."""
     row: int | None = None
     outer: tuple[int, ...] = ()
     by_panel: bool = False
@@ -245,9 +252,12 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     formulas = [x for total in totals for x in total.operands] or [s.value for s in kernel.stores]
     most = 1 if plan.across or plan.lanes == 1 else _CHAINS // len(totals) if totals else 4
     most = min(most, (320 if totals else 120) // max(_instructions(formulas), 1))
-    follows_weight = (writes_panels or not others) and not plan.across
-    stored = panel_vectors(kernel, plan, kernel.buffers) if follows_weight else 0
-    width = stored if 0 < stored <= 2 * most else max(min(vectors, most), 1)
+    stored = 0 if plan.across else panel_vectors(kernel, plan, kernel.buffers)
+    width = max(min(vectors, most), 1)
+    if 0 < stored <= 2 * most and (writes_panels or not others):
+        width = stored
+    elif 0 < stored < width < vectors:
+        width -= width % stored  # or each vector would have to work out its panel
     plan = replace(plan, tile=Tile(1, width))
     if len(others) == 1 and any(isinstance(x.op, InPanel) and axis in x.free for x in walk(places)):
         return replace(plan, row=others[0], by_panel=True, block=256, panels_first=True)
@@ -300,6 +310,12 @@ def _unrolling(tile: Tile, depth: int) -> int:
     return 1 << max(steps.bit_length() - 1, 0)
 
 
+def _is_over_few_examples(kernel: Kernel) -> bool:
+    summed, *more = kernel.reduced
+    is_open = summed.start == 0 and isinstance(summed.stop, Node)
+    return not more and is_open and summed.is_bounded and summed.expected <= _STEPS_WRITTEN_OUT
+
+
 def _product(
     kernel: Kernel, plan: Plan, vectors: int, writes_panels: bool, machine: Machine
 ) -> Plan:
@@ -308,6 +324,9 @@ def _product(
     factors = _instructions(kernel.totals[0].operands)
     stored = panel_vectors(kernel, plan, kernel.buffers)
     tile = register_tile(rows, vectors * plan.lanes, machine, stored)
+    usual_depth = depth if _is_over_few_examples(kernel) else 0
+    if 0 < usual_depth <= STEPS_IN_REGISTERS:
+        tile = Tile(1, register_tile(depth, vectors * plan.lanes, machine, stored).vectors)
     if factors > 8:  # computing a factor outweighs the product, so do it as seldom as possible
         tile = Tile(max(min(rows, machine.registers - 4), 1), 1)
 
@@ -328,6 +347,8 @@ def _product(
     return replace(
         plan,
         tile=tile,
+        in_order=usual_depth > 0,
+        usual_depth=usual_depth,
         unroll=_unrolling(tile, depth) if cycles > _WORTH_UNROLLING and factors <= 4 else 1,
         rows_ahead=tuple(next_rows(kernel, AXES[plan.row], tile.rows, machine)),
         panels_ahead=() if writes_panels else panels_ahead,

@@ -17,6 +17,7 @@ KINDS = {"bool": "i1", "int64": "i64", "float32": "float", "float64": "double"}
 BYTES = {"i1": 1, "i8": 1, "i32": 4, "i64": 8, "float": 4, "double": 8, "ptr": 8}
 _SUFFIXES = {"float": "f32", "double": "f64"}
 _NEARLY_ALWAYS = ', !prof !{!"branch_weights", i32 2000, i32 1}'
+_LOOP_HINTS = "!0"
 
 Number: TypeAlias = "Value | float"
 Count: TypeAlias = "Value | int"
@@ -369,7 +370,7 @@ class Function:
         label = f"loop{len(self.lines)}"
         self.lines += [f"  br label %{label}.test", f"{label}.test:"]
         yield lambda condition: self._branch(condition, label, _NEARLY_ALWAYS if is_hot else "")
-        self.lines += [f"  br label %{label}.test, !llvm.loop !0", f"{label}.end:"]
+        self.lines += [f"  br label %{label}.test, !llvm.loop {_LOOP_HINTS}", f"{label}.end:"]
 
     def range(self, start: Count, stop: Count, step: Count = 1, unroll: int = 1) -> Iterator[Count]:
         """Use with `for`. A loop known to run at most `unroll` times is written out instead."""
@@ -410,5 +411,6 @@ class Module:
         widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
         header = f'target triple = "{self.target.triple}"'
         alignment = f'!{{!"llvm.loop.align", i32 {self.target.loop_alignment}}}'
-        footer = f"attributes #0 = {{ nounwind {widths} }}\n!0 = distinct !{{!0, {alignment}}}\n"
+        hints = f"{_LOOP_HINTS} = distinct !{{{_LOOP_HINTS}, {alignment}}}"
+        footer = f"attributes #0 = {{ nounwind {widths} }}\n{hints}\n"
         return "\n\n".join([header, *self._definitions, *self.declarations.values(), footer])

@@ -44,7 +44,7 @@ def _plans(kernel: Kernel, schedule: Schedule) -> tuple[Plan, SparsePlan | None]
 
 
 def _versions(evaluator: Evaluator, kernel: Kernel, plan: Plan) -> Iterator[tuple[Kernel, Plan]]:
-    """Use with `for`: each in its own arm of a branch, if there are two."""
+    """Use with `for`: the kernel with its sum written out, if planned, then the general one."""
     if not plan.usual_depth:
         yield kernel, plan
         return

@@ -16,8 +16,8 @@ from graphc.llvm.statements import Range, expected_points
 LEG = 1024
 """The terms of one running total. In float32, so many equal ones are off by 1e-5.
 
-A multiple of `STRETCH` and of every unrolling, so that a product's legs end at the same steps
-whether or not it skips zeros.
+A multiple of `STRETCH` and of every long sum's unrolling, so that a product's legs end at the same
+steps whether or not it skips zeros.
 """
 
 

@@ -58,7 +58,7 @@ class Masks(NamedTuple):
             self._word(row).store(mask.shift_in_zeros(start - begin))
 
     def mark_along_the_rows(self, evaluator: Evaluator, rows: int) -> None:
-        """A vector holds one step of adjacent rows, of which the factor has so many."""
+        """A vector holds one step of adjacent rows. `rows` is how many the factor has."""
         fn, group = evaluator.fn, _VECTORS_OF_MASKS * evaluator.lanes
         rest = rows % group
         for top in fn.range(self.first, self.stop, group):

@@ -107,8 +107,9 @@ class SkippingEmitter(KernelEmitter):
         for stretch in self._stretches():
             masks, whole = self._marked(first, stop, stretch), self._strip(panel, stretch)
             is_trusted = self.plan.trusts_weights
+            # The steps that every row visits, until the wide factor is proved finite.
             unchecked = Local(fn.constant(0, "i64") if is_trusted else stretch.full_mask)
-            for row in self._rows_left_by_tall_tiles(panel, masks, unchecked):
+            for row in self._take_tall_tiles_or_yield_rows(panel, masks, unchecked):
                 self._fetch_next_block(panel, masks, row)
                 sums = self._sums(masks, row, 1, whole, masks.of(row) | unchecked.get())
                 with fn.when(unchecked.get().ne(0)):
@@ -118,7 +119,7 @@ class SkippingEmitter(KernelEmitter):
     def _stretches(self) -> Iterator[Stretch]:
         fn = self.fn
         depth = fn.constant(self._depth(), "i64")
-        if self.plan.is_one_stretch:
+        if self.plan.is_one_stretch:  # `is_sparse` has turned a longer sum away
             yield Stretch(fn.constant(0, "i64"), depth)
             return
         for start in fn.range(0, self._depth(), STRETCH):
@@ -143,10 +144,10 @@ class SkippingEmitter(KernelEmitter):
     def _rows_from(self, top: Count, height: int) -> list[Positions]:
         return [{self._row_axis: Position(top, i)} for i in range(height)]
 
-    def _rows_left_by_tall_tiles(
+    def _take_tall_tiles_or_yield_rows(
         self, panel: list[Vector], masks: Masks, unchecked: Local
     ) -> Iterator[Count]:
-        """Use with `for`. Adjacent rows whose masks are alike are taken here, and not yielded."""
+        """Use with `for`. Adjacent rows make a tall tile if their masks are alike."""
         fn, stop, (height, width) = self.fn, masks.stop, self.plan.tall
         if height == 1:
             yield from fn.range(masks.first, stop)
@@ -165,7 +166,7 @@ class SkippingEmitter(KernelEmitter):
                 yield from fn.range(top, least(top + height, stop))
 
     def _are_alike(self, marks: list[Value]) -> Value:
-        """A tall tile's steps are as quick as dense ones, so `densest` holds for its steps too."""
+        """Whether `densest` of a tall tile's terms are not 0. With fewer, lone rows are quicker."""
         terms = count_marks(reduce(or_, marks)) * len(marks)
         return reduce(add, map(count_marks, marks)) * 100 >= terms * int(100 * self.plan.densest)
 

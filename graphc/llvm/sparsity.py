@@ -59,8 +59,9 @@ class SparsePlan(Plan):
     densest: float = 0
     """The share of steps that a row must visit, up to which it is expected to win."""
     tall: Tile = Tile(1, 1)  # noqa: RUF009
-    """Unless it has one row, for adjacent rows whose zeros are alike. It may span only a strip."""
+    """For adjacent rows whose zeros are alike, and maybe for a strip only. One row if unused."""
     densest_if_tall: float = 0
+    """The same share as `densest`, for that tile."""
     is_one_stretch: bool = False
     """Whether a longer sum is unlikely, and is left to the dense way."""
     masks_along_the_sum: bool = True
@@ -165,7 +166,8 @@ def _is_matrix_product(kernel: Kernel, plan: Plan) -> bool:
 
 def _tall_tile(width: int, machine: Machine) -> Tile:
     """Each row's factor takes a register, and so does one vector at a time."""
-    strips = math.ceil(width / ((machine.registers - 1) // _TALLEST - 1))
+    widest = (machine.registers - 1) // _TALLEST - 1
+    strips = math.ceil(width / widest)
     return Tile(_TALLEST, math.ceil(width / strips))
 
 

@@ -325,7 +325,7 @@ def _product(
     stored = panel_vectors(kernel, plan, kernel.buffers)
     tile = register_tile(rows, vectors * plan.lanes, machine, stored)
     usual_depth = depth if _is_over_few_examples(kernel) else 0
-    if 0 < usual_depth <= STEPS_IN_REGISTERS:
+    if 0 < usual_depth <= STEPS_IN_REGISTERS:  # its steps take the registers that rows would
         tile = Tile(1, register_tile(depth, vectors * plan.lanes, machine, stored).vectors)
     if factors > 8:  # computing a factor outweighs the product, so do it as seldom as possible
         tile = Tile(max(min(rows, machine.registers - 4), 1), 1)
@@ -347,7 +347,7 @@ def _product(
     return replace(
         plan,
         tile=tile,
-        in_order=usual_depth > 0,
+        in_order=usual_depth > 0,  # too short to repay partial sums
         usual_depth=usual_depth,
         unroll=_unrolling(tile, depth) if cycles > _WORTH_UNROLLING and factors <= 4 else 1,
         rows_ahead=tuple(next_rows(kernel, AXES[plan.row], tile.rows, machine)),

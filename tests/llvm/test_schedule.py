@@ -40,14 +40,6 @@ def test_a_tile_fits_the_registers_and_hides_latency(machine):
             assert height * vectors >= 6
 
 
-def test_two_examples_go_through_a_narrow_weight_in_one_pass_each_way(monkeypatch):
-    monkeypatch.setattr(jit, "target", lambda: INSTRUCTION_SETS["avx2"])
-    lines = learning_step(perceptron((784, 37)), "schedule", minibatch_size=2).splitlines()
-    forward, update = (line for line in lines if "0.weight" in line)
-    assert "tile 2x5" in forward and "tile 1x5" in update
-    assert "repack" not in update
-
-
 def test_a_layer_is_one_kernel_forward_and_its_update_rides_on_the_gradient():
     lines = learning_step(perceptron((784, 256, 10)), "schedule", minibatch_size=32).splitlines()
     forward, update = (line for line in lines if "0.weight" in line)
@@ -272,6 +264,12 @@ def test_an_update_copies_its_inputs_only_where_that_pays(
 def test_a_few_rows_share_one_pass_over_a_weight_beyond_the_l1_cache(monkeypatch, inputs, tile):
     forward, _ = first_layer(monkeypatch, (inputs, 53), 3, "avx2")
     assert f"over [{inputs}] vectors along axis 1 tile {tile}" in forward
+
+
+def test_two_examples_go_through_a_narrow_weight_in_one_pass_each_way(monkeypatch):
+    forward, update = first_layer(monkeypatch, (784, 37), 2, "avx2")
+    assert "tile 2x5" in forward and "tile 1x5" in update
+    assert "repack" not in update
 
 
 @pytest.mark.parametrize(("minibatch", "axis"), [(128, 0), (1000, 1)])

@@ -19,6 +19,7 @@ from graphc.llvm import jit
 from graphc.llvm.buffers import ArrayHeader, knows_headers
 from graphc.llvm.builder import Function, Module, Value
 from graphc.llvm.memory import Word
+from graphc.llvm.runtime import PoolWord
 from graphc.llvm.target import Target
 
 _Address = ctypes.c_void_p
@@ -55,13 +56,15 @@ class _Fixed(NamedTuple):
     to_bool: Any
     run: Any
     block: Any
+    cycles: Any
 
 
 def _read(table: Value) -> tuple[_Fixed, Value]:
     """The fixed part, and the number of inputs."""
     start, fixed = _field(table, "data", "ptr"), len(_Fixed._fields)
     count = (_field(table, "shape", "ptr").load("i64") - fixed) // 3
-    return _Fixed(*(start.at(word, "ptr").load("ptr") for word in range(fixed))), count
+    kinds = ("i64" if name == "cycles" else "ptr" for name in _Fixed._fields)
+    return _Fixed(*(start.at(i, kind).load(kind) for i, kind in enumerate(kinds))), count
 
 
 def _inputs(table: Value, count: Value) -> Iterator[list[Value]]:
@@ -70,28 +73,38 @@ def _inputs(table: Value, count: Value) -> Iterator[list[Value]]:
         yield [start.at(3 * i + part, "ptr").load("ptr") for part in range(3)]
 
 
+def _require(condition: Value) -> None:
+    with condition.fn.when(~condition):
+        condition.fn.leave(_DECLINED)
+
+
+def _count_in_lap(block: Value, cycles: Value) -> None:
+    """As `Streak.count` does, which is left the call that begins a new lap."""
+    left, threads, pool = (block.at(x, "i64") for x in (Word.LAP_CYCLES, Word.THREADS, Word.POOL))
+    _require(left.load("i64") > 0)
+    with block.fn.when(threads.load("i64") > 1):
+        _require(pool.load("ptr").at(PoolWord.AWAKE, "i64").load_atomic() > 0)
+    left.store(left.load("i64") - cycles)
+
+
 def _attempt(module: Module) -> str:
     fn = Function(module, ["ptr", "ptr"], "i64")
     table, example = fn.parameters
     fixed, count = _read(table)
-
-    def require(condition: Value) -> None:
-        with fn.when(~condition):
-            fn.leave(_DECLINED)
-
-    require(fn.call(fixed.dict_size, [example], "i64").eq(count))
+    _require(fn.call(fixed.dict_size, [example], "i64").eq(count))
     for name, like, word in _inputs(table, count):
         array = fn.call(fixed.dict_item, [example, name], "ptr")
-        require(array.ne(Value(fn, "null", "ptr")))
+        _require(array.ne(Value(fn, "null", "ptr")))
         for field, kind in ("type", "i64"), ("dtype", "i64"), ("ndim", "i32"):
-            require(_field(array, field, kind).eq(_field(like, field, kind)))
+            _require(_field(array, field, kind).eq(_field(like, field, kind)))
         flags = _field(array, "flags", "i32")
-        require((flags & _CONTIGUOUS_AND_ALIGNED).eq(_CONTIGUOUS_AND_ALIGNED))
+        _require((flags & _CONTIGUOUS_AND_ALIGNED).eq(_CONTIGUOUS_AND_ALIGNED))
         for axis in fn.range(0, _field(like, "ndim", "i32").to("i64")):
             given, wanted = (_field(x, "shape", "ptr").at(axis, "i64") for x in (array, like))
-            require(given.load("i64").eq(wanted.load("i64")))
+            _require(given.load("i64").eq(wanted.load("i64")))
         word.store(_field(array, "data"))
-    for setting, value in (Word.STEP, 0), (Word.STOP, 1), (Word.THREADS, 1):
+    _count_in_lap(fixed.block, fixed.cycles)
+    for setting, value in (Word.STEP, 0), (Word.STOP, 1):
         fixed.block.at(setting, "i64").store(fn.constant(value, "i64"))
     fn.leave(fn.call(fixed.run, [fixed.block], "i64"))
     return module.define(fn, "attempt")
@@ -116,17 +129,20 @@ def _method() -> tuple[_Method, object]:
     return _Method(b"borrow", library["borrow"], _TAKES_ONE_ARGUMENT), library
 
 
-def borrower(run: int, block: int, inputs: Mapping[str, tuple[Array, int]]) -> Borrow | None:
+def borrower(
+    run: int, block: int, inputs: Mapping[str, tuple[Array, int]], cycles: int
+) -> Borrow | None:
     """For the code at `run` and the fixed block at `block`. It holds the GIL while it runs.
 
     Each input has an array that it must be like, and the address of the word that points at that.
+    `cycles` is what a call counts for in a `Streak`.
     """
     if not knows_headers():
         return None
     python = ctypes.pythonapi
     calls = python.PyDict_Size, python.PyDict_GetItem, python.PyBool_FromLong
     size, item, to_bool = (ctypes.cast(call, ctypes.c_void_p).value for call in calls)
-    words = list(_Fixed(size, item, to_bool, run, block))
+    words = list(_Fixed(size, item, to_bool, run, block, cycles))
     for name, (like, word) in inputs.items():
         words += [id(name), id(like), word]
     table, (method, library) = np.array(words, np.uint64).view(_Table), _method()

@@ -281,6 +281,7 @@ class Frame:
         self.codegen.uses_threads = True
         with self.fn.either(is_shared) as otherwise:
             job = [self.get(Word.POOL, "ptr"), self.fn.address_of(name), self.block]
-            self.fn.call(self.get(Word.DISPATCH, "ptr"), [*job, units, tasks])
+            shares = [units, tasks, self.get(Word.THREADS)]
+            self.fn.call(self.get(Word.DISPATCH, "ptr"), [*job, *shares])
             otherwise()
             self.fn.call(name, [self.block, 0, units])

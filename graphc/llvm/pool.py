@@ -12,66 +12,52 @@ import time
 
 from graphc.llvm import jit
 from graphc.llvm.buffers import aligned_bytes
+from graphc.llvm.crowding import Crowding
 from graphc.llvm.runtime import POOL_WORDS, PoolWord, pool_module
-from graphc.llvm.threads import get_num_threads, other_cores, usable_cores
+from graphc.llvm.threads import MOST_THREADS, get_num_threads, other_cores, usable_cores
 
-_WINDOW_SECONDS = 0.03
 _LEAST_SHARE = 0.7
-_SHORTEST_REST, _LONGEST_REST = 0.05, 2.0
-
-
-class _Crowding:
-    """Notices when other processes take the cores, where one thread beats several.
-
-    The calling thread then spends much of its time off the CPU, or waiting for a worker that is.
-    """
-
-    def __init__(self) -> None:
-        self.until = 0.0
-        self._rest = _SHORTEST_REST
-        self._wall = self._cpu = 0.0
-        self.start()
-
-    def start(self) -> None:
-        self._started = time.perf_counter(), time.thread_time()
-
-    def stop(self) -> None:
-        now = time.perf_counter()
-        self._wall += now - self._started[0]
-        self._cpu += time.thread_time() - self._started[1]
-        if self._wall < _WINDOW_SECONDS:
-            return
-        if self._cpu < _LEAST_SHARE * self._wall:
-            self.until, self._rest = now + self._rest, min(4 * self._rest, _LONGEST_REST)
-        else:
-            self._rest = _SHORTEST_REST
-        self._wall = self._cpu = 0.0
+"""Among other processes, a caller spends more time off the CPU, or waiting for a worker that is."""
+_LONGEST_WAKING = 0.001
 
 
 class Pool:
-    """Serves one native call at a time. Another runs on its own thread, with the same result."""
+    """Serves one long call at a time. Another runs on its own thread, with the same result."""
 
     def __init__(self) -> None:
         self._library = jit.load(pool_module(jit.target()), ["dispatch", "serve"])
         self.dispatch = self._library["dispatch"]
-        self._words = aligned_bytes(8 * POOL_WORDS).view("int64")
-        self.address = self._words.ctypes.data
+        memory = aligned_bytes(8 * POOL_WORDS)
+        self.address, self.words = memory.ctypes.data, memory.data.cast("q")
         self._workers: list[tuple[threading.Thread, queue.SimpleQueue[bool]]] = []
         self._owners: dict[None, object] = {}
         self._placement: tuple[set[int], int] = set(), 0
-        self._crowding = _Crowding()
+        self._crowding = Crowding(_LEAST_SHARE)
+        self._acquired = time.perf_counter(), time.thread_time()
         self._process = os.getpid()
         atexit.register(self._stop)
 
-    def acquire(self, owner: object) -> int:
+    def wake(self, most: int) -> int:
+        """As `acquire`, but workers stay only while jobs keep coming, and nothing need follow."""
+        owner = object()
+        try:
+            threads = self.acquire(owner, most)
+        finally:
+            self.release(owner)
+        deadline = time.perf_counter() + _LONGEST_WAKING
+        while self.words[PoolWord.AWAKE] < threads - 1 and time.perf_counter() < deadline:
+            time.sleep(0)  # they need the GIL, which a brief call keeps
+        return threads
+
+    def acquire(self, owner: object, most: int = MOST_THREADS) -> int:
         """Wake the workers, unless they are taken, and count the threads. `release` must follow."""
         # More threads than cores would only wait for each other.
-        threads = min(get_num_threads(), usable_cores())
-        if threads == 1 or time.perf_counter() < self._crowding.until:
+        threads = min(get_num_threads(), usable_cores(), most)
+        if threads <= 1 or time.perf_counter() < self._crowding.until:
             return 1
         if self._owners.setdefault(None, owner) is not owner:
             return 1
-        self._crowding.start()
+        self._acquired = time.perf_counter(), time.thread_time()
         while len(self._workers) < threads - 1:
             bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
             arguments = (len(self._workers) + 1, bell)
@@ -81,7 +67,7 @@ class Pool:
             thread.start()
             self._workers.append((thread, bell))
         self._keep_workers_away()
-        self._words[PoolWord.THREADS], self._words[PoolWord.ACTIVE] = threads, 1
+        self.words[PoolWord.ACTIVE] = 1
         for _, bell in self._workers[: threads - 1]:
             if bell.empty():
                 bell.put(True)
@@ -98,8 +84,9 @@ class Pool:
 
     def release(self, owner: object) -> None:
         if self._owners.get(None) is owner:
-            self._words[PoolWord.ACTIVE] = 0
-            self._crowding.stop()
+            self.words[PoolWord.ACTIVE] = 0
+            began, cpu_seconds = self._acquired
+            self._crowding.record(began, time.perf_counter(), time.thread_time() - cpu_seconds)
             del self._owners[None]
 
     def _serve(self, number: int, bell: queue.SimpleQueue[bool]) -> None:
@@ -110,7 +97,7 @@ class Pool:
     def _stop(self) -> None:
         """No worker may be in native code when the interpreter frees it."""
         if os.getpid() == self._process:
-            self._words[PoolWord.ACTIVE] = 0
+            self.words[PoolWord.CLOSED] = 1
             for thread, bell in self._workers:
                 bell.put(False)
                 thread.join()

@@ -22,10 +22,15 @@ class PoolWord(IntEnum):
     BLOCK = 1
     UNITS = 2
     TASKS = 3
-    THREADS = WORDS_APART
-    ACTIVE = WORDS_APART + 1
-    DONE = 2 * WORDS_APART
-    TICKETS = 3 * WORDS_APART
+    THREADS = 4
+    ACTIVE = WORDS_APART
+    """Whether workers stay even when no job comes."""
+    CLOSED = WORDS_APART + 1
+    """Whether they leave even while jobs come."""
+    AWAKE = WORDS_APART + 2
+    CALLERS = 2 * WORDS_APART
+    DONE = 3 * WORDS_APART
+    TICKETS = 4 * WORDS_APART
     """For each thread: its next task in the low half, and the end of its run in the high half."""
 
 
@@ -105,13 +110,19 @@ def _work(module: Module) -> str:
 
 
 def _dispatch(module: Module, work: str) -> None:
-    fn = Function(module, ["ptr", "ptr", "ptr", "i64", "i64"])
-    pool, task, block, units, tasks = fn.parameters
-    threads = _word(pool, PoolWord.THREADS).load_atomic()
+    """While the pool has another caller's job, this one is done alone."""
+    fn = Function(module, ["ptr", "ptr", "ptr", "i64", "i64", "i64"])
+    pool, task, block, units, tasks, threads = fn.parameters
+    callers = _word(pool, PoolWord.CALLERS)
+    with fn.when(callers.fetch_add(1) > 0):
+        callers.fetch_add(-1)
+        fn.call(task, [block, 0, units])
+        fn.leave()
     tasks = tasks.at_most(threads * _TASKS_PER_THREAD)
     tasks = (tasks > threads).select(tasks - tasks % threads, tasks)
     for word, value in enumerate([task, block, units, tasks]):
         _word(pool, word).store(value)
+    _word(pool, PoolWord.THREADS).store_atomic(threads)
     _word(pool, PoolWord.DONE).store_atomic(0)
     for thread in fn.range(0, threads):
         first, end = ((tasks * (thread + i) + threads - 1) // threads for i in (0, 1))
@@ -121,6 +132,7 @@ def _dispatch(module: Module, work: str) -> None:
     with fn.repeat() as go_on_if:
         go_on_if(_word(pool, PoolWord.DONE).load_atomic() < tasks)
         _wait(fn, waited)
+    callers.fetch_add(-1)
     module.define(fn, "dispatch", export=True)
 
 
@@ -132,13 +144,16 @@ def _serve(module: Module, work: str) -> None:
     fn = Function(module, ["ptr", "i64"])
     pool, me = fn.parameters
     waited = Local(fn.constant(0, "i64"))
+    _word(pool, PoolWord.AWAKE).fetch_add(1)
     with flushing_subnormals(fn), fn.repeat() as go_on_if:
-        go_on_if(_word(pool, PoolWord.ACTIVE).load_atomic().ne(0) | (waited.get() < _SPINS))
+        active, closed = (_word(pool, w).load_atomic() for w in (PoolWord.ACTIVE, PoolWord.CLOSED))
+        go_on_if(closed.eq(0) & (active.ne(0) | (waited.get() < _SPINS)))
         with fn.either(_is_valid(_tickets(pool, me).load_atomic())) as otherwise:
             fn.call(work, [pool, me])
             waited.set(0)
             otherwise()
             _wait(fn, waited)
+    _word(pool, PoolWord.AWAKE).fetch_add(-1)
     module.define(fn, "serve", export=True)
 
 

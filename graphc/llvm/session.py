@@ -18,14 +18,16 @@ from graphc.llvm.contest import Contest
 from graphc.llvm.memory import MemoryPlan, Status, Word
 from graphc.llvm.pool import shared_pool
 from graphc.llvm.sizes import ROWS_PER_EXAMPLE
+from graphc.llvm.streak import Streak, may_repay_threads
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _Poll = ctypes.CFUNCTYPE(ctypes.c_int64)
 _STEP, _STOP, _COUNTDOWN, _THREADS = map(int, (Word.STEP, Word.STOP, Word.COUNTDOWN, Word.THREADS))
 _FIRST_COUNTDOWN, _LONGEST_COUNTDOWN = 16, 1 << 14
 _POLL_SECONDS = 0.02
+_ENDLESS = 1 << 62
 _WAKING_CYCLES = 400_000
-"""A shorter call would lose more to the Python that manages threads than a second one saves."""
+"""A shorter call, on its own, would lose more to the Python that manages threads than they save."""
 _CYCLES_TO_READ_A_BYTE = 0.1
 """Of a product's weight, which a step on few examples spends most of its time waiting for."""
 
@@ -33,7 +35,7 @@ _CYCLES_TO_READ_A_BYTE = 0.1
 class NativeProgram:
     def __init__(self, codegen: Codegen) -> None:
         self.schedule, self.memory = codegen.schedule, codegen.memory
-        self._uses_threads, self._is_linear = codegen.uses_threads, codegen.is_linear
+        self.uses_threads, self._is_linear = codegen.uses_threads, codegen.is_linear
         self._ragged_axes = [axis for axis in self.memory.bounds if axis != EXAMPLES]
         self._example_cycles = codegen.cycles / self.schedule.examples
         weights = [buffer for buffer in self.schedule.variables.values() if buffer.panels]
@@ -49,17 +51,14 @@ class NativeProgram:
         self.address = self._library["run"]
         self.entry = _Entry(self.address)
 
-    def wants_threads(self, steps: int, bounds: Mapping[str, Array]) -> bool:
-        """Whether a call may last long enough to repay waking them."""
-        return self._uses_threads and not self.is_quick(steps, bounds)
-
-    def is_quick(self, steps: int, bounds: Mapping[str, Array]) -> bool:
-        """`bounds` cuts the call's rows along each axis into steps."""
+    def cycles(self, steps: int, bounds: Mapping[str, Array]) -> int:
+        """A guess for a call, whose rows along each axis `bounds` cuts into steps."""
+        if not self._is_linear:
+            return _ENDLESS
         examples = bounds[EXAMPLES].item(-1)
         for axis in self._ragged_axes:
             examples = max(examples, bounds[axis].item(-1) / ROWS_PER_EXAMPLE)
-        cycles = self._step_cycles * steps + self._example_cycles * examples
-        return self._is_linear and cycles <= _WAKING_CYCLES
+        return 1 + int(self._step_cycles * steps + self._example_cycles * examples)
 
     def start(self) -> NativeSession:
         return NativeSession(self)
@@ -91,6 +90,8 @@ class NativeSession:
         self._block = aligned_bytes(plan.header + plan.size)
         self._address = ctypes.c_void_p(self._block.ctypes.data)
         self._words = self._block[: plan.header].data.cast("q")
+        self._words[_THREADS], self._words[Word.LAP_CYCLES] = 1, _ENDLESS
+        self._streak: Streak | None = None
         self._arena = aligned_bytes(0)
         self._bound: dict[int, Array] = {}
         """The arrays whose addresses the block holds, by word."""
@@ -164,10 +165,20 @@ class NativeSession:
         return self._take_block
 
     def _take_block(self) -> None:
-        self._words[_STOP], self._words[_THREADS] = self._steps, 1
-        if self._program.wants_threads(self._steps, self._bounds):
-            return self._call_with_threads()
+        self._words[_STOP] = self._steps
+        if self._program.uses_threads:
+            cycles = self._program.cycles(self._steps, self._bounds)
+            if cycles > _WAKING_CYCLES:
+                return self._call_with_threads()
+            if streak := self._streak_for(cycles):
+                streak.count(cycles)
         return self._call()
+
+    def _streak_for(self, cycles: int) -> Streak | None:
+        """There is none until some brief call may gain from one, and then all of them count."""
+        if self._streak is None and self._program.uses_threads and may_repay_threads(cycles):
+            self._streak = Streak(self._words)
+        return self._streak
 
     def rerun(self, arrays: Mapping[str, Array]) -> int:
         words, bound = self._words, self._bound
@@ -186,15 +197,17 @@ class NativeSession:
         return words[_STEP]
 
     def borrower(self, inputs: Mapping[str, tuple[str, Array]]) -> Borrow | None:
-        if self._program.is_open_ended or not self._program.is_quick(self._steps, self._bounds):
+        cycles = self._program.cycles(self._steps, self._bounds)
+        if self._program.is_open_ended or cycles > _WAKING_CYCLES:
             return None
+        self._streak_for(cycles)
         arrays, block = self._program.memory.arrays, self._block.ctypes.data
         words = {port.name: word for port, word in arrays.items() if port.role == "data"}
         places = {
             key: (row, block + 8 * words.get(column, Word.UNREAD))
             for key, (column, row) in inputs.items()
         }
-        return borrowing.borrower(self._program.address, block, places)
+        return borrowing.borrower(self._program.address, block, places, cycles)
 
     def _call_with_threads(self) -> None:
         words, pool, contest = self._words, shared_pool(), self._program.contest
@@ -211,6 +224,7 @@ class NativeSession:
                 while contest.with_threads == with_threads and self._has_steps_left():
                     self._take_lap(contest)
             finally:
+                words[_THREADS] = 1
                 pool.release(self)
 
     def _has_steps_left(self) -> bool:

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from graphc.llvm import jit, pool, session
+from graphc.llvm.crowding import Crowding
 from graphc.llvm.target import INSTRUCTION_SETS
 from tests.llvm.emulated import emulated_arm, instruction_set
 from tests.llvm.hostile import hostile_memory
@@ -22,12 +23,17 @@ def isa(request, tmp_path):
 
 
 @pytest.fixture
-def many_cores(monkeypatch):
-    """Every thread that is asked for is used, however brief the call or busy the machine."""
-    monkeypatch.setattr(session, "_WAKING_CYCLES", 0)
+def idle_cores(monkeypatch):
+    """Every thread that is asked for is there, however small or busy the machine."""
     monkeypatch.setattr(pool, "usable_cores", lambda: 64)
-    monkeypatch.setattr(pool, "_LEAST_SHARE", 0)
+    monkeypatch.setattr(Crowding, "record", lambda *_: None)
     monkeypatch.setattr(pool.shared_pool()._crowding, "until", 0)
+
+
+@pytest.fixture
+def many_cores(idle_cores, monkeypatch):
+    """And it is used, however brief the call."""
+    monkeypatch.setattr(session, "_WAKING_CYCLES", 0)
 
 
 @pytest.fixture

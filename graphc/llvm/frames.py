@@ -273,9 +273,10 @@ class Frame:
         task_name = codegen.module.define(task.fn, "task")
 
         emitter = codegen.emitter(self.fn, kernel, plan, self.pointer)
-        units = self.fn.constant(emitter.units(), "i64")
-        tasks = units.at_most(plan.tasks or emitter.cycles() // TASK_CYCLES)
-        self.run_task(task_name, (tasks > 1) & (self.get(Word.THREADS) > 1), units, tasks)
+        threads = self.get(Word.THREADS)
+        most = self.fn.constant(emitter.most_tasks(threads), "i64")
+        tasks = most.at_most(plan.tasks or emitter.cycles() // TASK_CYCLES)
+        self.run_task(task_name, (tasks > 1) & (threads > 1), emitter.units(), tasks)
 
     def run_task(self, name: str, is_shared: Value, units: Count, tasks: Count) -> None:
         self.codegen.uses_threads = True

@@ -134,6 +134,10 @@ class KernelEmitter:
             total = total * size
         return total
 
+    def most_tasks(self, threads: Value) -> Count:
+        """Into how many spans its units may be cut."""
+        return self.units()
+
     def cycles(self) -> Count:
         """The plan's guess, scaled to the real size of the result."""
         sizes = zip(self.extents, domain_of(self.kernel), strict=True)

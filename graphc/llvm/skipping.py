@@ -92,6 +92,20 @@ class SkippingEmitter(KernelEmitter):
         shares = self.grid["panel"] if self.plan.panels_first else self.units()
         return (threads + shares - 1) // threads * threads * 5 <= shares * 6
 
+    def units(self) -> Count:
+        return self.rows if self.plan.cuts_anywhere else super().units()
+
+    def most_tasks(self, threads: Value) -> Count:
+        """Each passes over a whole panel, so blocks are cut only where they are too few."""
+        return threads.at_least(super().units()).at_most(self.units())
+
+    def emit(self, begin: Count, end: Count) -> None:
+        if not self.plan.cuts_anywhere:
+            return super().emit(begin, end)
+        for first in self.fn.range(begin, end, self.plan.block):
+            for panel in self._panel(0):
+                self._rows({}, panel, first, least(first + self.plan.block, end))
+
     def _rows(self, outer: Positions, panel: list[Vector], first: Count, stop: Count) -> None:
         """A sum of several stretches must spill, so its block is cut to `SPILLED_ROWS`."""
         fn, block = self.fn, self.plan.block
@@ -217,7 +231,7 @@ class SkippingEmitter(KernelEmitter):
             grand.end_sum()
 
     def _fetch_next_block(self, panel: list[Vector], masks: Masks, row: Count) -> None:
-        """A few cache lines for each pass of a row, which in all cover the block after this one."""
+        """A few cache lines for each pass of a row, which in all cover the thread's next block."""
         if not self.plan.rows_ahead:
             return
         first, stop, start = masks.first, masks.stop, masks.stretch.start
@@ -227,7 +241,10 @@ class SkippingEmitter(KernelEmitter):
         lines = math.ceil(STRETCH / (line * panels))
         stretch = start // STRETCH + panel[0].start.base // self.panel_width * stretches
         done = (stretch * (stop - first) + row - first) * lines
-        evaluator, at = self.new_evaluator(), {self._row_axis: Position(stop), STEP: Position(0)}
+        # A thread that has part of the only block will have the same part of the next minibatch.
+        rows = self.fn.constant(self.rows, "i64")
+        top = (rows <= self.plan.block).select(rows + first, stop)
+        evaluator, at = self.new_evaluator(), {self._row_axis: Position(top), STEP: Position(0)}
         for i in range(lines):
             evaluator.prefetch(self._narrow, Point(at), (done + i) * line)
 

@@ -68,6 +68,8 @@ class SparsePlan(Plan):
     """Whether the narrow factor's elements are adjacent along the sum, or else along the rows."""
     trusts_weights: bool = False
     """Whether the wide factor is a fixed weight, which is found finite when it is written."""
+    cuts_anywhere: bool = False
+    """Whether each row is a unit, so that threads can share even one block of a lone panel."""
 
     def factors(self, kernel: Kernel) -> Factors:
         return _factors(kernel, self.column)
@@ -209,6 +211,7 @@ def plan_sparse(
     rows_are_alike = not along_the_sum and buffer_of(narrow).zeros is Zeros.IN_RUNS
     is_tall = rows_are_alike and rows.expected > _TALLEST
     is_short_update = dense.panels_first and summed.expected <= STRETCH
+    has_free_rows = along_the_sum and isinstance(rows.stop, Node)
     return SparsePlan(
         dense.column,
         dense.lanes,
@@ -225,4 +228,5 @@ def plan_sparse(
         is_one_stretch=summed.is_bounded and summed.expected <= STRETCH,
         masks_along_the_sum=along_the_sum,
         trusts_weights=is_fixed,
+        cuts_anywhere=is_fixed and has_free_rows and width == product.vectors,
     )

@@ -8,6 +8,7 @@ import torch
 
 import graphc as gx
 from graphc.learning import programs
+from graphc.llvm import threads
 from graphc.llvm.builder import BYTES
 from graphc.llvm.legs import LEG
 from tests.learning.models import identical
@@ -75,6 +76,20 @@ def test_either_way_gives_the_same_bits(minibatch, depth):
             net.learn(x, normal(40, 24), minibatch_size=minibatch, optimizer=gx.SGD(0.1))
             results.append(net.state_dict() | net.run(x, minibatch_size=minibatch))
     identical(*results)
+
+
+@pytest.mark.parametrize("width", [31, 53])
+def test_threads_cut_the_rows_of_a_lone_panel_anywhere(isa, many_cores, monkeypatch, width):
+    net, x = perceptron((784, width)), sparse(900, 784)
+    expected = torch_perceptron(net, (784, width))(torch.tensor(x).double()).detach()
+    assert skipping(net)
+    for rows in (1, 2, 7, 24, 128, 129, 900):
+        results = []
+        for count in (1, 2, 5):
+            monkeypatch.setattr(threads, "_chosen", count)
+            results.append(net.run(x[:rows], minibatch_size=1000)["y"])
+        np.testing.assert_allclose(results[0], expected[:rows], atol=1e-5)
+        assert len({y.tobytes() for y in results}) == 1
 
 
 def test_either_way_gives_the_same_gradient_over_a_long_ragged_axis(isa):

@@ -146,8 +146,8 @@ def resident_after_models(counts):
     return sizes
 
 
-def workload_seconds(name):
-    return least_time(build("llvm", WORKLOADS[name]), rounds=3)
+def workload_seconds(make):
+    return least_time(build("llvm", make), rounds=3)
 
 
 def interrupt_seconds():

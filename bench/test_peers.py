@@ -63,6 +63,7 @@ SWEEP = {
         "widths 53, 37": partial(mlp, "each", 5_000, (53, 37), 1),
         "minibatch 2": partial(mlp, "each", 5_000, (32,), 2),
         "width 53, minibatch 24": partial(mlp, "each", 24_000, (53,), 24),
+        "width 150, minibatch 20": partial(mlp, "each", 24_000, (150,), 20),
     },
     "birnn": {
         "width 37, minibatch 20": partial(Tagger, 960, hidden=37, minibatch=20),

@@ -3,11 +3,13 @@
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 
 import measures
 import numpy as np
 import pytest
 from contenders import CORES, isolated, timed
+from workloads import WORKLOADS, mlp
 
 
 @pytest.fixture(autouse=True)
@@ -82,19 +84,21 @@ def busy_process():
 
 @pytest.mark.skipif(CORES < 2, reason="needs two cores")
 def test_threads(claim):
-    def ratio(name, *counts):
+    def ratio(make, *counts):
         def seconds(threads):
-            return isolated(measures.workload_seconds, name, GRAPHC_NUM_THREADS=str(threads))
+            return isolated(measures.workload_seconds, make, GRAPHC_NUM_THREADS=str(threads))
 
         return np.divide(*in_turns(seconds, counts, 3))
 
-    gain = ratio("mlp-wide", 1, 2)
+    gain = ratio(WORKLOADS["mlp-wide"], 1, 2)
     claim("mlp-wide time, one thread over two", gain, at_least=1.6)
-    crowded = ratio("mlp", 4 * CORES, 1)
+    crowded = ratio(WORKLOADS["mlp"], 4 * CORES, 1)
     claim("mlp time, four threads a core over one thread", crowded, at_most=1.5)
     with busy_process():
-        disturbed = ratio("mlp", CORES, 1)
+        disturbed = ratio(WORKLOADS["mlp"], CORES, 1)
+        brief = ratio(partial(mlp, "each", 24_000, (150,), 20), CORES, 1)
     claim("mlp time beside a busy process, every core over one thread", disturbed, at_most=1.5)
+    claim("the same for mlp-each at width 150, minibatch 20", brief, at_most=1.5)
 
 
 def test_ctrl_c(claim):

@@ -40,7 +40,8 @@ def _plans(kernel: Kernel, schedule: Schedule) -> tuple[Plan, SparsePlan | None]
     sparse = plan_sparse(kernel, dense, schedule.machine, schedule.fixed_weights)
     if sparse is None:
         return dense, None
-    return replace(dense, in_order=True), replace(sparse, is_shared=shared_if_long(kernel, sparse))
+    sparse = replace(sparse, has_twin=True, is_shared=shared_if_long(kernel, sparse))
+    return replace(dense, has_twin=True, in_order=True), sparse
 
 
 def _versions(evaluator: Evaluator, kernel: Kernel, plan: Plan) -> Iterator[tuple[Kernel, Plan]]:

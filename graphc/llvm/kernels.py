@@ -261,6 +261,8 @@ class KernelEmitter:
         formulas = [store.value for store in self.kernel.stores]
         for point, found in zip(points, totals, strict=True):
             for total, value in found.items():
+                if self.plan.has_twin:  # a sum that underflows is -0 only until a 0 is added
+                    value += self.fn.constant(0, value.kind, value.width)
                 varies = self.column_axis in total.free
                 evaluator.assume(total, point, value if varies else value.lane(0))
         for i, vector in enumerate(panel):

@@ -110,6 +110,8 @@ class Plan:
     """Whether it copies from an array in which the tile's rows are adjacent."""
     in_order: bool = False
     """Whether each total must take its terms one after the other."""
+    has_twin: bool = False
+    """Whether another plan may be taken instead at run time, and must give the same bits."""
     unroll: int = 1
     """The steps that a full tile takes in each pass of its loop; if `across`, the vectors."""
     usual_depth: int = 0

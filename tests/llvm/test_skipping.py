@@ -78,6 +78,16 @@ def test_either_way_gives_the_same_bits(minibatch, depth):
     identical(*results)
 
 
+@pytest.mark.parametrize("densest", [1, -1])
+def test_either_way_gives_the_same_zero_for_a_sum_that_underflows(isa, densest):
+    net, weight, x = gx.Composition(), np.ones((130, 24)), np.zeros((20, 130))
+    weight[0], x[:, 0] = -1e-20, 1e-20
+    net.node("y", net.input("x", 130) @ net.parameter("w", weight))
+    with skipping_up_to(densest):
+        assert skipping(net)
+        assert net.run(x)["y"].tobytes() == np.zeros((20, 24), np.float32).tobytes()
+
+
 @pytest.mark.parametrize("width", [31, 53])
 def test_threads_cut_the_rows_of_a_lone_panel_anywhere(isa, many_cores, monkeypatch, width):
     net, x = perceptron((784, width)), sparse(900, 784)

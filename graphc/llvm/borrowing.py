@@ -79,7 +79,7 @@ def _require(condition: Value) -> None:
 
 
 def _count_in_lap(block: Value, cycles: Value) -> None:
-    """As `Streak.count` does, which is left the call that begins a new lap."""
+    """Declines a call that must begin a new lap, which `Streak.count` then does."""
     left, threads, pool = (block.at(x, "i64") for x in (Word.LAP_CYCLES, Word.THREADS, Word.POOL))
     _require(left.load("i64") > 0)
     with block.fn.when(threads.load("i64") > 1):

@@ -28,7 +28,9 @@ class PoolWord(IntEnum):
     CLOSED = WORDS_APART + 1
     """Whether they leave even while jobs come."""
     AWAKE = WORDS_APART + 2
+    """How many workers are in native code."""
     CALLERS = 2 * WORDS_APART
+    """How many have come with a job. The first has the pool."""
     DONE = 3 * WORDS_APART
     TICKETS = 4 * WORDS_APART
     """For each thread: its next task in the low half, and the end of its run in the high half."""
@@ -137,9 +139,9 @@ def _dispatch(module: Module, work: str) -> None:
 
 
 def _serve(module: Module, work: str) -> None:
-    """A worker's loop. It returns to Python, to sleep there, once the caller has left.
+    """A worker's loop. It returns to Python, to sleep there, when a spin has met no job.
 
-    It finishes its spin first: waking takes as long as a brief call, and those come in a row.
+    Waking takes as long as a brief call, and those come in a row. During a long one it stays.
     """
     fn = Function(module, ["ptr", "i64"])
     pool, me = fn.parameters

@@ -40,6 +40,9 @@ class NativeProgram:
         self._example_cycles = codegen.cycles / self.schedule.examples
         weights = [buffer for buffer in self.schedule.variables.values() if buffer.panels]
         self._step_cycles = _CYCLES_TO_READ_A_BYTE * sum(weight.row_bytes for weight in weights)
+        shared = [plan.cycles for plan in codegen.plans.values() if plan.is_shared]
+        self.largest_share = max(shared, default=0) / max(codegen.cycles, 1)
+        """The part of a step that its longest shared kernel takes."""
         self.contest = Contest()
         self.is_open_ended = codegen.is_open_ended
         self.trusted_weights = codegen.trusted_weights
@@ -176,8 +179,9 @@ class NativeSession:
 
     def _streak_for(self, cycles: int) -> Streak | None:
         """There is none until some brief call may gain from one, and then all of them count."""
-        if self._streak is None and self._program.uses_threads and may_repay_threads(cycles):
-            self._streak = Streak(self._words)
+        if may_repay_threads(cycles, self._program.largest_share):
+            self._streak = self._streak or Streak(self._words)
+            self._streak.expect(cycles)
         return self._streak
 
     def rerun(self, arrays: Mapping[str, Array]) -> int:
@@ -213,6 +217,7 @@ class NativeSession:
         words, pool, contest = self._words, shared_pool(), self._program.contest
         words[Word.POOL], words[Word.DISPATCH] = pool.address, pool.dispatch
         words[_STEP] = words[_STOP] = 0
+        threads_of_brief_calls = words[_THREADS]
         contest.begin_call(time.perf_counter())
         while self._has_steps_left():
             with_threads = contest.with_threads
@@ -224,8 +229,8 @@ class NativeSession:
                 while contest.with_threads == with_threads and self._has_steps_left():
                     self._take_lap(contest)
             finally:
-                words[_THREADS] = 1
                 pool.release(self)
+                words[_THREADS] = threads_of_brief_calls
 
     def _has_steps_left(self) -> bool:
         """A halt leaves a lap unfinished."""

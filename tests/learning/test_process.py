@@ -1,7 +1,6 @@
 """Ctrl-C, threads, and training that goes on in another process."""
 
 import _thread
-import inspect
 import itertools
 import multiprocessing
 import subprocess
@@ -16,6 +15,7 @@ import pytest
 
 import graphc as gx
 from graphc.learning import evaluation
+from tests.interrupting import interrupting
 from tests.learning.models import close, data, identical, mlp, same_weights
 
 X, Y = data(7)
@@ -49,20 +49,6 @@ def test_ctrl_c_leaves_the_weights_and_moments_of_a_finished_step(mode, ctrl_c):
     assert [slot.steps for slot in optimizer._slots.values()] == [steps]
     net.learn([0], [-1e15], **options)
     assert net.run([0], update_state=False, execution_mode=mode)["y"] == -steps - 1
-
-
-def interrupting(countdown):
-    """A profile function that raises where Python would run a signal's handler."""
-
-    def profile(frame, event, argument):
-        nonlocal countdown
-        is_ours = frame.f_code.co_filename.startswith(gx.__path__[0])
-        if event == "call" and is_ours and not frame.f_code.co_flags & inspect.CO_GENERATOR:
-            countdown -= 1
-            if not countdown:
-                raise KeyboardInterrupt
-
-    return profile
 
 
 @pytest.mark.parametrize("mode", ["numpy", "llvm"])

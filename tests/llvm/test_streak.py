@@ -1,11 +1,14 @@
 """Brief calls that come one after the other: on a made-up machine, and then with real threads."""
 
+import contextlib
 import multiprocessing
 import subprocess
 import sys
+import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +19,7 @@ from graphc.llvm import jit, pool, streak, threads
 from graphc.llvm.contest import Contest
 from graphc.llvm.memory import Word
 from graphc.llvm.runtime import PoolWord
+from tests.interrupting import interrupting
 from tests.llvm.models import normal, perceptron, torch_perceptron, trained_bits
 
 CALL_CYCLES, CALL_SECONDS = 100_000, 4e-5
@@ -33,6 +37,7 @@ class Machine:
         monkeypatch.setattr(streak, "time", self)
         monkeypatch.setattr(streak, "shared_pool", lambda: self)
         self.streak = streak.Streak(self.block)
+        self.streak.expect(CALL_CYCLES)
 
     def perf_counter(self):
         return self.now
@@ -172,11 +177,40 @@ def test_brief_calls_of_learn_change_no_bit(wakings):
     assert found == on_one_thread(trained)
 
 
-def test_a_tiny_model_wakes_nothing(wakings):
-    net = perceptron((2, 10, 1))
-    for x in normal(200, 2):
-        net.run_one(x)
+@pytest.mark.parametrize("widths", [(2, 10, 1), (64,) * 13])
+def test_small_kernels_wake_nothing(wakings, widths):
+    net = perceptron(widths)
+    for x in normal(200, 4, widths[0]):
+        net.run(x)
     assert not wakings
+
+
+def test_the_longest_call_sets_the_threads(wakings):
+    net = perceptron((784, 48))
+    for rows in [40, 1] * 100:
+        net.run(X[:rows])
+    assert set(wakings) == {3}
+
+
+def test_ctrl_c_at_any_call_leaves_the_threads_usable(wakings):
+    net = perceptron(WIDTHS)
+    expected = bits(net)
+    for countdown in range(1, 150):
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupting(countdown))
+            bits(net)
+        sys.setprofile(None)
+    wakings.clear()
+    assert bits(net) == expected
+    assert max(wakings) > 1 and not pool.shared_pool().words[PoolWord.ACTIVE]
+
+
+def test_a_system_may_have_no_thread_to_give(wakings, monkeypatch):
+    expected = bits(perceptron(WIDTHS)), trained_bits()
+    monkeypatch.setattr(pool, "_pools", {})
+    monkeypatch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError))
+    assert (bits(perceptron(WIDTHS)), trained_bits()) == expected
+    assert wakings[-1] == 1
 
 
 def test_workers_go_to_sleep_after_a_streak(wakings):

@@ -1,0 +1,19 @@
+"""Ctrl-C at a chosen call."""
+
+import inspect
+
+import graphc as gx
+
+
+def interrupting(countdown):
+    """A profile function that raises where Python would run a signal's handler."""
+
+    def profile(frame, event, argument):
+        nonlocal countdown
+        is_ours = frame.f_code.co_filename.startswith(gx.__path__[0])
+        if event == "call" and is_ours and not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            countdown -= 1
+            if not countdown:
+                raise KeyboardInterrupt
+
+    return profile

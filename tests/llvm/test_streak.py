@@ -195,7 +195,9 @@ def test_the_longest_call_sets_the_threads(wakings):
 def test_ctrl_c_at_any_call_leaves_the_threads_usable(wakings):
     net = perceptron(WIDTHS)
     expected = bits(net)
-    for countdown in range(1, 150):
+    for countdown in range(1, 100):
+        wakings.clear()  # each try starts just after a waking, so that they cover every call
+        assert any(net.run_one(x) and wakings for x in X)
         with contextlib.suppress(KeyboardInterrupt):
             sys.setprofile(interrupting(countdown))
             bits(net)

@@ -21,6 +21,7 @@ from graphc.llvm.sizes import ROWS_PER_EXAMPLE
 from graphc.llvm.streak import Streak, may_repay_threads
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+_EntryKeepingGil = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _Poll = ctypes.CFUNCTYPE(ctypes.c_int64)
 _STEP, _STOP, _COUNTDOWN, _THREADS = map(int, (Word.STEP, Word.STOP, Word.COUNTDOWN, Word.THREADS))
 _FIRST_COUNTDOWN, _LONGEST_COUNTDOWN = 16, 1 << 14
@@ -52,7 +53,7 @@ class NativeProgram:
         ]
         self._library = jit.load(codegen.module, ["run"])
         self.address = self._library["run"]
-        self.entry = _Entry(self.address)
+        self.entry, self.entry_keeping_gil = _Entry(self.address), _EntryKeepingGil(self.address)
 
     def cycles(self, steps: int, bounds: Mapping[str, Array]) -> int:
         """A guess for a call, whose rows along each axis `bounds` cuts into steps."""
@@ -174,7 +175,8 @@ class NativeSession:
             if cycles > _WAKING_CYCLES:
                 return self._call_with_threads()
             if streak := self._streak_for(cycles):
-                streak.count(cycles)
+                # Borrowed calls keep the GIL, and another thread would take it here at every lap.
+                return self._call(keeps_gil=streak.count(cycles))
         return self._call()
 
     def _streak_for(self, cycles: int) -> Streak | None:
@@ -245,12 +247,13 @@ class NativeSession:
             rows = sum(x.item(stop) - x.item(first) for x in edges)
             contest.record(began, time.perf_counter(), stop - first, max(rows, 1))
 
-    def _call(self, first: int = 0) -> None:
+    def _call(self, first: int = 0, *, keeps_gil: bool = False) -> None:
         words = self._words
+        entry = self._program.entry_keeping_gil if keeps_gil else self._program.entry
         words[_STEP], words[_COUNTDOWN] = first, _FIRST_COUNTDOWN
         if self._program.is_open_ended and self._poll is None:
             self._watch()
-        while status := self._program.entry(self._address):
+        while status := entry(self._address):
             if status == Status.HALTED:
                 return
             if status == Status.INTERRUPTED:

@@ -207,6 +207,29 @@ def test_ctrl_c_at_any_call_leaves_the_threads_usable(wakings):
     assert max(wakings) > 1 and not pool.shared_pool().words[PoolWord.ACTIVE]
 
 
+def test_borrowed_calls_keep_the_gil_from_lap_to_lap(wakings, monkeypatch):
+    monkeypatch.setattr(threads, "_chosen", 1)
+    monkeypatch.setattr(streak, "_CALLS_WITHOUT_THREADS", 5)
+    net, done, turns = perceptron(WIDTHS), threading.Event(), []
+    bits(net)
+
+    def take_turns():
+        while not done.wait(1e-5):
+            turns.append(None)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(600)  # the other thread runs only if the GIL is let go
+    try:
+        threading.Thread(target=take_turns).start()
+        wakings.clear()
+        turns.clear()
+        CALLS["borrowed"](net)
+        assert len(wakings) > 3 and not turns
+    finally:
+        done.set()
+        sys.setswitchinterval(interval)
+
+
 def test_a_system_may_have_no_thread_to_give(wakings, monkeypatch):
     expected = bits(perceptron(WIDTHS)), trained_bits()
     monkeypatch.setattr(pool, "_pools", {})

@@ -231,8 +231,12 @@ class NativeSession:
                 while contest.with_threads == with_threads and self._has_steps_left():
                     self._take_lap(contest)
             finally:
-                pool.release(self)
                 words[_THREADS] = threads_of_brief_calls
+                try:
+                    pool.release(self)
+                except KeyboardInterrupt:  # or no other model would have threads again
+                    pool.release(self)
+                    raise
 
     def _has_steps_left(self) -> bool:
         """A halt leaves a lap unfinished."""

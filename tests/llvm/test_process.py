@@ -1,6 +1,7 @@
 """Native code as a guest in the user's process."""
 
 import gc
+import itertools
 import multiprocessing
 import os
 import signal
@@ -13,7 +14,10 @@ import numpy as np
 import pytest
 
 import graphc as gx
-from graphc.llvm import buffers, jit, session, threads
+from graphc.llvm import buffers, jit, pool, session, threads
+from graphc.llvm.contest import Contest
+from graphc.llvm.runtime import PoolWord
+from tests.interrupting import interrupting
 from tests.llvm.models import normal, perceptron, trained_bits
 
 
@@ -122,6 +126,27 @@ def test_what_only_linux_has_is_not_needed(monkeypatch, compilations):
     alone = trained_bits()
     threads._chosen = None
     assert trained_bits() == alone
+
+
+def test_ctrl_c_anywhere_in_a_long_call_frees_the_threads(many_cores, monkeypatch):
+    monkeypatch.setattr(Contest, "record", lambda *_: None)  # threads always lead
+    gx.set_num_threads(2)
+    net, x, workers = perceptron((130, 150)), normal(64, 130), pool.shared_pool()
+    for _ in range(3):
+        net.run(x)
+    for countdown in itertools.count(1):
+        sys.setprofile(interrupting(countdown))
+        try:
+            net.run(x)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        assert not workers.words[PoolWord.ACTIVE], countdown
+        assert workers.acquire(net) == 2, countdown
+        workers.release(net)
+    assert countdown > 20
 
 
 def test_a_dropped_model_frees_its_code(monkeypatch):

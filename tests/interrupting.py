@@ -1,12 +1,13 @@
 """Ctrl-C at a chosen call."""
 
 import inspect
+import sys
 
 import graphc as gx
 
 
-def interrupting(countdown):
-    """A profile function that raises where Python would run a signal's handler."""
+def is_interrupted(countdown, function, *arguments, **options):
+    """Calls it, and raises at the `countdown`th place where Python would run a signal's handler."""
 
     def profile(frame, event, argument):
         nonlocal countdown
@@ -16,4 +17,11 @@ def interrupting(countdown):
             if not countdown:
                 raise KeyboardInterrupt
 
-    return profile
+    sys.setprofile(profile)
+    try:
+        function(*arguments, **options)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False

@@ -15,7 +15,7 @@ import pytest
 
 import graphc as gx
 from graphc.learning import evaluation
-from tests.interrupting import interrupting
+from tests.interrupting import is_interrupted
 from tests.learning.models import close, data, identical, mlp, same_weights
 
 X, Y = data(7)
@@ -63,14 +63,8 @@ def test_ctrl_c_may_come_at_any_call(mode, callbacks):
     for countdown in itertools.count(1):
         for _ in range(2):
             net.learn({}, targets, **options)
-        sys.setprofile(interrupting(countdown))
-        try:
-            net.learn({}, targets, **options)
+        if not is_interrupted(countdown, net.learn, {}, targets, **options):
             break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.setprofile(None)
         (steps,) = {slot.steps for slot in optimizer._slots.values()}
         assert net.state_dict() == {"v": -steps, "w": -steps}, countdown
     assert countdown > (100 if callbacks else 30)

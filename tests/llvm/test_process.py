@@ -17,7 +17,7 @@ import graphc as gx
 from graphc.llvm import buffers, jit, pool, session, threads
 from graphc.llvm.contest import Contest
 from graphc.llvm.runtime import PoolWord
-from tests.interrupting import interrupting
+from tests.interrupting import is_interrupted
 from tests.llvm.models import normal, perceptron, trained_bits
 
 
@@ -135,14 +135,8 @@ def test_ctrl_c_anywhere_in_a_long_call_frees_the_threads(many_cores, monkeypatc
     for _ in range(3):
         net.run(x)
     for countdown in itertools.count(1):
-        sys.setprofile(interrupting(countdown))
-        try:
-            net.run(x)
+        if not is_interrupted(countdown, net.run, x):
             break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.setprofile(None)
         assert not workers.words[PoolWord.ACTIVE], countdown
         assert workers.acquire(net) == 2, countdown
         workers.release(net)

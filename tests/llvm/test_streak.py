@@ -1,6 +1,5 @@
 """Brief calls that come one after the other: on a made-up machine, and then with real threads."""
 
-import contextlib
 import multiprocessing
 import subprocess
 import sys
@@ -19,7 +18,7 @@ from graphc.llvm import jit, pool, streak, threads
 from graphc.llvm.contest import Contest
 from graphc.llvm.memory import Word
 from graphc.llvm.runtime import PoolWord
-from tests.interrupting import interrupting
+from tests.interrupting import is_interrupted
 from tests.llvm.models import normal, perceptron, torch_perceptron, trained_bits
 
 CALL_CYCLES, CALL_SECONDS = 100_000, 4e-5
@@ -198,10 +197,7 @@ def test_ctrl_c_at_any_call_leaves_the_threads_usable(wakings):
     for countdown in range(1, 100):
         wakings.clear()  # each try starts just after a waking, so that they cover every call
         assert any(net.run_one(x) and wakings for x in X)
-        with contextlib.suppress(KeyboardInterrupt):
-            sys.setprofile(interrupting(countdown))
-            bits(net)
-        sys.setprofile(None)
+        assert is_interrupted(countdown, bits, net)
     wakings.clear()
     assert bits(net) == expected
     assert max(wakings) > 1 and not pool.shared_pool().words[PoolWord.ACTIVE]

@@ -21,7 +21,6 @@ from graphc.llvm.sizes import ROWS_PER_EXAMPLE
 from graphc.llvm.streak import Streak, may_repay_threads
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-_EntryKeepingGil = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _Poll = ctypes.CFUNCTYPE(ctypes.c_int64)
 _STEP, _STOP, _COUNTDOWN, _THREADS = map(int, (Word.STEP, Word.STOP, Word.COUNTDOWN, Word.THREADS))
 _FIRST_COUNTDOWN, _LONGEST_COUNTDOWN = 16, 1 << 14
@@ -53,7 +52,7 @@ class NativeProgram:
         ]
         self._library = jit.load(codegen.module, ["run"])
         self.address = self._library["run"]
-        self.entry, self.entry_keeping_gil = _Entry(self.address), _EntryKeepingGil(self.address)
+        self.entry = _Entry(self.address)
 
     def cycles(self, steps: int, bounds: Mapping[str, Array]) -> int:
         """A guess for a call, whose rows along each axis `bounds` cuts into steps."""
@@ -175,8 +174,7 @@ class NativeSession:
             if cycles > _WAKING_CYCLES:
                 return self._call_with_threads()
             if streak := self._streak_for(cycles):
-                # Borrowed calls keep the GIL, and another thread would take it here at every lap.
-                return self._call(keeps_gil=streak.count(cycles))
+                streak.count(cycles)
         return self._call()
 
     def _streak_for(self, cycles: int) -> Streak | None:
@@ -213,7 +211,11 @@ class NativeSession:
             key: (row, block + 8 * words.get(column, Word.UNREAD))
             for key, (column, row) in inputs.items()
         }
-        return borrowing.borrower(self._program.address, block, places, cycles)
+        return borrowing.borrower(self._program.address, block, places, cycles, self._begin_lap)
+
+    def _begin_lap(self) -> None:
+        assert self._streak is not None  # without one, a lap is endless
+        self._streak.count(0)
 
     def _call_with_threads(self) -> None:
         words, pool, contest = self._words, shared_pool(), self._program.contest
@@ -251,13 +253,12 @@ class NativeSession:
             rows = sum(x.item(stop) - x.item(first) for x in edges)
             contest.record(began, time.perf_counter(), stop - first, max(rows, 1))
 
-    def _call(self, first: int = 0, *, keeps_gil: bool = False) -> None:
+    def _call(self, first: int = 0) -> None:
         words = self._words
-        entry = self._program.entry_keeping_gil if keeps_gil else self._program.entry
         words[_STEP], words[_COUNTDOWN] = first, _FIRST_COUNTDOWN
         if self._program.is_open_ended and self._poll is None:
             self._watch()
-        while status := entry(self._address):
+        while status := self._program.entry(self._address):
             if status == Status.HALTED:
                 return
             if status == Status.INTERRUPTED:

@@ -52,14 +52,13 @@ class Streak:
         """A guess at what some of the calls take on one thread."""
         self._call_cycles = max(self._call_cycles, cycles)
 
-    def count(self, cycles: int) -> bool:
-        """Before each call. Whether it begins a lap."""
+    def count(self, cycles: int) -> None:
+        """Before each call."""
         words = self._words
         fell_asleep = words[_THREADS] > 1 and not self._pool.words[_AWAKE]
-        if begins_lap := fell_asleep or words[_LAP_CYCLES] <= 0:
+        if fell_asleep or words[_LAP_CYCLES] <= 0:
             self._begin_lap(is_streak=self._end_lap(fell_asleep=fell_asleep))
         words[_LAP_CYCLES] -= cycles
-        return begins_lap
 
     def _end_lap(self, *, fell_asleep: bool) -> bool:
         """Whether a streak is likely to follow, as one does after a pause in a streak."""

@@ -152,7 +152,7 @@ class KernelEmitter:
     def emit(self, begin: Count, end: Count) -> None:
         plan = self.plan
         for unit in self.fn.range(begin, end, unroll=2 if plan.cycles < 200 else 1):
-            at = self._coordinates(self.units() - 1 - unit if plan.backwards else unit)
+            at = self._coordinates(begin + end - 1 - unit if plan.backwards else unit)
             outer = {AXES[axis]: Position(at[axis]) for axis in plan.outer}
             for panel in self._panel(at["panel"]) if plan.by_panel else self._all_panels():
                 first, stop = self._block_edges(at.get("block", 0))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphc.ir.node import Node
-from graphc.llvm.builder import BYTES, KINDS, Count, Local, Value
+from graphc.llvm.builder import BYTES, KINDS, Count, Function, Local, Value
 from graphc.llvm.evaluate import Evaluator, Point, Position
 from graphc.llvm.formulas import REDUCED_AXES
 from graphc.llvm.sparsity import STRETCH
@@ -14,6 +14,8 @@ from graphc.llvm.sparsity import STRETCH
 STEP = REDUCED_AXES[0]
 _VECTORS_OF_MASKS = 4
 """Those of adjacent rows that are made together, so that each step loads whole cache lines."""
+_MOST_KEPT = 2048
+"""Words, on a thread's stack."""
 
 
 class Stretch(NamedTuple):
@@ -29,6 +31,28 @@ class Stretch(NamedTuple):
     @property
     def full_mask(self) -> Value:
         return self.start.fn.constant(-1, "i64").shift_in_zeros(STRETCH - self.steps)
+
+
+class MaskStore:
+    """Keeps the masks of a block's first `stretches` for its next panel, as far as they fit.
+
+    Any later stretch has one spare place, and is marked again for each panel.
+    """
+
+    def __init__(self, fn: Function, block: int, stretches: int) -> None:
+        self._block, self._kept = block, min(stretches, _MOST_KEPT // block)
+        self._words = fn.stack("i64", (self._kept + 1) * block)
+        self._top = Local(fn.constant(-1, "i64"))
+
+    def words(self, stretch: Stretch) -> Value:
+        return self._words.at((stretch.start // STRETCH).at_most(self._kept) * self._block, "i64")
+
+    def lacks(self, top: Count, stretch: Stretch) -> Value:
+        return self._top.get().ne(top) | (stretch.start >= self._kept * STRETCH)
+
+    def now_holds(self, top: Count) -> None:
+        """The block that starts at this row."""
+        self._top.set(top)
 
 
 class Masks(NamedTuple):

@@ -21,7 +21,7 @@ from graphc.llvm.evaluate import Point, Position, Reader
 from graphc.llvm.formulas import AXES
 from graphc.llvm.kernels import KernelEmitter, Positions, Spill, Vector
 from graphc.llvm.legs import LEG, GrandTotals, may_be_long
-from graphc.llvm.masks import STEP, Masks, Stretch, count_marks, marked_steps
+from graphc.llvm.masks import STEP, Masks, MaskStore, Stretch, count_marks, marked_steps
 from graphc.llvm.sparsity import SPILLED_ROWS, STRETCH, SparsePlan
 from graphc.llvm.target import LINE_BYTES
 
@@ -42,6 +42,7 @@ class _Strip(NamedTuple):
 
 class SkippingEmitter(KernelEmitter):
     plan: SparsePlan
+    _mask_store: MaskStore
 
     @property
     def _row_axis(self) -> Node:
@@ -51,6 +52,14 @@ class SkippingEmitter(KernelEmitter):
     @property
     def _narrow(self) -> Node:
         return self.plan.factors(self.kernel).narrow
+
+    @property
+    def _expected_panels(self) -> int:
+        return math.ceil(self.kernel.domain[self.plan.column].expected / self.panel_width)
+
+    @property
+    def _expected_stretches(self) -> int:
+        return math.ceil(self.kernel.reduced[0].expected / STRETCH)
 
     # Whole panels and the last one share these, since a thread's stack may be small.
     @cached_property
@@ -96,10 +105,18 @@ class SkippingEmitter(KernelEmitter):
         return self.rows if self.plan.cuts_anywhere else super().units()
 
     def most_tasks(self, threads: Value) -> Count:
-        """Each passes over a whole panel, so blocks are cut only where they are too few."""
-        return threads.at_least(super().units()).at_most(self.units())
+        """One for each panel of each block, unless those are too few for the threads.
+
+        The panels of a lone block go in pairs, which share their masks. With more blocks, the wait
+        for the last pair would cost more than that saves.
+        """
+        is_lone = self.fn.constant(self.rows, "i64") <= self.plan.block
+        together = is_lone.select(min(self._expected_panels, 2), 1)
+        return threads.at_least(super().units() // together).at_most(self.units())
 
     def emit(self, begin: Count, end: Count) -> None:
+        reused = self._expected_stretches if self._expected_panels > 1 else 0
+        self._mask_store = MaskStore(self.fn, self.plan.block, reused)
         if not self.plan.cuts_anywhere:
             return super().emit(begin, end)
         for first in self.fn.range(begin, end, self.plan.block):
@@ -129,6 +146,7 @@ class SkippingEmitter(KernelEmitter):
                 with fn.when(unchecked.get().ne(0)):
                     unchecked.set(_are_finite(panel, sums[0]).select(0, unchecked.get()))
                 self._end_stretch(masks, row, whole, sums)
+        self._mask_store.now_holds(first)
 
     def _stretches(self) -> Iterator[Stretch]:
         fn = self.fn
@@ -140,14 +158,15 @@ class SkippingEmitter(KernelEmitter):
             yield Stretch(fn.constant(start, "i64"), (depth - start).at_most(STRETCH))
 
     def _marked(self, first: Count, stop: Count, stretch: Stretch) -> Masks:
-        words, depth = self.fn.stack("i64", self.plan.block), self._depth()
+        words, depth = self._mask_store.words(stretch), self._depth()
         masks = Masks(words, self._narrow, self._row_axis, first, stop, stretch)
-        if self.plan.masks_along_the_sum:
-            assert isinstance(depth, int)
-            masks.mark_along_the_sum(self.new_evaluator(), depth)
-        else:
-            assert isinstance(self.rows, int)
-            masks.mark_along_the_rows(self.new_evaluator(), self.rows)
+        with self.fn.when(self._mask_store.lacks(first, stretch)):
+            if self.plan.masks_along_the_sum:
+                assert isinstance(depth, int)
+                masks.mark_along_the_sum(self.new_evaluator(), depth)
+            else:
+                assert isinstance(self.rows, int)
+                masks.mark_along_the_rows(self.new_evaluator(), self.rows)
         return masks
 
     def _strip(self, vectors: list[Vector], stretch: Stretch, first: int = 0) -> _Strip:
@@ -236,10 +255,9 @@ class SkippingEmitter(KernelEmitter):
             return
         first, stop, start = masks.first, masks.stop, masks.stretch.start
         line = LINE_BYTES // BYTES[KINDS[self._narrow.dtype]]
-        panels = math.ceil(self.kernel.domain[self.plan.column].expected / self.panel_width)
-        stretches = math.ceil(self.kernel.reduced[0].expected / STRETCH)
-        lines = math.ceil(STRETCH / (line * panels))
-        stretch = start // STRETCH + panel[0].start.base // self.panel_width * stretches
+        lines = math.ceil(STRETCH / (line * self._expected_panels))
+        panels_before = panel[0].start.base // self.panel_width
+        stretch = start // STRETCH + panels_before * self._expected_stretches
         done = (stretch * (stop - first) + row - first) * lines
         # A thread that has part of the only block will have the same part of the next minibatch.
         rows = self.fn.constant(self.rows, "i64")

@@ -222,6 +222,7 @@ def plan_sparse(
         by_panel=True,
         block=1 if dense.row is None else _UNSPILLED_ROWS if is_short_update else SPILLED_ROWS,
         panels_first=dense.panels_first,
+        backwards=is_short_update,
         densest=densest,
         tall=_tall_tile(width, machine) if is_tall else Tile(1, width),
         densest_if_tall=_DENSEST_IF_TALL if is_tall else densest,

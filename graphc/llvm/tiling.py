@@ -125,7 +125,7 @@ class Plan:
     panels_first: bool = False
     """Whether a panel's blocks are consecutive units, so that a thread keeps the same panels."""
     backwards: bool = False
-    """Whether its units go from last to first."""
+    """Whether each span of units goes from last to first, to start on what is still cached."""
     is_shared: bool = False
     """Whether threads may take spans of its units."""
     tasks: int = 0

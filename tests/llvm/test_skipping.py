@@ -102,6 +102,20 @@ def test_threads_cut_the_rows_of_a_lone_panel_anywhere(isa, many_cores, monkeypa
         assert len({y.tobytes() for y in results}) == 1
 
 
+@pytest.mark.parametrize("depth", [130, 1024, 1200])  # the last has more masks than are kept
+@pytest.mark.parametrize("minibatch", [20, 150])
+def test_panels_share_the_masks_of_their_block(many_cores, monkeypatch, depth, minibatch):
+    widths, x, y, results = (depth, 600), sparse(310, depth), normal(310, 600, seed=2), []
+    for densest, count in [(-1, 1), (1, 1), (1, 2), (1, 3)]:
+        monkeypatch.setattr(threads, "_chosen", count)
+        with skipping_up_to(densest):
+            net = perceptron(widths)
+            assert skipping(net, loss="mse", minibatch_size=minibatch) == 2
+            net.learn(x, y, minibatch_size=minibatch, optimizer=gx.SGD(0.1))
+            results.append(net.state_dict() | net.run(x, minibatch_size=minibatch))
+        identical(results[0], results[-1])
+
+
 def test_either_way_gives_the_same_gradient_over_a_long_ragged_axis(isa):
     x, results = [sparse(n, 70) for n in (LEG + 5, LEG + 90)], []
     for densest in (1, -1):

@@ -81,6 +81,13 @@ class Model:
     runs: int = 0
     """Calls of `run` and `run_one` so far: the counter that keys their noise."""
 
+    def variable_names(self) -> dict[Variable, list[str]]:
+        """A tied weight has several. The graph reads it by the first."""
+        names: dict[Variable, list[str]] = {}
+        for name, variable in self.variables.items():
+            names.setdefault(variable, []).append(name)
+        return names
+
     def count_run(self) -> int:
         """The counter of a call, which takes it first so that threads draw different noise."""
         counter = self.runs

@@ -36,14 +36,14 @@ def summarize(model: Model, outputs: Sequence[str]) -> str:
         rows.append((name, kind, describe(Value(node, model)), *map(", ".join, (values, weights))))
     parts = [f"Composition, {model.dtype}", _table(rows)]
 
-    if variables := model.variables:
+    if variables := model.variable_names():
         listing = [
-            (name, _kind(variable), str(list(variable.array.shape)), f"{variable.array.size:,}")
-            for name, variable in variables.items()
+            (" = ".join(names), _kind(v), str(list(v.array.shape)), f"{v.array.size:,}")
+            for v, names in variables.items()
         ]
         parts.append(_table([("weight", "kind", "shape", "size"), *listing]))
-    trainable = sum(v.array.size for v in variables.values() if v.trainable)
-    others = sum(v.array.size for v in variables.values()) - trainable
+    trainable = sum(v.array.size for v in variables if v.trainable)
+    others = sum(v.array.size for v in variables) - trainable
     parts.append(f"{trainable:,} trainable weights" + (f", {others:,} others" if others else ""))
     return "\n\n".join(parts)
 

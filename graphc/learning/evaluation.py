@@ -158,8 +158,9 @@ def loss_and_gradients(
     model: Model, outputs: Mapping[str, Array]
 ) -> tuple[float, dict[str, Array]]:
     found = {}
-    for name, variable in model.variables.items():
+    for variable, (name, *tied) in model.variable_names().items():
         if variable.trainable:
             gradient = outputs.get(gradient_name(name))
             found[name] = np.zeros_like(variable.array) if gradient is None else gradient[0, ...]
+            found |= {other: found[name].copy() for other in tied}
     return float(outputs[LOSS][0]), found

@@ -11,7 +11,7 @@ from graphc.learning.optimizers import Coefficients, Optimizer, Slot
 from graphc.learning.options import LearnOptions
 from graphc.learning.programs import MAX_GRAD_NORM, Forward, coefficient_name
 from graphc.learning.query import Query
-from graphc.model import Variable
+from graphc.model import Model, Variable
 
 
 class Group(NamedTuple):
@@ -22,14 +22,15 @@ class Group(NamedTuple):
 
 
 def group_parameters(
-    optimizer: Optimizer, parameters: dict[str, Variable]
+    optimizer: Optimizer, model: Model, parameters: dict[str, Variable]
 ) -> tuple[dict[str, int], list[Group]]:
     """The number of each parameter's group, and the groups."""
     numbers: dict[tuple[str | None, int], int] = {}
     members: dict[str, int] = {}
     groups: list[Group] = []
+    names = model.variable_names()
     for name, parameter in parameters.items():
-        key, slot = optimizer._rate_key(name), optimizer._slot(name, parameter)
+        key, slot = optimizer._rate_key(names[parameter]), optimizer._slot(name, parameter)
         members[name] = number = numbers.setdefault((key, slot.steps), len(numbers))
         if number == len(groups):
             groups.append(Group(key, []))
@@ -46,7 +47,7 @@ class Learner:
         shape = query, size, options.team
         forward = cache.get(shape, lambda: Forward(*shape, differentiable=True))
         self.parameters = {name: model.variables[name] for name in forward.parameters}
-        members, self._groups = group_parameters(optimizer, self.parameters)
+        members, self._groups = group_parameters(optimizer, model, self.parameters)
         self.query, self.options, self._optimizer = query, options, optimizer
         self._structure = self._optimizer_structure()
         flags = {

@@ -90,11 +90,15 @@ class Optimizer:
         is_same = np.array_equal(known.array, parameter.array)
         return copy.deepcopy(self._slots[known]) if is_same else None
 
-    def _rate_key(self, name: str) -> str | None:
-        if not self.rates:
-            return None
-        matches = [key for key in self.rates if _covers(key, name)]
-        return max(matches, key=len, default=None)
+    def _rate_key(self, names: Sequence[str]) -> str | None:
+        """The key that leaves the fewest parts of any of a weight's names unmatched."""
+        matches = [
+            (name.count(".") - key.count("."), number, key)
+            for number, name in enumerate(names)
+            for key in self.rates
+            if _covers(key, name)
+        ]
+        return min(matches)[-1] if matches else None
 
     def _rate(self, key: str | None) -> float:
         return amount("lr", self.lr) if key is None else amount(f"rates[{key!r}]", self.rates[key])

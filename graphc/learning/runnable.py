@@ -294,7 +294,7 @@ class Runnable:
             forward = Forward(query, size or 1, differentiable=True)
             chosen = self._optimizer if optimizer is None else checked_optimizer(optimizer)
             parameters = {name: self._model.variables[name] for name in forward.parameters}
-            groups, _ = group_parameters(chosen, parameters)
+            groups, _ = group_parameters(chosen, self._model, parameters)
             plan = forward.learning("mean", chosen, groups, clipped=False, trial_losses=False)
         return explanation.explain(query, plan.program, stage)
 

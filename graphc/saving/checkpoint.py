@@ -34,7 +34,7 @@ def encode(saved: Checkpoint) -> bytes:
     scopes = [update.scope for update in model.updates if update.scope]
     roots = [*model.inputs.values(), *model.nodes.values(), *update_roots(model.updates), *scopes]
     graph, places = encode_graph(roots, tensors)
-    first = {variable: name for name, variable in reversed(model.variables.items())}
+    first = {variable: names[0] for variable, names in model.variable_names().items()}
     description = {
         "dtype": model.dtype,
         "seed": model.seed,

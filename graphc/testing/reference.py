@@ -65,10 +65,12 @@ class Reference:
         self._course, self._options = course, course.options
         model = course.net._model
         self._module = copy.deepcopy(module).to("cpu", getattr(torch, model.dtype)).train()
-        self._parameters = dict(self._module.named_parameters())
+        named = dict(self._module.named_parameters(remove_duplicate=False))
+        self._parameters = {name: x for name, x in named.items() if name in model.variables}
         trainable = {name for name, variable in model.variables.items() if variable.trainable}
         missing = trainable - self._parameters.keys()
-        extra = self._parameters.keys() - model.variables.keys()
+        matched = set(self._parameters.values())  # one name is enough for a tied parameter
+        extra = [name for name, x in named.items() if x not in matched]
         if missing or extra:
             raise InputError(
                 "the reference must have the composition's parameter names, but it lacks "
@@ -77,6 +79,8 @@ class Reference:
         for name, parameter in self._parameters.items():
             parameter.requires_grad_(name in trainable)
         self._trained = {name: x for name, x in self._parameters.items() if name in trainable}
+        self._distinct = {x: name for name, x in self._trained.items()}
+        """Each trained parameter once, with one of its names."""
         self._custom_losses: dict[str, Any] = {}
         self._load_weights()
 
@@ -89,7 +93,7 @@ class Reference:
         for step in itertools.islice(self._course.steps(), steps):
             losses.append(self._backward(step)[0])
             if (limit := self._options.get("max_grad_norm")) is not None:
-                torch.nn.utils.clip_grad_norm_(self._trained.values(), limit)
+                torch.nn.utils.clip_grad_norm_(list(self._distinct), limit)
             if optimizer is not None:
                 optimizer.step()
         return np.array(losses)
@@ -119,12 +123,13 @@ class Reference:
             tensor.data = torch.tensor(array, dtype=tensor.dtype)
 
     def _optimizer(self) -> torch.optim.Optimizer:
-        ours = self._course.net.optimizer
-        description, moments = optimizer_state(ours, self._course.net._model)
+        ours, model = self._course.net.optimizer, self._course.net._model
+        description, moments = optimizer_state(ours, model)
         arguments = {name: x for name, x in description["arguments"].items() if name != "rates"}
+        names = model.variable_names()
         groups = [
-            {"params": [parameter], "lr": ours._rate(ours._rate_key(name))}
-            for name, parameter in self._trained.items()
+            {"params": [parameter], "lr": ours._rate(ours._rate_key(names[model.variables[name]]))}
+            for parameter, name in self._distinct.items()
         ]
         kind = getattr(torch.optim, description["kind"])
         theirs: torch.optim.Optimizer = kind(groups, **arguments)

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -169,6 +170,47 @@ def test_a_language_model_with_tied_weights(tmp_path):
     weights = {name: torch.tensor(x) for name, x in loaded.state_dict().items()}
     assert torch.equal(weights["out.weight"], weights["embed.weight"])
     module.load_state_dict(weights)
+
+
+@pytest.fixture
+def tied():
+    module = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).double()
+    module[2].weight = module[0].weight
+    x = draw(6, 4)
+    F.mse_loss(module(x), x).backward()
+    return module, gx.from_torch(module, {"x": x}), x
+
+
+def test_a_tied_weight_has_its_gradient_under_each_name_and_counts_once(tied):
+    module, net, x = tied
+    expected = {name: p.grad for name, p in module.named_parameters(remove_duplicate=False)}
+    gradients = net.gradients(x, x, execution_mode="numpy")[1]
+    assert_close(gradients, expected)
+    assert not np.shares_memory(gradients["0.weight"], gradients["2.weight"])
+    assert "0.weight = 2.weight" in str(net) and str(net).endswith("24 trainable weights")
+
+
+@pytest.mark.parametrize(
+    ("rates", "rate"),
+    [({"2.weight": 0}, 0), ({"2": 3}, 3), ({"0": 2, "2.weight": 3}, 3), ({"2": 3, "0": 2}, 2)],
+)
+def test_a_tied_weight_takes_its_rate_by_any_name(tied, rates, rate):
+    module, net, x = tied
+    net.learn(x, x, optimizer=gx.SGD(1, rates=rates), minibatch_size=6, execution_mode="numpy")
+    expected = module[0].weight - rate * module[0].weight.grad
+    np.testing.assert_allclose(net.state_dict()["2.weight"], expected.detach(), 1e-9)
+
+
+def test_a_reference_may_have_tied_weights(tied):
+    module, net, x = tied
+    optimizer = gx.Adam(0.01, rates={"2.weight": 0.1})
+    options = {"modes": ["numpy"], "optimizer": optimizer, "max_grad_norm": 0.1}
+    net.learn(x, x, optimizer=optimizer, execution_mode="numpy")
+    for reference in (module, net.to_torch()):
+        gx.testing.assert_equivalent(net, x, x, reference=reference, **options)
+    module[2].weight = nn.Parameter(module[0].weight.detach().clone())
+    with pytest.raises(AssertionError, match=r"gradient of '[02]\.weight' differs"):
+        gx.testing.assert_equivalent(net, x, x, reference=module, **options)
 
 
 def test_training_mode_follows_the_call_and_the_module_is_left_alone():

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import warnings
 from collections.abc import Callable
 from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 
-from graphc.composing.builder import Builder
+from graphc.composing.builder import Builder, is_role, name_of
 from graphc.errors import InputError
+from graphc.ir.graph import walk
 from graphc.ir.node import Array
 from graphc.tracing.blame import shape_error, trace_error
 from graphc.tracing.sizes import check_size
@@ -42,6 +44,19 @@ class Layer:
         if self._has_own_names():
             self._home()
         return self.forward(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """In PyTorch, an assignment ties or initializes a weight. Here it would only hide one."""
+        old = vars(self).get(name)
+        if isinstance(old, Value) and is_role(old._node, "variable") and not _reads(value, old):
+            warnings.warn(
+                f"`{type(self).__name__}.{name}` held the weight {name_of(old._node)!r}. "
+                "Assigning to it changes neither that weight nor the calls made so far. Set a "
+                "weight with `net.load_state_dict`; share one by using it, as in "
+                "`x @ embedding.weight.T`.",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
 
     def parameter(self, name: str, array: Any, *, trainable: bool = True) -> Value:
         """A weight called `<layer>.<name>`."""
@@ -121,3 +136,7 @@ class Layer:
                 "Features lie on the last axis; reshape the value, or change the layer's size",
             )
         return x
+
+
+def _reads(value: object, weight: Value) -> bool:
+    return isinstance(value, Value) and weight._node in walk([value._node])

@@ -191,6 +191,28 @@ def test_a_layer_that_fails_to_build_leaves_nothing_behind():
     net.add("layer", gx.nn.Linear(1, 1))
 
 
+def test_assigning_over_a_weight_warns():
+    net = gx.Composition()
+    embedding, early = net.add("embedding", gx.nn.Embedding(6, 4)), gx.nn.Linear(4, 6)
+    early.weight = embedding.weight
+    with pytest.warns(UserWarning, match=r"`Linear\.weight` held the weight 'embedding\.weight'"):
+        net.add("early", early)
+    for name, new in ("tied", embedding.weight), ("set", np.ones((6, 4))):
+        layer = net.add(name, gx.nn.Linear(4, 6))
+        with pytest.warns(UserWarning, match=rf"'{name}\.weight'.*load_state_dict"):
+            layer.weight = new
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_layer_may_hold_a_function_of_its_weight_instead():
+    net = gx.Composition()
+    layer = net.add("fc", gx.nn.Linear(3, 3, bias=False))
+    layer.weight = layer.weight * np.eye(3)
+    net.node("y", layer(net.input("x", 3)))
+    expected = np.diag(net.state_dict()["fc.weight"])
+    np.testing.assert_allclose(net.run_one(np.ones(3), execution_mode="numpy")["y"], expected)
+
+
 def test_a_layer_without_weights_may_be_added_anywhere():
     dropout = gx.nn.Dropout(1.0)
     for net in gx.Composition(), gx.Composition():

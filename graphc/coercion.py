@@ -44,6 +44,8 @@ def as_array(data: Any, what: str) -> Array:
     if array.dtype.kind == "O" and array.ndim:
         array = _from_items(array.tolist(), what)
     if array.dtype.kind not in "biuf":
+        if hasattr(data, "toarray"):  # one of SciPy's
+            raise InputError(f"{what} is a sparse matrix. Pass its `.toarray()`.")
         if array.size == 1 and type(array.item()) is int:
             raise InputError(f"{what} is {array.item()}, which 64 bits cannot hold. Pass a float.")
         held = type(array.item()).__name__ if array.size == 1 else array.dtype.name

@@ -64,6 +64,11 @@ def _functions(loss: Loss, targets: Mapping[str, object]) -> dict[str, LossFunct
 def _function(loss: Any) -> LossFunction:
     if isinstance(loss, str) and loss.lower() in losses.BY_NAME:
         return losses.BY_NAME[loss.lower()]
+    if isinstance(loss, str) and "logits" in loss.lower():  # the nearest name would misread them
+        raise InputError(
+            f"unknown loss {loss!r}. 'cross_entropy' takes logits of classes. For binary ones, "
+            "pass `lambda logits, target: gx.mean(gx.softplus(logits) - target * logits)`."
+        )
     if not callable(loss):
         raise unknown("loss", loss, losses.BY_NAME)
     if str(getattr(loss, "__module__", "")).startswith("torch."):

@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import torch
 
 import graphc as gx
@@ -165,6 +166,12 @@ def test_bad_data_changes_nothing(x, labels, message):
         net.learn(x, labels, loss="cross_entropy", optimizer=gx.Adam())
     identical(net.state_dict(), START)
     assert isinstance(net.optimizer, gx.SGD) and net._model.epochs == 0
+
+
+@pytest.mark.parametrize("kind", [scipy.sparse.csr_matrix, scipy.sparse.coo_array])
+def test_a_sparse_matrix_is_refused_with_its_remedy(net, kind):
+    with pytest.raises(gx.InputError, match=r"input 'x' is a sparse matrix.*toarray"):
+        net.run(kind(X))
 
 
 @pytest.mark.filterwarnings("ignore:.*quantized.*")

@@ -63,13 +63,13 @@ class Nested:
 
     def _share_variables(self) -> dict[Node, Node]:
         """Each weight gets one outer name, however often and by whatever path it is added."""
-        names = {variable: name for name, variable in self._outer.model.variables.items()}
+        names = self._outer.model.variable_names()
         shared = {}
         for name, variable in self._inner.model.variables.items():
             if variable not in names:
-                names[variable] = f"{self._name}.{name}"
-                self._outer.register(names[variable], variable)
-            shared[variable_node(name, variable)] = variable_node(names[variable], variable)
+                names[variable] = [f"{self._name}.{name}"]
+                self._outer.register(names[variable][0], variable)
+            shared[variable_node(name, variable)] = variable_node(names[variable][0], variable)
         return shared
 
     def _arguments(self, values: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Value]:

@@ -201,6 +201,17 @@ def test_a_tied_weight_takes_its_rate_by_any_name(tied, rates, rate):
     np.testing.assert_allclose(net.state_dict()["2.weight"], expected.detach(), 1e-9)
 
 
+def test_a_nested_part_adds_to_the_gradient_of_a_tied_weight(tied):
+    module, net, x = tied
+    part = net.add("part", net.select(outputs=["output"]))
+    net.node("twin", part(net.input("z", 4))["output"])
+    inputs, targets = {"x": x, "z": -x}, {"output": x, "twin": x}
+    net.learn(inputs, targets, optimizer=gx.SGD(1), minibatch_size=6, execution_mode="numpy")
+    F.mse_loss(module(-x), x).backward()
+    torch.optim.SGD(module.parameters(), 1).step()
+    assert_close(net.state_dict(), module.state_dict())
+
+
 def test_a_reference_may_have_tied_weights(tied):
     module, net, x = tied
     optimizer = gx.Adam(0.01, rates={"2.weight": 0.1})

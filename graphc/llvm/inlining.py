@@ -21,7 +21,7 @@ from graphc.ir.leaves import Constant, Iota
 from graphc.ir.node import Dim, Node
 from graphc.ir.program import Program
 from graphc.ir.rows import Gather, Indices, Scatter, Window
-from graphc.llvm.formulas import op_cost
+from graphc.llvm.formulas import is_long_chain, op_cost
 from graphc.llvm.sizes import Sizes
 
 _INLINABLE = Elementwise | Cast | Broadcast | Reshape | Transpose | Slice | Gather | Iota | Window
@@ -30,7 +30,9 @@ _BEYOND_CACHE = 1 << 20
 """Elements. A result this large costs more to write and read back than to compute again."""
 _CHEAP, _CHEAP_BEYOND_CACHE = 3, 48
 """The most instructions that are repeated for a second use."""
-_SHORTEST_PRODUCT = 16
+_SHORT_PRODUCT = 12
+_SMALL_MATRIX = 3072
+"""Elements. Without a tile, each row of a product reads them all, so they must stay in L1."""
 _DEEPEST = 40
 _LONG_INNER_SUM = 64
 CHUNK = 256
@@ -51,11 +53,15 @@ def summed_dims(node: Node) -> list[Dim]:
     return [node.operands[0].shape[axis] for axis in node.op.axes]
 
 
-def is_recomputed(product: Node, sizes: Sizes) -> bool:
-    """Whether a product is so short and its result so large that it counts as elementwise."""
+def _counts_as_elementwise(product: Node, op: Contract, sizes: Sizes) -> bool:
+    """Whether it takes very many short rows through one small matrix."""
     dims = summed_dims(product)
-    is_short = len(dims) == 1 and isinstance(dims[0], int) and 0 < dims[0] <= _SHORTEST_PRODUCT
-    return is_short and sizes.elements(product.shape) >= _BEYOND_CACHE
+    is_short = len(dims) == 1 and isinstance(dims[0], int) and 0 < dims[0] <= _SHORT_PRODUCT
+    if not is_short or sizes.elements(product.shape) < _BEYOND_CACHE:
+        return False
+    sides = zip(product.operands, (op.left, op.right), strict=True)
+    wide, *more = (x for x, labels in sides if op.out[-1] in labels)
+    return not more and wide.rank == 2 and sizes.elements(wide.shape) <= _SMALL_MATRIX
 
 
 def summed_in_chunks(node: Node, sizes: Sizes) -> bool:
@@ -113,7 +119,13 @@ def stored_nodes(program: Program, sizes: Sizes) -> set[Node]:
             stored.add(node)
         else:
             cost[node], depth[node] = total, height
-    return stored
+
+    def is_reduced(product: Node) -> bool:
+        reached = walk(users[product], lambda x: () if x in stored else users[x])
+        return any(isinstance(x.op, Reduce | Scatter | Contract) for x in reached)
+
+    # A product's own tile is quicker, and an elementwise user rides in its epilogue.
+    return stored | {x for x in nodes if isinstance(x.op, Contract) and not is_reduced(x)}
 
 
 def _inputs(node: Node) -> Sequence[Node]:
@@ -125,7 +137,7 @@ def _inputs(node: Node) -> Sequence[Node]:
 
 def _own_cost(node: Node, sizes: Sizes) -> int | None:
     """None if the node cannot be computed one element at a time."""
-    if isinstance(node.op, Contract) and is_recomputed(node, sizes):
+    if isinstance(node.op, Contract) and _counts_as_elementwise(node, node.op, sizes):
         return fixed_size(summed_dims(node))
     if isinstance(node.op, Constant):
         return 0 if fixed_size(node.shape) == 1 else None
@@ -133,7 +145,10 @@ def _own_cost(node: Node, sizes: Sizes) -> int | None:
         index = node.operands[1]
         is_by_element = node.shape == index.shape != () and not isinstance(index.op, Window | Iota)
         return 4 if is_by_element else 0
-    return op_cost(node.op) if isinstance(node.op, _INLINABLE) else None
+    if not isinstance(node.op, _INLINABLE):
+        return None
+    # Waiting on `exp` and its kin takes longer than any trip to memory.
+    return _CHEAP_BEYOND_CACHE + 1 if is_long_chain(node) else op_cost(node.op)
 
 
 def _needs_memory(user: Node, node: Node) -> bool:
@@ -147,11 +162,8 @@ def _rereads(user: Node, node: Node, sizes: Sizes) -> bool:
     if user.free - node.free:
         return True
     if isinstance(user.op, Contract):
-        uses = sizes.elements([*user.shape, *summed_dims(user)]) // max(
-            sizes.elements(node.shape), 1
-        )
-        fits_a_tile = uses <= _SHORTEST_PRODUCT and sizes.elements(node.shape) >= _BEYOND_CACHE
-        return uses > 1 and (not fits_a_tile or is_recomputed(user, sizes))
+        terms = sizes.elements([*user.shape, *summed_dims(user)])
+        return terms >= 2 * max(sizes.elements(node.shape), 1)
     if isinstance(user.op, Gather):
         return node is user.operands[0] or user.shape != node.shape
     if isinstance(user.op, Scatter):

@@ -16,7 +16,7 @@ from graphc.ir.graph import walk
 from graphc.ir.leaves import Placeholder
 from graphc.ir.node import Node
 from graphc.llvm.formulas import Panels, Repack
-from graphc.llvm.inlining import is_recomputed, keeps_long_axes, summed_in_chunks
+from graphc.llvm.inlining import keeps_long_axes, summed_in_chunks
 from graphc.llvm.memory import ALIGNMENT
 from graphc.llvm.sizes import Sizes
 from graphc.llvm.target import L1_BYTES, Machine
@@ -199,7 +199,7 @@ def _operand_layouts(
             return innermost(x.operands[0])
         return layouts[x].axis if x in layouts else x.rank - 1
 
-    if node.rank < 2 or len(op.summed) != 1 or is_recomputed(node, sizes):
+    if node.rank < 2 or len(op.summed) != 1:
         return {}
     labels, dims = (op.left, op.right), op.sizes(*node.operands)
     column = op.out[innermost(node)]

@@ -221,6 +221,40 @@ def test_a_gradient_that_is_repacked_is_stored_only_once():
     assert re.fullmatch(r"repack\d+", backward)
 
 
+def recomputing(net, weight, minibatch, **options):
+    """The kernels that read a weight without a sum of their own over its inputs."""
+    inputs = net.state_dict()[weight].shape[1]
+    lines = net.explain("schedule", minibatch_size=minibatch, **options).splitlines()
+    return [x for x in lines if weight in x.partition("<-")[2] and f"over [{inputs}]" not in x]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "width", "minibatch", "is_recomputed"),
+    [(9, 64, 4096, True), (9, 64, 32, False), (13, 64, 4096, False), (9, 1024, 4096, False)],
+)
+def test_only_many_rows_through_a_small_matrix_are_recomputed(
+    inputs, width, minibatch, is_recomputed
+):
+    net = gx.Composition()
+    points = net.add("fc", gx.nn.Linear(inputs, width))(net.input("x", ("point", inputs)))
+    net.node("y", gx.max(gx.relu(points), axis=0))
+    assert bool(recomputing(net, "fc.weight", minibatch)) == is_recomputed
+
+
+@pytest.mark.parametrize("activation", [gx.relu, gx.tanh])
+def test_a_product_is_not_recomputed_inside_the_next(activation):
+    assert not recomputing(perceptron((8, 128, 8), activation=activation), "0.weight", 1 << 15)
+
+
+def test_large_attention_stores_its_scores_and_their_exponentials():
+    net = gx.Composition()
+    x = net.input("x", (256, 8))
+    net.node("y", gx.softmax(x @ x.T) @ x)
+    schedule = net.explain("schedule", minibatch_size=64)
+    assert re.search(r"for \[~64, 256, 256\] over \[8\].*: contract\d+ <-", schedule)
+    assert re.search(r"for \[~64, 256, 256\] .*: exp\d+", schedule)
+
+
 def first_layer(monkeypatch, widths, minibatch, isa="avx512"):
     """The lines of its forward product and of its update."""
     monkeypatch.setattr(jit, "target", lambda: INSTRUCTION_SETS[isa])

@@ -58,6 +58,7 @@ CASES = {
     "slices": (*both(lambda x: x[1:, ::2] * x[-1, 1] + x[0, None, 2:5]), (3, 5)),
     "repeated rows": (*both(lambda x: x[[0, 2, 0, -1]]), (3, 2)),
     "pairs of indices": (*both(lambda x: x[[0, 1, 1], :, [2, 0, 0]]), (2, 4, 3)),
+    "neighbouring indices": (*both(lambda x: x[1:, [0, 3, 3], [2, -1, 2]]), (2, 4, 3)),
     "computed index": (*both(lambda x, y: x[:, y.argmax()]), (2, 4), (4,)),
     "one_hot": (lambda x: gx.one_hot(x.argmin(), 4) * x, lambda x: F.one_hot(x.argmin(), 4) * x, (4,)),
 }
@@ -144,6 +145,9 @@ def test_indexing_as_in_numpy(mode):
         lambda i, j: (slice(None), j),
         lambda i, j: (j, j),
         lambda i, j: (j[:, None], j, 0),
+        lambda i, j: (j, i, j[:, None]),
+        lambda i, j: (slice(1, None), i, i),
+        lambda i, j: (i, j, slice(1, 3)),
         lambda i, j: (j, slice(None), j),
         lambda i, j: (slice(None), j, j),
         lambda i, j: (0, slice(None), j),

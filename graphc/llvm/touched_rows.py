@@ -7,12 +7,14 @@ are cleared beforehand, and only those are updated. The bits are those of the wh
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
+from functools import reduce
+from operator import mul
 
 from graphc.ir.arrays import filled_with
 from graphc.ir.graph import substitute
 from graphc.ir.leaves import constant
 from graphc.ir.loops import terms
-from graphc.ir.node import Node
+from graphc.ir.node import Dim, Node
 from graphc.llvm.formulas import Buffer, Fma, Load, buffer_of, loads
 from graphc.llvm.statements import Kernel, Statement, Store, expected_points, needs
 
@@ -56,7 +58,11 @@ def _gradients(update: Kernel) -> dict[Buffer, Node]:
 def _lies_like(formula: Node, place: Node) -> bool:
     """The gradient of a `concat` has the offsets of its first part, but more rows."""
     is_at_offset = isinstance(formula.op, Load) and formula.operands == place.operands
-    return is_at_offset and buffer_of(formula).shape == buffer_of(place).shape
+    return is_at_offset and _size(formula) == _size(place)
+
+
+def _size(load: Node) -> Dim:
+    return reduce(mul, buffer_of(load).shape, 1)
 
 
 def _clears(statement: Statement) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,13 +75,17 @@ def getitem(x: Value, key: Any) -> Value:
     def build(node: Node, *index_nodes: Node) -> Node:
         dims = iter(node.shape)
         node = arrays.reshape(node, [1 if item is None else next(dims) for item in items])
-        by_place = dict(zip(places, index_nodes, strict=True))
+        by_place = {
+            place: checked(index, node.shape[place], what, wrap=True)
+            for place, index in zip(places, index_nodes, strict=True)
+        }
+        node, by_place = _neighbours_joined(node, by_place)
         pending: list[tuple[int, Node]] = []  # arrays of indices, by axis from the end
         for axis, item in reversed(list(enumerate(items))):
             if isinstance(item, slice):
                 node = sliced(node, axis, item)
             elif axis in by_place:
-                index = checked(by_place[axis], node.shape[axis], what, wrap=True)
+                index = by_place[axis]
                 if index.shape:
                     pending.insert(0, (axis - node.rank, index))
                 else:
@@ -133,6 +137,22 @@ def _naming(x: Node) -> str:
     if isinstance(x.op, Named | Placeholder):
         return f"the index into `{x.op.name.removeprefix('input:')}`"
     return "an index"
+
+
+def _neighbours_joined(x: Node, indices: Mapping[int, Node]) -> tuple[Node, dict[int, Node]]:
+    """Adjacent fixed axes become one, so that a single gather finds an element of them all.
+
+    Axes of size 1 keep their places. A constant scalar is left alone, as it makes a free slice.
+    """
+    shape, joined = list(x.shape), dict(indices)
+    looked_up = [axis for axis, i in indices.items() if i.shape or not isinstance(i.op, Constant)]
+    for axis in reversed(looked_up):
+        sizes = shape[axis - 1 : axis + 1]
+        if axis - 1 in looked_up and all(isinstance(size, int) and size for size in sizes):
+            joined[axis - 1] = joined[axis - 1] * shape[axis] + joined[axis]
+            joined[axis] = constant(0, "int64")
+            shape[axis - 1 : axis + 1] = arrays.fixed_size(sizes), 1
+    return arrays.reshape(x, shape), joined
 
 
 def _row(x: Node, axis: int, index: Node) -> Node:

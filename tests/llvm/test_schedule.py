@@ -15,7 +15,7 @@ from graphc.llvm.fetching import Stream
 from graphc.llvm.routines import ROUTINES
 from graphc.llvm.target import INSTRUCTION_SETS, Machine
 from graphc.llvm.tiling import register_tile
-from tests.llvm.models import perceptron, pooled_sequences
+from tests.llvm.models import normal, perceptron, pooled_sequences
 
 
 def learning_step(net, stage, **options):
@@ -253,6 +253,13 @@ def test_large_attention_stores_its_scores_and_their_exponentials():
     schedule = net.explain("schedule", minibatch_size=64)
     assert re.search(r"for \[~64, 256, 256\] over \[8\].*: contract\d+ <-", schedule)
     assert re.search(r"for \[~64, 256, 256\] .*: exp\d+", schedule)
+
+
+def test_two_indices_find_an_element_without_visiting_its_row():
+    net = gx.Composition()
+    table, at = net.parameter("table", normal(50, 70)), net.input("at", (9, 2), "int64")
+    net.node("y", table[at[:, 0], at[:, 1]])
+    assert "70]" not in net.explain("schedule", minibatch_size=4)
 
 
 def first_layer(monkeypatch, widths, minibatch, isa="avx512"):

@@ -45,6 +45,12 @@ def test_rows_of_any_shape(isa, shape, minibatch):
     assert learns_as_pytorch(net, minibatch_size=minibatch)
 
 
+def test_a_table_that_is_looked_up_along_two_axes(isa):
+    net = model((19,), lambda net, table, x: table[x, x % 19])
+    assert not visits_every_row(net, minibatch_size=2)
+    assert learns_as_pytorch(net, minibatch_size=2)
+
+
 def twice(net, table, x):
     return table[x] * table[ROWS - 1 - x]
 

@@ -44,10 +44,15 @@ _LARGEST_FOLDED = 4096
 def simplify(roots: Sequence[Node]) -> list[Node]:
     simplest: dict[Node, Node] = {}
 
+    def unsettled_operands(node: Node) -> Sequence[Node]:
+        return () if node in simplest else _untransposed(node).operands
+
     def settle(root: Node) -> Node:
-        for node in walk([root], lambda node: () if node in simplest else node.operands):
+        for node in walk([root], unsettled_operands):
             if node not in simplest:
-                rebuilt = node.with_operands([simplest[operand] for operand in node.operands])
+                # First, or `h @ h.T` would make the product behind `h` again, transposed.
+                direct = _untransposed(node)
+                rebuilt = direct.with_operands([simplest[operand] for operand in direct.operands])
                 better = _improved(rebuilt)
                 simplest[node] = simplest[rebuilt] = settle(better) if better else rebuilt
         return simplest[root]
@@ -169,12 +174,21 @@ def _reduce(node: Node, op: Reduce) -> Node | None:
     return reshape(reduce(x, op.kind, [axis for axis in op.axes if x.shape[axis] != 1]), node.shape)
 
 
-def _contract(node: Node, op: Contract) -> Node | None:
-    def untransposed(x: Node, labels: Sequence[int]) -> tuple[Node, Sequence[int]]:
+def _untransposed(node: Node) -> Node:
+    """A product takes in the transposes of its factors. Any other node stays as it is."""
+
+    def side(x: Node, labels: Sequence[int]) -> tuple[Node, Sequence[int]]:
         if not isinstance(x.op, Transpose):
             return x, labels
         return x.operands[0], [labels[x.op.axes.index(axis)] for axis in range(x.rank)]
 
+    if not isinstance(node.op, Contract):
+        return node
+    a, b = node.operands
+    return contract(*side(a, node.op.left), *side(b, node.op.right), node.op.out)
+
+
+def _contract(node: Node, op: Contract) -> Node | None:
     def aligned(x: Node, labels: Sequence[int]) -> Node:
         x = transpose(x, [labels.index(label) for label in op.out + op.summed if label in labels])
         return reshape(x, [sizes[label] if label in labels else 1 for label in op.out])
@@ -183,7 +197,7 @@ def _contract(node: Node, op: Contract) -> Node | None:
     sizes = op.sizes(a, b)
     if all(sizes[label] == 1 for label in op.summed):
         return aligned(a, op.left) * aligned(b, op.right)
-    return contract(*untransposed(a, op.left), *untransposed(b, op.right), op.out)
+    return _untransposed(node)
 
 
 def _is_every_row(index: Node, size: int | Node) -> bool:

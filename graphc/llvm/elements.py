@@ -10,7 +10,8 @@ from graphc.ir.leaves import Constant, Iota, Placeholder, constant
 from graphc.ir.node import Dim, Node, is_float
 from graphc.ir.rows import Gather, Window
 from graphc.llvm.formulas import ZERO, Buffer, Fma, Load, Repack, axes_for, plus, row_major
-from graphc.llvm.inlining import keeps_long_axes, summed_dims
+from graphc.llvm.inlining import keeps_long_axes, keeps_rows
+from graphc.llvm.sums import summed_dims
 
 Index = Sequence[Node]
 
@@ -53,7 +54,9 @@ class Elements:
                 long = [i for i, dim in zip(index, node.shape, strict=True) if dim != 1]
                 return self.at(operands[0], axes_for(operands[0].shape, long))
             case Reshape():
-                return Load(self.buffers[operands[0]])(row_major(index, node.shape))
+                buffer = self.buffers[operands[0]]
+                last = (buffer.padded_shape if keeps_rows(node) else node.shape)[-1:]
+                return Load(buffer)(row_major(index, node.shape[:-1] + last))
             case Transpose():
                 return self.at(operands[0], [index[op.axes.index(a)] for a in range(node.rank)])
             case Slice():

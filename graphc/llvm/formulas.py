@@ -19,7 +19,10 @@ from graphc.ir.node import Dim, DType, Node, Op, Shape, Type
 
 
 class Panels(NamedTuple):
-    """A matrix cut along `axis` into strips `width` wide, each stored whole, `axis` innermost."""
+    """A matrix cut along `axis` into strips `width` wide, each stored whole, `axis` innermost.
+
+    In a stack of matrices, each is cut on its own.
+    """
 
     axis: int
     width: int
@@ -101,11 +104,15 @@ class Buffer:
         if self.panels is None:
             return Load(self)(row_major(index, self.padded_shape))
         axis, width = self.panels
-        across, along = index[axis], index[1 - axis]
-        if fixed_size([self.shape[axis]]) <= width:
-            return Load(self)(plus(times(along, width), across))
-        row = plus(times(Panel(width)(across), self.shape[1 - axis]), along)
-        return Load(self)(plus(times(row, width), InPanel(width)(across)))
+        across, panels = index[axis], -(-fixed_size([self.shape[axis]]) // width)
+        others = [(index[i], size) for i, size in enumerate(self.shape) if i != axis]
+        if panels > 1:
+            others.insert(min(axis, len(others) - 1), (Panel(width)(across), panels))
+            across = InPanel(width)(across)
+        row = ZERO
+        for position, size in others:
+            row = plus(times(row, size), position)
+        return Load(self)(plus(times(row, width), across))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from collections.abc import Hashable, Sequence
 
 from graphc.ir.graph import substitute, walk
 from graphc.ir.node import Node
-from graphc.llvm.formulas import Buffer, Total, buffer_of, loads
+from graphc.llvm.formulas import Buffer, Load, Total, buffer_of, loads
 from graphc.llvm.statements import Kernel, Statement, Store, needs
 
 _LARGEST = 300
@@ -108,9 +108,19 @@ def _sweeps(kernel: Kernel) -> list[Hashable]:
     return [(buffer, kernel.domain, kernel.reduced) for buffer in arrays]
 
 
+def _transposes(kernel: Kernel) -> bool:
+    """Whether it is a copy whose vectors run across those of the kernel that it copies from."""
+    (place, value, *_), *more = kernel.stores
+    if more or not isinstance(value.op, Load) or buffer_of(place).panels is None:
+        return False
+    return buffer_of(place).innermost != buffer_of(value).innermost
+
+
 def _merged(first: Kernel, second: Kernel) -> Kernel | None:
-    if first.domain != second.domain:
+    if first.domain != second.domain or _transposes(second):
         return None
+    if first.reduced and any(store.collides for store in second.stores):
+        return None  # threads could no longer share the reduction
     if first.reduced and second.reduced:
         totals = first.totals + second.totals
         has_product = any(total.op == Total("dot") for total in totals)

@@ -13,18 +13,19 @@ from graphc.ir.arrays import (
     Slice,
     Transpose,
     fixed_size,
-    reduce,
 )
 from graphc.ir.elementwise import Cast, Elementwise
-from graphc.ir.graph import rewrite, walk
+from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant, Iota
-from graphc.ir.node import Dim, Node
+from graphc.ir.node import Node
 from graphc.ir.program import Program
 from graphc.ir.rows import Gather, Indices, Scatter, Window
-from graphc.llvm.formulas import is_long_chain, op_cost
+from graphc.llvm.formulas import Repack, is_long_chain, op_cost
 from graphc.llvm.sizes import Sizes
+from graphc.llvm.sums import summed_dims
 
-_INLINABLE = Elementwise | Cast | Broadcast | Reshape | Transpose | Slice | Gather | Iota | Window
+_VIEWS = Broadcast | Reshape | Transpose | Slice | Gather
+_INLINABLE = Elementwise | Cast | Iota | Window | _VIEWS
 
 _BEYOND_CACHE = 1 << 20
 """Elements. A result this large costs more to write and read back than to compute again."""
@@ -34,9 +35,6 @@ _SHORT_PRODUCT = 12
 _SMALL_MATRIX = 3072
 """Elements. Without a tile, each row of a product reads them all, so they must stay in L1."""
 _DEEPEST = 40
-_LONG_INNER_SUM = 64
-CHUNK = 256
-"""The rows of a long sum that are added up together. It fixes the order, whatever the threads."""
 
 
 def keeps_long_axes(reshape: Node) -> bool:
@@ -45,12 +43,10 @@ def keeps_long_axes(reshape: Node) -> bool:
     return [dim for dim in before if dim != 1] == [dim for dim in after if dim != 1]
 
 
-def summed_dims(node: Node) -> list[Dim]:
-    if isinstance(node.op, Contract):
-        dims = node.op.sizes(*node.operands)
-        return [dims[label] for label in node.op.summed]
-    assert isinstance(node.op, Reduce)
-    return [node.operands[0].shape[axis] for axis in node.op.axes]
+def keeps_rows(reshape: Node) -> bool:
+    """Whether a reshape leaves the last axis as it is, and so any padding after it."""
+    before, after = reshape.operands[0].shape, reshape.shape
+    return before[-1:] == after[-1:] != (1,)
 
 
 def _counts_as_elementwise(product: Node, op: Contract, sizes: Sizes) -> bool:
@@ -62,32 +58,6 @@ def _counts_as_elementwise(product: Node, op: Contract, sizes: Sizes) -> bool:
     sides = zip(product.operands, (op.left, op.right), strict=True)
     wide, *more = (x for x, labels in sides if op.out[-1] in labels)
     return not more and wide.rank == 2 and sizes.elements(wide.shape) <= _SMALL_MATRIX
-
-
-def summed_in_chunks(node: Node, sizes: Sizes) -> bool:
-    """Whether a long reduction to a small result is shared out by rows."""
-    dims = [dim for dim in summed_dims(node) if dim != 1]
-    if not dims or not all(isinstance(dim, int) for dim in node.shape):
-        return False
-    may_be_long = sizes(dims[0]) > 4 * CHUNK or not (sizes.is_bounded(dims[0]) or node.free)
-    return may_be_long and fixed_size(node.shape) <= CHUNK * CHUNK
-
-
-def nest_long_sums(roots: Sequence[Node]) -> list[Node]:
-    """Sum long inner axes on their own: one running total of them all would lose its low digits."""
-
-    def rule(node: Node, operands: list[Node]) -> Node:
-        if not isinstance(node.op, Reduce) or node.op.kind != "sum":
-            return node.with_operands(operands)
-        (x,), axes = operands, list(node.op.axes)
-        inner: list[int] = []
-        while len(axes) > 1:
-            inner.append(axes.pop())
-            if fixed_size(x.shape[axis] for axis in inner) >= _LONG_INNER_SUM:
-                x, inner = reduce(x, "sum", inner), []
-        return reduce(x, "sum", axes + inner)
-
-    return rewrite(roots, rule)
 
 
 def stored_nodes(program: Program, sizes: Sizes) -> set[Node]:
@@ -152,6 +122,8 @@ def _own_cost(node: Node, sizes: Sizes) -> int | None:
 
 
 def _needs_memory(user: Node, node: Node) -> bool:
+    if isinstance(user.op, Repack) and user.op.panels and user.op.panels.axis != node.rank - 1:
+        return not isinstance(node.op, _VIEWS)
     if isinstance(user.op, Reshape):
         return node is user.operands[0] and not keeps_long_axes(user)
     return isinstance(user.op, Indices) and not isinstance(user.op, Window) and node.rank > 0

@@ -16,9 +16,10 @@ from graphc.ir.graph import walk
 from graphc.ir.leaves import Placeholder
 from graphc.ir.node import Node
 from graphc.llvm.formulas import Panels, Repack
-from graphc.llvm.inlining import keeps_long_axes, summed_in_chunks
+from graphc.llvm.inlining import keeps_long_axes, keeps_rows
 from graphc.llvm.memory import ALIGNMENT
 from graphc.llvm.sizes import Sizes
+from graphc.llvm.sums import summed_in_chunks
 from graphc.llvm.target import L1_BYTES, Machine
 from graphc.llvm.tiling import STEPS_IN_REGISTERS, covering_cycles, register_tile
 
@@ -89,9 +90,9 @@ def row_padding(size: int, machine: Machine) -> int:
 
 
 def reshaped_in_place(roots: Sequence[Node]) -> set[Node]:
-    """The nodes whose memory is also read in another shape, and so can hold no padding."""
+    """The nodes whose memory is also read in rows of another length, and so can hold no padding."""
     reshapes = (node for node in walk(roots) if isinstance(node.op, Reshape))
-    return {node.operands[0] for node in reshapes if not keeps_long_axes(node)}
+    return {x.operands[0] for x in reshapes if not (keeps_long_axes(x) or keeps_rows(x))}
 
 
 def _is_matrix(node: Node) -> bool:
@@ -204,19 +205,20 @@ def _operand_layouts(
     labels, dims = (op.left, op.right), op.sizes(*node.operands)
     column = op.out[innermost(node)]
     wide = int(column in op.right)
-    if column in labels[1 - wide] or node.operands[wide].rank != 2 or dims[column] == 1:
+    if column in labels[1 - wide] or dims[column] == 1:
         return {}
     if not isinstance(dims[column], int) or summed_in_chunks(node, sizes):
         return {}
     columns, depth = sizes(dims[column]), sizes(dims[op.summed[0]])
-    rows = sizes.elements(dims[label] for label in op.out if label != column)
+    rows = sizes.elements(dims[label] for label in op.out if label not in labels[wide])
     tile = register_tile(rows, columns, machine)
     chosen = {}
 
     b, axis, width = node.operands[wide], labels[wide].index(column), tile.vectors * machine.lanes
     is_reread = rows >= _USES_TO_COMPACT and depth > STEPS_IN_REGISTERS
-    is_scattered = b not in layouts and columns > width and is_reread
-    if is_scattered if innermost(b) == axis else rows >= _USES_TO_TRANSPOSE:
+    is_scattered = b.rank == 2 and b not in layouts and columns > width and is_reread
+    uses_to_transpose = _USES_TO_TRANSPOSE if b.rank == 2 else _USES_TO_COMPACT
+    if is_scattered if innermost(b) == axis else rows >= uses_to_transpose:
         chosen[wide] = Panels(axis, width)
 
     a = node.operands[1 - wide]

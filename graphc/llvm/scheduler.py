@@ -36,13 +36,7 @@ from graphc.llvm.formulas import (
     plus,
 )
 from graphc.llvm.fusion import Fuser
-from graphc.llvm.inlining import (
-    CHUNK,
-    nest_long_sums,
-    stored_nodes,
-    summed_dims,
-    summed_in_chunks,
-)
+from graphc.llvm.inlining import stored_nodes
 from graphc.llvm.layouts import choose_layouts, reshaped_in_place, row_padding
 from graphc.llvm.passing import update_in_passing
 from graphc.llvm.sizes import ROWS_PER_EXAMPLE, Sizes
@@ -59,6 +53,7 @@ from graphc.llvm.statements import (
     Store,
 )
 from graphc.llvm.strands import group_loops
+from graphc.llvm.sums import CHUNK, regroup_sums, summed_dims, summed_in_chunks
 from graphc.llvm.target import Machine, Target
 from graphc.llvm.touched_rows import update_touched_rows
 
@@ -67,7 +62,7 @@ def make_schedule(program: Program, target: Target) -> Schedule:
     dtypes = Counter(node.dtype for node in walk(program.roots))
     machine = target.machine(8 if dtypes["float64"] > dtypes["float32"] else 4)
     sizes = Sizes(program.examples)
-    roots, layouts = choose_layouts(nest_long_sums(program.roots), sizes, machine)
+    roots, layouts = choose_layouts(regroup_sums(program.roots, sizes), sizes, machine)
     return _Scheduler(program.transformed(lambda _: roots), sizes, layouts, machine).schedule
 
 

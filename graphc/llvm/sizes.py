@@ -36,7 +36,9 @@ class Sizes:
 
     def is_bounded(self, dim: Dim) -> bool:
         """Whether the guess is also the most that it is likely to be."""
-        return isinstance(dim, int) or dim is axis_size(EXAMPLES)
+        if isinstance(dim, int) or isinstance(dim.op, Constant) or dim is axis_size(EXAMPLES):
+            return True
+        return is_a(dim, "mul") and all(map(self.is_bounded, dim.operands))
 
 
 def _outer_rows(dim: Node) -> Dim | None:

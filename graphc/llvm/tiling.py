@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
+from itertools import permutations
 from typing import NamedTuple
 
 from graphc.ir.graph import walk
@@ -289,17 +290,19 @@ def _transposing_copy(kernel: Kernel, machine: Machine) -> Plan | None:
     """Its tile is as tall as 16 bytes are long, since shuffles within those are the cheapest."""
     (place, value, combine, collides), *more = kernel.stores
     is_copy = isinstance(value.op, Load) and not (more or combine or collides)
-    if not is_copy or len(kernel.domain) != 2 or not _may_repeat(kernel):
+    if not is_copy or not _may_repeat(kernel):
         return None
     height = 16 // machine.element_bytes
-    for column, row in (0, 1), (1, 0):
+    for column, row in permutations(range(len(kernel.domain)), 2):
         steps = [
             stride(x.operands[0], AXES[axis], machine.lanes)
             for x, axis in [(place, column), (value, row), (value, column)]
         ]
         rows, columns = (kernel.domain[axis].expected for axis in (row, column))
         if steps[:2] == [1, 1] and steps[2] not in (0, 1) and min(rows, columns) >= height:
-            plan = Plan(column, machine.lanes, cycles=rows * columns / 2, transposes=True)
+            cycles = expected_points(kernel.domain) / 2
+            outer = tuple(n for n in range(len(kernel.domain)) if n not in (row, column))
+            plan = Plan(column, machine.lanes, cycles=cycles, transposes=True, outer=outer)
             tile = Tile(height, min(-(-columns // machine.lanes), 2))
             return replace(plan, tile=tile, row=row, by_panel=True, block=256, panels_first=True)
     return None

@@ -67,3 +67,9 @@ class TorchPooledSequences(torch.nn.Module):
                 h = self.cell(row, h)
             results.append(h + x.amax(0) if len(x) else h)
         return torch.stack(results)
+
+
+def learns_as_torch(net, inputs, targets, **options):
+    """Against torch's own autograd. Raises if any loss or weight differs."""
+    options = {"modes": ["torch-eager", "llvm"], "optimizer": gx.SGD(0.01), **options}
+    return "llvm" in gx.testing.assert_equivalent(net, inputs, targets, **options)

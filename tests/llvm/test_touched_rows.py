@@ -8,7 +8,7 @@ import pytest
 import graphc as gx
 from graphc.llvm import touched_rows
 from tests.learning.models import identical
-from tests.llvm.models import normal
+from tests.llvm.models import learns_as_torch, normal
 
 ROWS = 2000
 
@@ -32,9 +32,7 @@ def visits_every_row(net, **options):
 
 
 def learns_as_pytorch(net, **options):
-    x, y = words([5, 0, 1, 40, 0, 0, 9]), normal(7, 1)
-    options = {"modes": ["torch-eager", "llvm"], "optimizer": gx.SGD(0.01), **options}
-    return "llvm" in gx.testing.assert_equivalent(net, x, y, **options)
+    return learns_as_torch(net, words([5, 0, 1, 40, 0, 0, 9]), normal(7, 1), **options)
 
 
 @pytest.mark.parametrize("minibatch", [1, 2])

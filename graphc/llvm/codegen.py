@@ -8,13 +8,13 @@ from dataclasses import replace
 from graphc.ir.leaves import EXAMPLES
 from graphc.llvm.builder import Function, Module, Value
 from graphc.llvm.evaluate import Evaluator
+from graphc.llvm.examples import ExamplesEmitter
 from graphc.llvm.formulas import Buffer, buffer_of
 from graphc.llvm.frames import LONGEST_FUNCTION, Frame
 from graphc.llvm.kernels import KernelEmitter
 from graphc.llvm.memory import MemoryPlan
 from graphc.llvm.runtime import flushing_subnormals
-from graphc.llvm.sharing import keeping_panels, share, shared_if_long
-from graphc.llvm.sizes import ROWS_PER_EXAMPLE
+from graphc.llvm.sharing import keeping_panels, share, shared_if_long, visits_pairs
 from graphc.llvm.skipping import SkippingEmitter
 from graphc.llvm.sparsity import SparsePlan, plan_sparse
 from graphc.llvm.statements import (
@@ -22,7 +22,6 @@ from graphc.llvm.statements import (
     Repeat,
     Schedule,
     SideBySide,
-    expected_points,
     flatten,
 )
 from graphc.llvm.strands import plan_strands
@@ -58,12 +57,6 @@ def _versions(evaluator: Evaluator, kernel: Kernel, plan: Plan) -> Iterator[tupl
         yield kernel, plan
 
 
-def _visits_pairs(kernel: Kernel, examples: int) -> bool:
-    """Of rows of two ragged axes. Chunks and joined axes only add a little to those of one."""
-    open_spans = (x for x in kernel.domain + kernel.reduced if not isinstance(x.stop, int))
-    return expected_points(open_spans) > 4 * ROWS_PER_EXAMPLE * examples
-
-
 class Codegen:
     def __init__(self, schedule: Schedule, memory: MemoryPlan, target: Target) -> None:
         self.schedule, self.memory = schedule, memory
@@ -87,7 +80,7 @@ class Codegen:
         has_loops = any(isinstance(statement, Repeat) for statement in statements)
         self.is_open_ended = has_loops or bool(memory.bounds.keys() - {EXAMPLES})
         """Whether the data decides how long a step takes."""
-        has_pairs = any(_visits_pairs(kernel, schedule.examples) for kernel in kernels)
+        has_pairs = any(visits_pairs(kernel, schedule.examples) for kernel in kernels)
         self.is_linear = not (has_loops or has_pairs)
         """Whether that time is in proportion to the step's rows."""
         is_fine_grained = self.inline or has_loops or schedule.examples < _EXAMPLES_TO_FILL_TILES
@@ -125,6 +118,7 @@ class Codegen:
 
     def emitter(
         self, fn: Function, kernel: Kernel, plan: Plan, pointer: Callable[[Buffer], Value]
-    ) -> KernelEmitter:
-        kind = SkippingEmitter if isinstance(plan, SparsePlan) else KernelEmitter
+    ) -> KernelEmitter | ExamplesEmitter:
+        dense = ExamplesEmitter if kernel.is_by_example else KernelEmitter
+        kind = SkippingEmitter if isinstance(plan, SparsePlan) else dense
         return kind(fn, kernel, plan, pointer, self.schedule.machine.lanes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from graphc.ir.arrays import Broadcast, Contract, Reduce, Reshape, Slice, Transpose
 from graphc.ir.elementwise import Cast, Elementwise, is_a
@@ -29,6 +29,12 @@ class Elements:
             buffer = self.buffers.get(node)
             self.known[key] = buffer[index] if buffer else self.computed(node, index)
         return self.known[key]
+
+    def given(self, known: Mapping[tuple[Node, tuple[Node, ...]], Node]) -> Elements:
+        """For a kernel in which these elements of index arrays need no loading."""
+        within = Elements()
+        within.buffers, within.known = self.buffers, dict(known)
+        return within
 
     def size(self, dim: Dim) -> Dim:
         return dim if isinstance(dim, int) else self.at(dim)

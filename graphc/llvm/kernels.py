@@ -107,17 +107,23 @@ class KernelEmitter:
         plan: Plan,
         pointer: Callable[[Buffer], Value],
         lanes: int,
+        fixed: Positions | None = None,
     ) -> None:
+        """`fixed` has the position along any axis that the caller loops over."""
         self.fn, self.kernel, self.plan, self.lanes = fn, kernel, plan, lanes
+        self.fixed = fixed = fixed or {}
         entry = Evaluator(fn, pointer, lanes)
         for size in kernel.sizes:  # LLVM simplifies only addresses whose strides are read once
             entry.count(size)
+        for load in kernel.loads if fixed else []:
+            if load.dtype == "int64" and load.free <= fixed.keys():
+                entry.count(load, fixed)
         self.new_evaluator = entry.fork
         self.totals = kernel.totals
         self.column_axis = AXES[plan.column]
         self.panel_width = plan.tile.vectors * plan.lanes
         evaluator = self.new_evaluator()
-        self.extents = [evaluator.count(span.stop) for span in domain_of(kernel)]
+        self.extents = [evaluator.count(span.stop, fixed) for span in domain_of(kernel)]
         self.rows = 1 if plan.row is None else self.extents[plan.row]
 
         self.grid: dict[int | str, Count] = {axis: self.extents[axis] for axis in plan.outer}
@@ -153,7 +159,7 @@ class KernelEmitter:
         plan = self.plan
         for unit in self.fn.range(begin, end, unroll=2 if plan.cycles < 200 else 1):
             at = self._coordinates(begin + end - 1 - unit if plan.backwards else unit)
-            outer = {AXES[axis]: Position(at[axis]) for axis in plan.outer}
+            outer = {**self.fixed, **{AXES[axis]: Position(at[axis]) for axis in plan.outer}}
             for panel in self._panel(at["panel"]) if plan.by_panel else self._all_panels():
                 first, stop = self._block_edges(at.get("block", 0))
                 self._rows(outer, panel, first, least(stop, self.rows))

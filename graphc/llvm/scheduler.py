@@ -38,6 +38,7 @@ from graphc.llvm.formulas import (
 from graphc.llvm.fusion import Fuser
 from graphc.llvm.inlining import stored_nodes
 from graphc.llvm.layouts import choose_layouts, reshaped_in_place, row_padding
+from graphc.llvm.pairs import by_example
 from graphc.llvm.passing import update_in_passing
 from graphc.llvm.sizes import ROWS_PER_EXAMPLE, Sizes
 from graphc.llvm.sparsity import likely_zeros
@@ -157,6 +158,8 @@ class _Scheduler:
             return None
         buffer = self.buffer_for(node)
         match op:
+            case _ if kernel := by_example(node, buffer, self.elements, self.ranges):
+                self.fuser.add(kernel)
             case Placeholder(role="variable"):
                 self.schedule.variables[op.name] = buffer
             case Placeholder(role="size"):
@@ -217,8 +220,7 @@ class _Scheduler:
         starts, row = rows.operands[0], REDUCED_AXES[0]
         span = [self.elements.at(starts, [plus(segment, end)]) for end in (0, 1)]
         # Within a segment every row has the same owner, so what is spread from it stays put.
-        within = Elements()
-        within.buffers, within.known = self.buffers, {(rows, (row,)): segment}
+        within = self.elements.given({(rows, (row,)): segment})
         store = Store(buffer[index], Total(kind)(within.at(values, [row, *rest])))
         reduced = (Range(span[0], span[1], ROWS_PER_EXAMPLE, is_bounded=False),)
         return self.fuser.add(Kernel(self.ranges(node.shape), reduced, [store]))

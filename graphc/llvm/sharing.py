@@ -11,7 +11,8 @@ from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from graphc.llvm.formulas import Buffer
-from graphc.llvm.statements import Kernel, Schedule
+from graphc.llvm.sizes import ROWS_PER_EXAMPLE
+from graphc.llvm.statements import Kernel, Schedule, expected_points
 from graphc.llvm.target import L2_BYTES
 from graphc.llvm.tiling import Plan, domain_of, panel_vectors
 
@@ -36,6 +37,12 @@ def _collides(kernel: Kernel) -> bool:
     return any(store.collides for store in kernel.stores)
 
 
+def visits_pairs(kernel: Kernel, examples: int) -> bool:
+    """Of rows of two ragged axes. Chunks and joined axes only add a little to those of one."""
+    open_spans = (x for x in kernel.domain + kernel.reduced if not isinstance(x.stop, int))
+    return expected_points(open_spans) > 4 * ROWS_PER_EXAMPLE * examples
+
+
 def shared_if_long(kernel: Kernel, plan: Plan) -> bool:
     """Whether threads may share a kernel on its own. Its sizes at run time decide if they do."""
     if _collides(kernel):
@@ -57,6 +64,9 @@ def keeping_panels(kernel: Kernel, plan: Plan, learned: Container[Buffer]) -> Pl
 
 def share(plans: Mapping[Kernel, Plan], schedule: Schedule) -> dict[Kernel, Plan]:
     shared = {k: replace(plan, is_shared=shared_if_long(k, plan)) for k, plan in plans.items()}
+    if any(plan.is_shared for plan in shared.values()):  # pairs may be far more than were guessed
+        on_pairs = (k for k in plans if visits_pairs(k, schedule.examples) and not _collides(k))
+        shared |= {k: replace(plans[k], is_shared=True) for k in on_pairs}
     for weight, kernels in _learned_weights(schedule).items():
         users = {kernel: plans[kernel] for kernel in kernels}
         if sum(plan.cycles for plan in users.values()) > _CYCLES_TO_MOVE_A_BYTE * weight.row_bytes:

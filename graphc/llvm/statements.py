@@ -12,8 +12,11 @@ from graphc.ir.arrays import Reduction, fixed_size
 from graphc.ir.graph import walk
 from graphc.ir.leaves import numpy_dtype
 from graphc.ir.node import Dim, Node
-from graphc.llvm.formulas import Buffer, Load, Total, buffer_of, loads
+from graphc.llvm.formulas import AXES, Buffer, Load, Total, buffer_of, loads
 from graphc.llvm.target import Machine
+
+EXAMPLE = AXES[0]
+"""The only axis of a kernel's domain on which the extents of the others may depend."""
 
 
 class Range(NamedTuple):
@@ -54,6 +57,10 @@ class Kernel:
     @property
     def all_stores(self) -> list[Store]:
         return [*self.passing, *self.stores]
+
+    @property
+    def is_by_example(self) -> bool:
+        return any(isinstance(x.stop, Node) and EXAMPLE in x.stop.free for x in self.domain)
 
     @cached_property
     def _formulas(self) -> list[Node]:

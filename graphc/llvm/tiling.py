@@ -197,7 +197,7 @@ def _candidates(kernel: Kernel, machine: Machine) -> Iterable[Plan]:
     elements = expected_points(domain)
     depth = expected_points(kernel.reduced)
     required = _stored_in_panels(kernel) if depth <= _STEPS_TO_REPAY_SCATTERING else []
-    for column in required or reversed(range(len(domain))):
+    for column in required or reversed(range(kernel.is_by_example, len(domain))):
         axis, span = AXES[column], domain[column]
         lanes = 1 if axis in _bounding_axes(kernel) else machine.lanes
         each = _work(results, axis, span, lanes) + depth * _work(terms, axis, span, lanes)
@@ -218,8 +218,8 @@ def _stored_in_panels(kernel: Kernel) -> list[int]:
 
 
 def _bounding_axes(kernel: Kernel) -> set[Node]:
-    """The axes that the reduction's span depends on. A tile cannot extend along them."""
-    ends = [end for span in kernel.reduced for end in (span.start, span.stop)]
+    """The axes that any span depends on. A tile cannot extend along them."""
+    ends = [end for span in kernel.domain + kernel.reduced for end in (span.start, span.stop)]
     return {axis for end in ends if isinstance(end, Node) for axis in end.free}
 
 

@@ -146,7 +146,7 @@ def test_threads_share_the_pairs_of_two_ragged_axes():
     net.node("y", gx.softmax(x @ x.T) @ x)
     lines = net.explain("schedule", minibatch_size=8).splitlines()
     (scores,) = (line for line in lines if "over [16]" in line)
-    assert scores.startswith(f"for [~{8 * 32 * 32}]") and "threads" in scores
+    assert scores.startswith("for [~8, ~32, ~32]") and "threads" in scores
 
 
 def test_a_tiny_model_uses_no_threads():

@@ -413,3 +413,13 @@ def test_a_zero_that_a_scan_collects_has_one_sign_in_every_mode(mode):
     _, products = gx.scan(lambda h, v: (h + v, h * v), 0.0, net.input("x", ("time",)))
     net.node("y", 1 / products)
     assert net.run([[-1, 2]], execution_mode=mode)["y"].values.tolist() == [np.inf, -0.5]
+
+
+def test_a_branch_and_its_condition_each_read_part_of_a_product(mode):
+    def branching(x, w):
+        return gx.cond((x @ w)[0] > 0, lambda: (gx.tanh(x) @ w)[1], lambda: x[0])
+
+    def reference(x, w):
+        return torch.where((x @ w)[0] > 0, (x.tanh() @ w)[1], x[0])
+
+    check(mode, branching, reference, (3,), (3, 4))

@@ -21,10 +21,10 @@ def trim(roots: Sequence[Node]) -> list[Node]:
     parts = _parts_read(roots)
 
     def rule(node: Node, operands: list[Node]) -> Node:
-        part = parts[node]
+        part, whole = parts[node], node.with_operands(operands)
         if part is None or not (isinstance(node.op, Contract) or _is_plain_sum(node)):
-            return node.with_operands(operands)
-        return part.padded(node.op(*_cut(node, operands, part)), node.shape)
+            return whole
+        return part.padded(node.op(*_cut(node, operands, part)), whole.shape)
 
     return rewrite(roots, rule) if any(parts.values()) else list(roots)
 

@@ -184,6 +184,7 @@ def test_a_ragged_size_is_its_length_in_arithmetic():
         lambda m, x: x[x.shape[0] - 1] + x[x.shape[0] // 2],
         lambda m, x: x * (2 * x.shape[0] + x.shape[0] * x.shape[0]),
         lambda m, x: x / x.shape[0] ** 0.5 + 1 / x.shape[0],
+        lambda m, x: x / np.sqrt(x.shape[0]) + np.float64(2) * x.shape[0],
         lambda m, x: x * (x.shape[0] > 1),
         lambda m, x: m.sum(m.ones(x.shape[0] + 1)),
     ]
@@ -192,3 +193,9 @@ def test_a_ragged_size_is_its_length_in_arithmetic():
     assert "<" + axis + ">" == "<t>"
     with pytest.raises(gx.TraceError, match="cond"):
         bool(axis > 2)
+
+
+def test_an_error_from_inside_numpy_names_the_users_line():
+    x = gx.Composition().input("x", ("t",))
+    with pytest.raises(gx.TraceError, match=r"^test_ragged_ops\.py:\d+: the length of `t`"):
+        np.ones((x.shape[0], x.shape[0]))

@@ -205,7 +205,7 @@ def _misfit(field: Field, examples: Examples) -> InputError:
         got = f"shape {examples.shape}, so examples of shape {examples.shape[1:]}"
         if field.axis == EXAMPLES:
             wanted += f", so {(len(examples), *field.shape)} in all"
-    return InputError(
-        f"{field.label} has {got}, but needs {wanted}. Examples lie on axis 0, and data is never "
-        "broadcast."
-    )
+    remedy = "Examples lie on axis 0, and data is never broadcast."
+    if field.kind == "target" and examples.dtype.kind in "iu" and field.dtype.kind == "f":
+        remedy += ' Class indices need `loss="cross_entropy"`, and have no axis for the classes.'
+    return InputError(f"{field.label} has {got}, but needs {wanted}. {remedy}")

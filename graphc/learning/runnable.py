@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from types import NoneType
@@ -254,6 +255,8 @@ class Runnable:
             progress=progress if team.leads else False,
             team=team,
         )
+        if options.min_delta and patience is None:
+            warnings.warn("`min_delta` stops nothing unless `patience` is given.", stacklevel=2)
         chosen = self._optimizer if optimizer is None else checked_optimizer(optimizer)
         names = self._default_names()
         lesson = Lesson(self._cache, names, inputs, targets, loss, validation, options)

@@ -28,7 +28,8 @@ def sliced(x: Node, axis: int, part: slice) -> Node:
     if not all(bound is None or is_integer(bound) for bound in bounds):
         raise shape_error(
             "the bounds of a slice must be Python ints",
-            "Take a window with `x[start + gx.arange(size)]`, or mask with `gx.where`",
+            "Take a window with `x[start + gx.arange(size)]`, a row for each of `y`'s with "
+            "`x[gx.arange(gx.length(y))]`, or mask with `gx.where`",
         )
     if part.step == 0:
         raise shape_error("a slice cannot step by 0", "Give another step")

@@ -5,14 +5,16 @@ from __future__ import annotations
 import inspect
 import os
 
+import numpy as np
+
 from graphc.errors import ShapeError, TraceError
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = tuple(os.path.dirname(x) + os.sep for x in (os.path.dirname(__file__), np.__file__))
 
 
 def _located(message: str) -> str:
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     if frame is None:
         return message

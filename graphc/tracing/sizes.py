@@ -56,6 +56,10 @@ class Axis(str):
     __lt__, __le__ = _on_length("__lt__"), _on_length("__le__")
     __gt__, __ge__ = _on_length("__gt__"), _on_length("__ge__")
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        lengths = (graphc.asarray(x) if isinstance(x, Axis) else x for x in operands)
+        return getattr(ufunc, method)(*lengths, **options)
+
     def __index__(self) -> NoReturn:
         raise trace_error(
             f"the length of `{self}` differs between examples, so Python cannot count to it",

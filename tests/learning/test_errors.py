@@ -177,3 +177,15 @@ def test_weights_that_end_not_finite(mode):
 def test_validation_data_that_is_not_finite(mode):
     with pytest.raises(gx.DivergenceError, match="validation loss of example 1"):
         constant().learn([0], [0], validation=([0, 0], [1, np.inf]), execution_mode=mode)
+
+
+@pytest.mark.parametrize(("shape", "loss"), [((7, 1), "cross_entropy"), ((7,), "mse")])
+def test_misplaced_class_indices_are_pointed_to_their_loss_and_shape(shape, loss):
+    with pytest.raises(gx.InputError, match="Class indices need"):
+        mlp().learn(X, np.zeros(shape, int), loss=loss)
+
+
+def test_min_delta_without_patience_warns():
+    with pytest.warns(UserWarning, match="`min_delta`.*`patience`") as caught:
+        mlp().learn(X, Y, min_delta=0.1)
+    assert caught[0].filename == __file__

@@ -30,7 +30,7 @@ CONTENDERS = {
 ROUNDS = 7
 SECONDS_EACH = 2.5
 """A slow contender sits out the later rounds once its warm calls have taken this long."""
-_SETTLE_SECONDS = 0.1  # lets the last contender's threads stop spinning
+SETTLE_SECONDS = 0.1  # lets the last contender's threads stop spinning
 
 _job = None
 
@@ -106,9 +106,9 @@ def race(benchmark, make, contenders):
         def others_go():
             for name in others:
                 if sum(seconds for seconds, _ in calls[name][1:]) < SECONDS_EACH:
-                    time.sleep(_SETTLE_SECONDS)
+                    time.sleep(SETTLE_SECONDS)
                     take_turn(name)
-            time.sleep(_SETTLE_SECONDS)
+            time.sleep(SETTLE_SECONDS)
 
         benchmark.pedantic(lambda: take_turn(ours), setup=others_go, rounds=ROUNDS, warmup_rounds=1)
 

@@ -191,6 +191,7 @@ def test_a_ragged_size_is_its_length_in_arithmetic():
     check_values("numpy", cases, x=(("t",), [[1.0, 2.0, 4.0], [3.0]]))
     axis = gx.Composition().input("x", ("t",)).shape[0]
     assert "<" + axis + ">" == "<t>"
+    assert np.int64(3) not in (axis, 4)
     with pytest.raises(gx.TraceError, match="cond"):
         bool(axis > 2)
 

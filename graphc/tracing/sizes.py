@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
+import numpy as np
+
 import graphc  # for `graphc.asarray`, which is built on this module
 from graphc.ir.arrays import filled_with, fixed_size
 from graphc.ir.elementwise import Elementwise, is_a, maximum
@@ -57,8 +59,9 @@ class Axis(str):
     __gt__, __ge__ = _on_length("__gt__"), _on_length("__ge__")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
-        lengths = (graphc.asarray(x) if isinstance(x, Axis) else x for x in operands)
-        return getattr(ufunc, method)(*lengths, **options)
+        meaning = str if ufunc in (np.equal, np.not_equal) else graphc.asarray
+        meant = (meaning(x) if isinstance(x, Axis) else x for x in operands)
+        return getattr(ufunc, method)(*meant, **options)
 
     def __index__(self) -> NoReturn:
         raise trace_error(

@@ -198,7 +198,10 @@ def _operand_layouts(
     def innermost(x: Node) -> int:
         if isinstance(x.op, Slice):
             return innermost(x.operands[0])
-        return layouts[x].axis if x in layouts else x.rank - 1
+        if x in layouts:
+            return layouts[x].axis
+        is_stack_of_columns = x.rank > 2 and x.shape[-1] == 1
+        return x.rank - 1 - is_stack_of_columns
 
     if node.rank < 2 or len(op.summed) != 1:
         return {}

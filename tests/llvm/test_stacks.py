@@ -40,6 +40,12 @@ def attention(heads):
     return model((70, 9), body)
 
 
+def stack_of_columns():
+    return model(
+        (5, 9), lambda x, w: (w("a", 5, 19, 9) @ gx.tanh(x * w("bb", 9))[..., None])[..., 0]
+    )
+
+
 def schedule(net):
     return net.explain("schedule", loss="mse", minibatch_size=4)
 
@@ -63,6 +69,13 @@ def test_learning(isa, make, shape, minibatch):
 @pytest.mark.parametrize("make", [lambda: positions(37), channels_first])
 def test_a_weights_gradient_sums_over_examples_and_positions_as_one_axis(make):
     assert len(re.findall(r"over \[~280\]", schedule(make()))) == 2
+
+
+def test_a_stack_of_weights_is_transposed_for_many_columns(isa):
+    net = stack_of_columns()
+    text = net.explain("schedule", loss="mse", minibatch_size=64)
+    assert "for [~64, 5, 19] over [9] vectors along axis 2" in text
+    assert learns_as_torch(net, normal(70, 5, 9), normal(70, 2), minibatch_size=64)
 
 
 def test_many_queries_have_their_keys_transposed():

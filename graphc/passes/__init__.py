@@ -17,6 +17,7 @@ from graphc.passes.autodiff import reached, upstream
 from graphc.passes.batch import Batcher
 from graphc.passes.lift import lift, prune
 from graphc.passes.merge import merge_loops
+from graphc.passes.products import find_products
 from graphc.passes.simplify import simplify
 from graphc.passes.trim import trim
 
@@ -24,6 +25,7 @@ __all__ = ["Batcher", "merge_loops", "prepare", "reached", "specialize", "upstre
 
 Pass = Callable[[Sequence[Node]], Sequence[Node]]
 
+RECOGNIZE: tuple[Pass, ...] = (simplify, find_products)
 OPTIMIZE: tuple[Pass, ...] = (simplify, prune, lift, simplify)
 DIFFERENTIATE: tuple[Pass, ...] = (autodiff.differentiate, trim, *OPTIMIZE)
 
@@ -52,7 +54,7 @@ def prepare(program: Program, *, differentiate: bool, own: tuple[Pass, ...] = ()
     A backend's `own` passes come before differentiation.
     """
     verify_program(program)
-    for run_pass in OPTIMIZE + own + (DIFFERENTIATE if differentiate else ()):
+    for run_pass in RECOGNIZE + OPTIMIZE + own + (DIFFERENTIATE if differentiate else ()):
         try:
             before, program = program.roots, program.transformed(run_pass)
             if program.roots != before:

@@ -200,14 +200,15 @@ class _Scheduler:
         _, rows, expected, is_bounded = reduced[0]
         count = -(-rows // CHUNK) if isinstance(rows, int) else Panel(CHUNK)(rows + (CHUNK - 1))
         chunks = Range(0, count, -(-expected // CHUNK), is_bounded)
-        partial = self.new_buffer("partial", node.dtype, node.shape)
+        order = -1 if node.rank == 2 and buffer.innermost == 0 else 1  # to lie as the result does
+        partial = self.new_buffer("partial", node.dtype, node.shape[::order])
         partial.shape = (count, *partial.shape)
         start, inner = AXES[0] * CHUNK, axes_for(node.shape, AXES[1:])
         chunk = Range(start, minimum(start + CHUNK, rows), min(expected, CHUNK))
         total = Total(kind)(*self.elements.terms(node, inner, summed))
-        stores = [Store(partial[[AXES[0], *inner]], total)]
+        stores = [Store(partial[[AXES[0], *inner[::order]]], total)]
         self.fuser.add(Kernel((chunks, *domain), (chunk, *reduced[1:]), stores))
-        total = Total("sum" if kind == "dot" else kind)(partial[[REDUCED_AXES[0], *index]])
+        total = Total("sum" if kind == "dot" else kind)(partial[[REDUCED_AXES[0], *index[::order]]])
         return self.fuser.add(Kernel(domain, (chunks,), [Store(buffer[index], total)]))
 
     def scatter(self, node: Node, kind: Reduction, buffer: Buffer) -> None:

@@ -35,8 +35,6 @@ _CHAINS = 8
 _UNROLLED_FMAS = 64
 _MOST_UNROLLED_TOTALS = 24
 """With more, LLVM spills some of them in an unrolled loop."""
-_STEPS_TO_REPAY_SCATTERING = 256
-"""A product with a longer sum stores so seldom that its vectors need not follow its panels."""
 _STEPS_WRITTEN_OUT = 6
 """A loop over so few costs about as much to enter and leave as its steps take."""
 STEPS_IN_REGISTERS = 3
@@ -67,7 +65,8 @@ def covering_cycles(tile: Tile, rows: int, vectors: int) -> float:
     heights = {tile.rows: rows // tile.rows, rows % tile.rows: 1}
     widths = {tile.vectors: vectors // tile.vectors, vectors % tile.vectors: 1}
     total = sum(m * n * _step_cycles(r, v) for r, m in heights.items() for v, n in widths.items())
-    return total * (1 + 0.1 * tile.loads)
+    outruns_l2 = tile.rows <= 2 and rows > 4  # it needs a new vector of the wide factor every cycle
+    return total * (1 + 0.1 * tile.loads) * (1.15 if outruns_l2 else 1)
 
 
 def register_tile(rows: int, columns: int, machine: Machine, width: int = 0) -> Tile:
@@ -196,8 +195,7 @@ def _candidates(kernel: Kernel, machine: Machine) -> Iterable[Plan]:
     terms += [x for store in kernel.passing for x in (store.place, store.value)]
     elements = expected_points(domain)
     depth = expected_points(kernel.reduced)
-    required = _stored_in_panels(kernel) if depth <= _STEPS_TO_REPAY_SCATTERING else []
-    for column in required or reversed(range(kernel.is_by_example, len(domain))):
+    for column in _stored_in_panels(kernel) or reversed(range(kernel.is_by_example, len(domain))):
         axis, span = AXES[column], domain[column]
         lanes = 1 if axis in _bounding_axes(kernel) else machine.lanes
         each = _work(results, axis, span, lanes) + depth * _work(terms, axis, span, lanes)
@@ -212,7 +210,8 @@ def _candidates(kernel: Kernel, machine: Machine) -> Iterable[Plan]:
 
 def _stored_in_panels(kernel: Kernel) -> list[int]:
     """The axis along which a product's result is cut, if it is."""
-    places = [store.place for store in kernel.stores] if kernel.totals else []
+    is_product = any(total.op == Total("dot") for total in kernel.totals)
+    places = [store.place for store in kernel.stores] if is_product else []
     cut = {node.operands[0] for node in walk(places) if isinstance(node.op, InPanel)}
     return [number for number in range(len(kernel.domain)) if AXES[number] in cut]
 

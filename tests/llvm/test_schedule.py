@@ -313,7 +313,20 @@ def test_two_examples_go_through_a_narrow_weight_in_one_pass_each_way(monkeypatc
     assert "repack" not in update
 
 
-@pytest.mark.parametrize(("minibatch", "axis"), [(128, 0), (1000, 1)])
-def test_only_a_long_sum_may_store_across_panels(monkeypatch, minibatch, axis):
+@pytest.mark.parametrize("minibatch", [128, 1000])
+def test_an_update_follows_its_weights_panels(monkeypatch, minibatch):
     _, update = first_layer(monkeypatch, (784, 53, 10), minibatch, "avx2")
-    assert update.startswith("for [53, 784]") and f"along axis {axis}" in update
+    assert update.startswith("for [53, 784]") and "along axis 0" in update
+
+
+@pytest.mark.parametrize("minibatch", [26, 37, 38])
+def test_a_tile_is_not_flattened_to_save_an_edge(monkeypatch, minibatch):
+    forward, _ = first_layer(monkeypatch, (784, 768, 10), minibatch, "avx2")
+    assert re.search(r"tile [4-6]x", forward)
+
+
+def test_the_chunks_of_a_gradient_lie_as_its_weight_does(monkeypatch):
+    monkeypatch.setattr(jit, "target", lambda: INSTRUCTION_SETS["avx2"])
+    schedule = learning_step(perceptron((48, 64, 10)), "schedule", minibatch_size=2048)
+    assert "for [~8, 64, 48] over [~256] vectors along axis 1" in schedule
+    assert "for [64, 48] over [~8] vectors along axis 0" in schedule

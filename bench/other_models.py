@@ -31,15 +31,15 @@ def _dense(net, x, minibatch, forward):
     return Model(net, x, minibatch, [(part,) for part in torch.tensor(x).split(minibatch)], forward)
 
 
-def narrow_ends():
+def perceptron(inputs, width, outputs, minibatch):
     net = gx.Composition()
-    hidden = gx.tanh(net.add("a", gx.nn.Linear(16, 1024))(net.input("x", 16)))
-    net.node("y", net.add("b", gx.nn.Linear(1024, 16))(hidden))
+    hidden = gx.tanh(net.add("a", gx.nn.Linear(inputs, width))(net.input("x", inputs)))
+    net.node("y", net.add("b", gx.nn.Linear(width, outputs))(hidden))
 
     def forward(weights, x):
         return _linear(weights, "b", _linear(weights, "a", x).tanh())
 
-    return _dense(net, _normal(8192, 16), 1024, forward)
+    return _dense(net, _normal(16 * minibatch, inputs), minibatch, forward)
 
 
 def convolutions():

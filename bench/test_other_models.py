@@ -9,14 +9,16 @@ import numpy as np
 import pytest
 import torch
 from contenders import ROUNDS, SETTLE_SECONDS, isolated, timed
-from other_models import attention, convolutions, narrow_ends
+from other_models import attention, convolutions, perceptron
 from with_graphc import training
 from with_torch import epoch, tensors
 
 import graphc as gx
 
 MODELS = {
-    "16-1024-16, minibatch 1,024": narrow_ends,
+    "16-1024-16, minibatch 1,024": partial(perceptron, 16, 1024, 16, 1024),
+    "3072-37-10, minibatch 512": partial(perceptron, 3072, 37, 10, 512),
+    "10000-512-10, minibatch 128": partial(perceptron, 10_000, 512, 10, 128),
     "two convolutions on 16 × 16, minibatch 32": convolutions,
     "attention, fixed length 128, minibatch 32": partial(attention, 128, 128, 32),
     "attention, lengths 10 to 60, minibatch 32": partial(attention, 10, 60, 32),

@@ -13,7 +13,7 @@ from collections.abc import Hashable, Sequence
 
 from graphc.ir.graph import substitute, walk
 from graphc.ir.node import Node
-from graphc.llvm.formulas import Buffer, Load, Total, buffer_of, loads
+from graphc.llvm.formulas import Buffer, Load, buffer_of, loads
 from graphc.llvm.statements import Kernel, Statement, Store, needs
 
 _LARGEST = 300
@@ -119,11 +119,11 @@ def _transposes(kernel: Kernel) -> bool:
 def _merged(first: Kernel, second: Kernel) -> Kernel | None:
     if first.domain != second.domain or _transposes(second):
         return None
-    if first.reduced and any(store.collides for store in second.stores):
+    if first.reduced and second.collides:
         return None  # threads could no longer share the reduction
     if first.reduced and second.reduced:
         totals = first.totals + second.totals
-        has_product = any(total.op == Total("dot") for total in totals)
+        has_product = first.is_product or second.is_product
         if first.reduced != second.reduced or has_product or len(totals) > _MOST_TOTALS:
             return None
     written = set(first.writes)

@@ -33,10 +33,6 @@ def expected_units(kernel: Kernel, plan: Plan) -> int:
     return max(units, 1)
 
 
-def _collides(kernel: Kernel) -> bool:
-    return any(store.collides for store in kernel.stores)
-
-
 def visits_pairs(kernel: Kernel, examples: int) -> bool:
     """Of rows of two ragged axes. Chunks and joined axes only add a little to those of one."""
     open_spans = (x for x in kernel.domain + kernel.reduced if not isinstance(x.stop, int))
@@ -45,7 +41,7 @@ def visits_pairs(kernel: Kernel, examples: int) -> bool:
 
 def shared_if_long(kernel: Kernel, plan: Plan) -> bool:
     """Whether threads may share a kernel on its own. Its sizes at run time decide if they do."""
-    if _collides(kernel):
+    if kernel.collides:
         return False
     is_open = any(not isinstance(span.stop, int) for span in kernel.domain)
     return plan.cycles >= 2 * TASK_CYCLES and (is_open or expected_units(kernel, plan) > 1)
@@ -65,7 +61,7 @@ def keeping_panels(kernel: Kernel, plan: Plan, learned: Container[Buffer]) -> Pl
 def share(plans: Mapping[Kernel, Plan], schedule: Schedule) -> dict[Kernel, Plan]:
     shared = {k: replace(plan, is_shared=shared_if_long(k, plan)) for k, plan in plans.items()}
     if any(plan.is_shared for plan in shared.values()):  # pairs may be far more than were guessed
-        on_pairs = (k for k in plans if visits_pairs(k, schedule.examples) and not _collides(k))
+        on_pairs = (k for k in plans if visits_pairs(k, schedule.examples) and not k.collides)
         shared |= {k: replace(plans[k], is_shared=True) for k in on_pairs}
     for weight, kernels in _learned_weights(schedule).items():
         users = {kernel: plans[kernel] for kernel in kernels}
@@ -93,7 +89,7 @@ def _learned_weights(schedule: Schedule) -> dict[Buffer, list[Kernel]]:
 
 def _common_tasks(weight: Buffer, users: Mapping[Kernel, Plan]) -> int:
     """Into how many runs of the weight's panels to cut all of its kernels, or else 0."""
-    if weight.panels is None or any(map(_collides, users)):
+    if weight.panels is None or any(kernel.collides for kernel in users):
         return 0
     for kernel, plan in users.items():
         takes_panels = plan.by_panel and not plan.outer and not plan.across

@@ -59,6 +59,14 @@ class Kernel:
         return [*self.passing, *self.stores]
 
     @property
+    def collides(self) -> bool:
+        return any(store.collides for store in self.stores)
+
+    @property
+    def is_product(self) -> bool:
+        return any(total.op == Total("dot") for total in self.totals)
+
+    @property
     def is_by_example(self) -> bool:
         return any(isinstance(x.stop, Node) and EXAMPLE in x.stop.free for x in self.domain)
 

@@ -17,7 +17,6 @@ from graphc.llvm.formulas import (
     Buffer,
     InPanel,
     Load,
-    Total,
     buffer_of,
     computed,
     is_long_chain,
@@ -195,7 +194,8 @@ def _candidates(kernel: Kernel, machine: Machine) -> Iterable[Plan]:
     terms += [x for store in kernel.passing for x in (store.place, store.value)]
     elements = expected_points(domain)
     depth = expected_points(kernel.reduced)
-    for column in _stored_in_panels(kernel) or reversed(range(kernel.is_by_example, len(domain))):
+    first = 1 if kernel.is_by_example else 0  # no vector runs across examples of unequal extents
+    for column in _stored_in_panels(kernel) or reversed(range(first, len(domain))):
         axis, span = AXES[column], domain[column]
         lanes = 1 if axis in _bounding_axes(kernel) else machine.lanes
         each = _work(results, axis, span, lanes) + depth * _work(terms, axis, span, lanes)
@@ -210,8 +210,7 @@ def _candidates(kernel: Kernel, machine: Machine) -> Iterable[Plan]:
 
 def _stored_in_panels(kernel: Kernel) -> list[int]:
     """The axis along which a product's result is cut, if it is."""
-    is_product = any(total.op == Total("dot") for total in kernel.totals)
-    places = [store.place for store in kernel.stores] if is_product else []
+    places = [store.place for store in kernel.stores] if kernel.is_product else []
     cut = {node.operands[0] for node in walk(places) if isinstance(node.op, InPanel)}
     return [number for number in range(len(kernel.domain)) if AXES[number] in cut]
 
@@ -239,7 +238,7 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     places = [store.place for store in kernel.stores]
     writes_panels = any(buffer_of(place).panels for place in places)
 
-    if totals and totals[0].op == Total("dot") and plan.lanes > 1:
+    if kernel.is_product and plan.lanes > 1:
         wide = [term for term in totals[0].operands if axis in term.free]
         fixed = _bounding_axes(kernel) | {x for term in wide for x in term.free}
         rows = [number for number in others if AXES[number] not in fixed]

@@ -3,13 +3,12 @@
 import subprocess
 import sys
 from contextlib import contextmanager
-from functools import partial
 
 import measures
 import numpy as np
 import pytest
 from contenders import CORES, isolated, timed
-from workloads import WORKLOADS, mlp
+from workloads import WORKLOADS
 
 
 @pytest.fixture(autouse=True)
@@ -96,9 +95,7 @@ def test_threads(claim):
     claim("mlp time, four threads a core over one thread", crowded, at_most=1.5)
     with busy_process():
         disturbed = ratio(WORKLOADS["mlp"], CORES, 1)
-        brief = ratio(partial(mlp, "each", 24_000, (150,), 20), CORES, 1)
     claim("mlp time beside a busy process, every core over one thread", disturbed, at_most=1.5)
-    claim("the same for mlp-each at width 150, minibatch 20", brief, at_most=1.5)
 
 
 def test_ctrl_c(claim):

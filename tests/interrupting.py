@@ -2,8 +2,13 @@
 
 import inspect
 import sys
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
 
 import graphc as gx
+from graphc.llvm import session
 
 
 def is_interrupted(countdown, function, *arguments, **options):
@@ -25,3 +30,25 @@ def is_interrupted(countdown, function, *arguments, **options):
     finally:
         sys.setprofile(None)
     return False
+
+
+@contextmanager
+def interrupted_in_native_code():
+    """Ctrl-C comes during a native call, which meets it the first time that it looks."""
+    watch, call = session._watch_signals, session.NativeSession._call
+
+    def pending(caught):
+        watcher = watch(caught)
+        yield next(watcher)
+        yield watcher.throw(KeyboardInterrupt)
+
+    def call_with_new_watcher(self, *arguments):
+        self._poll = None
+        call(self, *arguments)
+
+    with (
+        mock.patch.object(session, "_watch_signals", pending),
+        mock.patch.object(session.NativeSession, "_call", call_with_new_watcher),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        yield

@@ -7,7 +7,7 @@ a call through ctypes would show, so the native code is made a built-in function
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,9 +17,8 @@ from graphc.ir.node import Array
 from graphc.ir.program import Borrow
 from graphc.llvm import jit
 from graphc.llvm.buffers import ArrayHeader, knows_headers
-from graphc.llvm.builder import Function, Local, Module, Value
+from graphc.llvm.builder import Function, Module, Value
 from graphc.llvm.memory import Word
-from graphc.llvm.runtime import PoolWord
 from graphc.llvm.target import Target
 
 _Address = ctypes.c_void_p
@@ -54,20 +53,15 @@ class _Fixed(NamedTuple):
     dict_size: Any
     dict_item: Any
     to_bool: Any
-    call: Any
-    release: Any
-    begin_lap: Any
     run: Any
     block: Any
-    cycles: Any
 
 
 def _read(table: Value) -> tuple[_Fixed, Value]:
     """The fixed part, and the number of inputs."""
     start, fixed = _field(table, "data", "ptr"), len(_Fixed._fields)
     count = (_field(table, "shape", "ptr").load("i64") - fixed) // 3
-    kinds = ("i64" if name == "cycles" else "ptr" for name in _Fixed._fields)
-    return _Fixed(*(start.at(i, kind).load(kind) for i, kind in enumerate(kinds))), count
+    return _Fixed(*(start.at(word, "ptr").load("ptr") for word in range(fixed))), count
 
 
 def _inputs(table: Value, count: Value) -> Iterator[list[Value]]:
@@ -79,16 +73,6 @@ def _inputs(table: Value, count: Value) -> Iterator[list[Value]]:
 def _require(condition: Value) -> None:
     with condition.fn.when(~condition):
         condition.fn.leave(_DECLINED)
-
-
-def _lap_is_over(block: Value) -> Value:
-    """By the rule of `Streak.count`."""
-    left, threads, pool = (block.at(x, "i64") for x in (Word.LAP_CYCLES, Word.THREADS, Word.POOL))
-    is_over = Local(left.load("i64") <= 0)
-    with block.fn.when(threads.load("i64") > 1):
-        awake = pool.load("ptr").at(PoolWord.AWAKE, "i64").load_atomic()
-        is_over.set(is_over.get() | awake.eq(0))
-    return is_over.get()
 
 
 def _attempt(module: Module) -> str:
@@ -107,8 +91,6 @@ def _attempt(module: Module) -> str:
             given, wanted = (_field(x, "shape", "ptr").at(axis, "i64") for x in (array, like))
             _require(given.load("i64").eq(wanted.load("i64")))
         word.store(_field(array, "data"))
-    left = fixed.block.at(Word.LAP_CYCLES, "i64")
-    left.store(left.load("i64") - fixed.cycles)
     for setting, value in (Word.STEP, 0), (Word.STOP, 1):
         fixed.block.at(setting, "i64").store(fn.constant(value, "i64"))
     fn.leave(fn.call(fixed.run, [fixed.block], "i64"))
@@ -120,11 +102,6 @@ def _module(target: Target) -> Module:
     module = Module(target)
     fn = Function(module, ["ptr", "ptr"], "ptr")
     fixed, count = _read(fn.parameters[0])
-    with fn.when(_lap_is_over(fixed.block)):  # first, since Python may change the example
-        result = fn.call(fixed.call, [fixed.begin_lap], "ptr")
-        with fn.when(result.eq(Value(fn, "null", "ptr"))):  # it raised
-            fn.leave(result)
-        fn.call(fixed.release, [result])
     status = fn.call(_attempt(module), fn.parameters, "i64")
     for _, like, word in _inputs(fn.parameters[0], count):
         word.store(_field(like, "data"))
@@ -139,27 +116,20 @@ def _method() -> tuple[_Method, object]:
     return _Method(b"borrow", library["borrow"], _TAKES_ONE_ARGUMENT), library
 
 
-def borrower(
-    run: int,
-    block: int,
-    inputs: Mapping[str, tuple[Array, int]],
-    cycles: int,
-    begin_lap: Callable[[], None],
-) -> Borrow | None:
+def borrower(run: int, block: int, inputs: Mapping[str, tuple[Array, int]]) -> Borrow | None:
     """For the code at `run` and the fixed block at `block`. It holds the GIL while it runs.
 
     Each input has an array that it must be like, and the address of the word that points at that.
-    `cycles` is what a call counts for in a `Streak`, and `begin_lap` is called when one is due.
     """
     if not knows_headers():
         return None
     python = ctypes.pythonapi
-    names = "PyDict_Size", "PyDict_GetItem", "PyBool_FromLong", "PyObject_CallNoArgs", "Py_DecRef"
+    names = "PyDict_Size", "PyDict_GetItem", "PyBool_FromLong"
     calls = (ctypes.cast(python[name], _Address).value for name in names)
-    words = list(_Fixed._make([*calls, id(begin_lap), run, block, cycles]))
+    words = list(_Fixed._make([*calls, run, block]))
     for name, (like, word) in inputs.items():
         words += [id(name), id(like), word]
     table, (method, library) = np.array(words, np.uint64).view(_Table), _method()
-    table.kept_alive = dict(inputs), begin_lap, method, library
+    table.kept_alive = dict(inputs), method, library
     borrow: Borrow = _NewFunction(("PyCFunction_NewEx", python))(ctypes.byref(method), table, None)
     return borrow

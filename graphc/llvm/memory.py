@@ -36,8 +36,6 @@ class Word(IntEnum):
     """Whether the fixed weights of the products that skip zeros are all finite."""
     THREADS = 11
     """How many serve this call. POOL and DISPATCH are used only if they are several."""
-    LAP_CYCLES = 12
-    """Those that are left in this lap of a `Streak`."""
 
 
 _STRAND_WORDS = Word.STEP, Word.TOP, Word.CAPACITY, Word.COUNTDOWN, Word.THREADS

@@ -16,58 +16,41 @@ from graphc.llvm.crowding import Crowding
 from graphc.llvm.runtime import POOL_WORDS, PoolWord, pool_module
 from graphc.llvm.threads import get_num_threads, other_cores, usable_cores
 
-_LEAST_SHARE = 0.7
-"""Among other processes, a caller spends more time off the CPU, or waiting for a worker that is."""
-_LONGEST_WAKING = 0.001
-
 
 class Pool:
-    """Serves one long call at a time. Another runs on its own thread, with the same result."""
+    """Serves one call at a time. Another runs on its own thread, with the same result."""
 
     def __init__(self) -> None:
         self._library = jit.load(pool_module(jit.target()), ["dispatch", "serve"])
         self.dispatch = self._library["dispatch"]
         memory = aligned_bytes(8 * POOL_WORDS)
         self.address, self.words = memory.ctypes.data, memory.data.cast("q")
-        self._workers: dict[int, tuple[threading.Thread, queue.SimpleQueue[bool]]] = {}
+        self._workers: list[tuple[threading.Thread, queue.SimpleQueue[bool]]] = []
         self._owners: dict[None, object] = {}
         self._placement: tuple[set[int], int] = set(), 0
-        self._crowding = Crowding(_LEAST_SHARE)
+        self._crowding = Crowding()
         self._acquired = time.perf_counter(), time.thread_time()
         self._process = os.getpid()
         atexit.register(self._stop)
 
     def acquire(self, owner: object) -> int:
         """Wake the workers, unless they are taken, and count the threads. `release` must follow."""
-        threads = self._allowed_threads()
-        if threads == 1 or self._owners.setdefault(None, owner) is not owner:
+        threads = min(get_num_threads(), usable_cores())  # more would only wait for each other
+        if threads == 1 or time.perf_counter() < self._crowding.until:
+            return 1
+        if self._owners.setdefault(None, owner) is not owner:
             return 1
         self._acquired = time.perf_counter(), time.thread_time()
         self.words[PoolWord.ACTIVE] = 1
         return self._ring(threads)
 
-    def wake(self, most: int) -> int:
-        """As `acquire`, but workers stay only while jobs keep coming, and nothing need follow."""
-        threads = 1 if self._owners else self._ring(min(self._allowed_threads(), most))
-        deadline = time.perf_counter() + _LONGEST_WAKING
-        while self.words[PoolWord.AWAKE] < threads - 1 and time.perf_counter() < deadline:
-            time.sleep(0)  # they need the GIL, which a brief call keeps
-        return threads
-
-    def _allowed_threads(self) -> int:
-        """More threads than cores would only wait for each other."""
-        threads = min(get_num_threads(), usable_cores())
-        return 1 if time.perf_counter() < self._crowding.until else threads
-
     def _ring(self, threads: int) -> int:
         """Wake so many, the caller included, or as many as there can be."""
-        if threads == 1:
-            return 1
         with contextlib.suppress(RuntimeError):  # Python is ending, or has no thread to give
             while (number := len(self._workers) + 1) < threads:
                 self._start_worker(number)
         self._keep_workers_away()
-        workers = [*self._workers.values()][: threads - 1]
+        workers = self._workers[: threads - 1]
         for _, bell in workers:
             if bell.empty():
                 bell.put(True)
@@ -79,15 +62,14 @@ class Pool:
             target=self._serve, args=(number, bell), name="graphc", daemon=True
         )
         thread.start()
-        if self._workers.setdefault(number, (thread, bell))[0] is not thread:
-            bell.put(False)  # another caller was quicker
+        self._workers.append((thread, bell))
 
     def _keep_workers_away(self) -> None:
         """Linux often wakes a thread on its waker's core, and leaves it there for milliseconds."""
         placement = other_cores(), len(self._workers)
         if placement[0] and placement != self._placement:
             with contextlib.suppress(OSError):  # a sandbox may forbid it, which only costs time
-                for thread, _ in [*self._workers.values()]:
+                for thread, _ in self._workers:
                     os.sched_setaffinity(thread.native_id or 0, placement[0])
             self._placement = placement
 
@@ -107,7 +89,7 @@ class Pool:
         """No worker may be in native code when the interpreter frees it."""
         if os.getpid() == self._process:
             self.words[PoolWord.CLOSED] = 1
-            for thread, bell in [*self._workers.values()]:
+            for thread, bell in self._workers:
                 bell.put(False)
                 thread.join()
 

@@ -27,12 +27,8 @@ class PoolWord(IntEnum):
     """Whether workers stay even when no job comes."""
     CLOSED = WORDS_APART + 1
     """Whether they leave even while jobs come."""
-    AWAKE = WORDS_APART + 2
-    """How many workers are in native code."""
-    CALLERS = 2 * WORDS_APART
-    """How many have come with a job. The first has the pool."""
-    DONE = 3 * WORDS_APART
-    TICKETS = 4 * WORDS_APART
+    DONE = 2 * WORDS_APART
+    TICKETS = 3 * WORDS_APART
     """For each thread: its next task in the low half, and the end of its run in the high half."""
 
 
@@ -112,14 +108,8 @@ def _work(module: Module) -> str:
 
 
 def _dispatch(module: Module, work: str) -> None:
-    """While the pool has another caller's job, this one is done alone."""
     fn = Function(module, ["ptr", "ptr", "ptr", "i64", "i64", "i64"])
     pool, task, block, units, tasks, threads = fn.parameters
-    callers = _word(pool, PoolWord.CALLERS)
-    with fn.when(callers.fetch_add(1) > 0):
-        callers.fetch_add(-1)
-        fn.call(task, [block, 0, units])
-        fn.leave()
     tasks = tasks.at_most(threads * _TASKS_PER_THREAD)
     tasks = (tasks > threads).select(tasks - tasks % threads, tasks)
     for word, value in enumerate([task, block, units, tasks]):
@@ -134,19 +124,17 @@ def _dispatch(module: Module, work: str) -> None:
     with fn.repeat() as go_on_if:
         go_on_if(_word(pool, PoolWord.DONE).load_atomic() < tasks)
         _wait(fn, waited)
-    callers.fetch_add(-1)
     module.define(fn, "dispatch", export=True)
 
 
 def _serve(module: Module, work: str) -> None:
     """A worker's loop. It returns to Python, to sleep there, when a spin has met no job.
 
-    Waking takes as long as a brief call, and those come in a row. During a long one it stays.
+    Waking is slow, and another call often follows at once. During a call it always stays.
     """
     fn = Function(module, ["ptr", "i64"])
     pool, me = fn.parameters
     waited = Local(fn.constant(0, "i64"))
-    _word(pool, PoolWord.AWAKE).fetch_add(1)
     with flushing_subnormals(fn), fn.repeat() as go_on_if:
         active, closed = (_word(pool, w).load_atomic() for w in (PoolWord.ACTIVE, PoolWord.CLOSED))
         go_on_if(closed.eq(0) & (active.ne(0) | (waited.get() < _SPINS)))
@@ -155,7 +143,6 @@ def _serve(module: Module, work: str) -> None:
             waited.set(0)
             otherwise()
             _wait(fn, waited)
-    _word(pool, PoolWord.AWAKE).fetch_add(-1)
     module.define(fn, "serve", export=True)
 
 

@@ -18,16 +18,14 @@ from graphc.llvm.contest import Contest
 from graphc.llvm.memory import MemoryPlan, Status, Word
 from graphc.llvm.pool import shared_pool
 from graphc.llvm.sizes import ROWS_PER_EXAMPLE
-from graphc.llvm.streak import Streak, may_repay_threads
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _Poll = ctypes.CFUNCTYPE(ctypes.c_int64)
 _STEP, _STOP, _COUNTDOWN, _THREADS = map(int, (Word.STEP, Word.STOP, Word.COUNTDOWN, Word.THREADS))
 _FIRST_COUNTDOWN, _LONGEST_COUNTDOWN = 16, 1 << 14
 _POLL_SECONDS = 0.02
-_ENDLESS = 1 << 62
 _WAKING_CYCLES = 400_000
-"""A shorter call, on its own, would lose more to the Python that manages threads than they save."""
+"""A shorter call would lose more to the Python that manages threads than they save."""
 _CYCLES_TO_READ_A_BYTE = 0.1
 """Of a product's weight, which a step on few examples spends most of its time waiting for."""
 
@@ -40,9 +38,6 @@ class NativeProgram:
         self._example_cycles = codegen.cycles / self.schedule.examples
         weights = [buffer for buffer in self.schedule.variables.values() if buffer.panels]
         self._step_cycles = _CYCLES_TO_READ_A_BYTE * sum(weight.row_bytes for weight in weights)
-        shared = [plan.cycles for plan in codegen.plans.values() if plan.is_shared]
-        self.largest_share = max(shared, default=0) / max(codegen.cycles, 1)
-        """The part of a step that its longest shared kernel takes."""
         self.contest = Contest()
         self.is_open_ended = codegen.is_open_ended
         self.trusted_weights = codegen.trusted_weights
@@ -54,14 +49,14 @@ class NativeProgram:
         self.address = self._library["run"]
         self.entry = _Entry(self.address)
 
-    def cycles(self, steps: int, bounds: Mapping[str, Array]) -> int:
-        """A guess for a call, whose rows along each axis `bounds` cuts into steps."""
+    def is_brief(self, steps: int, bounds: Mapping[str, Array]) -> bool:
+        """Whether a call is too short for threads. `bounds` cuts each axis's rows into steps."""
         if not self._is_linear:
-            return _ENDLESS
+            return False
         examples = bounds[EXAMPLES].item(-1)
         for axis in self._ragged_axes:
             examples = max(examples, bounds[axis].item(-1) / ROWS_PER_EXAMPLE)
-        return 1 + int(self._step_cycles * steps + self._example_cycles * examples)
+        return bool(self._step_cycles * steps + self._example_cycles * examples <= _WAKING_CYCLES)
 
     def start(self) -> NativeSession:
         return NativeSession(self)
@@ -93,8 +88,7 @@ class NativeSession:
         self._block = aligned_bytes(plan.header + plan.size)
         self._address = ctypes.c_void_p(self._block.ctypes.data)
         self._words = self._block[: plan.header].data.cast("q")
-        self._words[_THREADS], self._words[Word.LAP_CYCLES] = 1, _ENDLESS
-        self._streak: Streak | None = None
+        self._words[_THREADS] = 1
         self._arena = aligned_bytes(0)
         self._bound: dict[int, Array] = {}
         """The arrays whose addresses the block holds, by word."""
@@ -169,20 +163,9 @@ class NativeSession:
 
     def _take_block(self) -> None:
         self._words[_STOP] = self._steps
-        if self._program.uses_threads:
-            cycles = self._program.cycles(self._steps, self._bounds)
-            if cycles > _WAKING_CYCLES:
-                return self._call_with_threads()
-            if streak := self._streak_for(cycles):
-                streak.count(cycles)
+        if self._program.uses_threads and not self._program.is_brief(self._steps, self._bounds):
+            return self._call_with_threads()
         return self._call()
-
-    def _streak_for(self, cycles: int) -> Streak | None:
-        """There is none until some brief call may gain from one, and then all of them count."""
-        if may_repay_threads(cycles, self._program.largest_share):
-            self._streak = self._streak or Streak(self._words)
-            self._streak.expect(cycles)
-        return self._streak
 
     def rerun(self, arrays: Mapping[str, Array]) -> int:
         words, bound = self._words, self._bound
@@ -201,27 +184,20 @@ class NativeSession:
         return words[_STEP]
 
     def borrower(self, inputs: Mapping[str, tuple[str, Array]]) -> Borrow | None:
-        cycles = self._program.cycles(self._steps, self._bounds)
-        if self._program.is_open_ended or cycles > _WAKING_CYCLES:
+        if self._program.is_open_ended or not self._program.is_brief(self._steps, self._bounds):
             return None
-        self._streak_for(cycles)
         arrays, block = self._program.memory.arrays, self._block.ctypes.data
         words = {port.name: word for port, word in arrays.items() if port.role == "data"}
         places = {
             key: (row, block + 8 * words.get(column, Word.UNREAD))
             for key, (column, row) in inputs.items()
         }
-        return borrowing.borrower(self._program.address, block, places, cycles, self._begin_lap)
-
-    def _begin_lap(self) -> None:
-        assert self._streak is not None  # without one, a lap is endless
-        self._streak.count(0)
+        return borrowing.borrower(self._program.address, block, places)
 
     def _call_with_threads(self) -> None:
         words, pool, contest = self._words, shared_pool(), self._program.contest
         words[Word.POOL], words[Word.DISPATCH] = pool.address, pool.dispatch
         words[_STEP] = words[_STOP] = 0
-        threads_of_brief_calls = words[_THREADS]
         contest.begin_call(time.perf_counter())
         while self._has_steps_left():
             with_threads = contest.with_threads
@@ -233,7 +209,7 @@ class NativeSession:
                 while contest.with_threads == with_threads and self._has_steps_left():
                     self._take_lap(contest)
             finally:
-                words[_THREADS] = threads_of_brief_calls
+                words[_THREADS] = 1
                 try:
                     pool.release(self)
                 except KeyboardInterrupt:  # or no other model would have threads again

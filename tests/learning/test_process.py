@@ -15,7 +15,7 @@ import pytest
 
 import graphc as gx
 from graphc.learning import evaluation
-from tests.interrupting import is_interrupted
+from tests.interrupting import interrupted_in_native_code, is_interrupted
 from tests.learning.models import close, data, identical, mlp, same_weights
 
 X, Y = data(7)
@@ -81,7 +81,7 @@ def test_ctrl_c_ends_a_run_and_leaves_the_state(mode, ctrl_c):
     assert net.run([2], execution_mode=mode)["y"] == 3
 
 
-def test_ctrl_c_ends_a_block_of_steps_that_turn_out_long(ctrl_c):
+def test_ctrl_c_ends_a_block_of_steps_that_turn_out_long():
     """The short examples make the pace put all of the long ones in one block."""
     net = gx.Composition()
     x = net.add("fc", gx.nn.Linear(4, 4))(net.input("x", ("time", 4)))
@@ -89,9 +89,9 @@ def test_ctrl_c_ends_a_block_of_steps_that_turn_out_long(ctrl_c):
     short, long = (gx.Ragged(np.ones((4000 * n, 4), "f"), np.arange(4001) * n) for n in (1, 700))
     optimizer, targets = gx.SGD(), np.zeros((4000, 4))
     net.learn(short, targets, optimizer=optimizer)
-    with mock.patch("graphc.learning.compiled.BLOCK_SECONDS", 1e9), interrupted():
+    with mock.patch("graphc.learning.compiled.BLOCK_SECONDS", 1e9), interrupted_in_native_code():
         net.learn(long, targets)
-    assert all(4000 <= slot.steps < 6000 for slot in optimizer._slots.values())
+    assert all(4000 <= slot.steps < 4020 for slot in optimizer._slots.values())
 
 
 def test_threads_may_run_one_model(mode):

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from graphc.llvm import jit, pool, session
+from graphc.llvm.contest import Contest
 from graphc.llvm.crowding import Crowding
 from graphc.llvm.target import INSTRUCTION_SETS
 from tests.llvm.emulated import emulated_arm, instruction_set
@@ -23,16 +24,13 @@ def isa(request, tmp_path):
 
 
 @pytest.fixture
-def idle_cores(monkeypatch):
-    """Every thread that is asked for is there, however small or busy the machine."""
+def many_cores(monkeypatch):
+    """Every thread that is asked for is used, however small, busy or quick the machine."""
     monkeypatch.setattr(pool, "usable_cores", lambda: 64)
     monkeypatch.setattr(Crowding, "record", lambda *_: None)
     monkeypatch.setattr(pool.shared_pool()._crowding, "until", 0)
-
-
-@pytest.fixture
-def many_cores(idle_cores, monkeypatch):
-    """And it is used, however brief the call."""
+    monkeypatch.setattr(Contest, "record", lambda *_: None)
+    monkeypatch.setattr(Contest, "steps_in_lap", lambda self: 3)
     monkeypatch.setattr(session, "_WAKING_CYCLES", 0)
 
 

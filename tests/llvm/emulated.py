@@ -75,7 +75,6 @@ def emulated_arm(folder):
         mock.patch.object(session.NativeSession, "_call", call),
         mock.patch.object(session.NativeSession, "_call_with_threads", call),
         # These need native code that works inside this process.
-        mock.patch.object(session, "may_repay_threads", lambda *_: False),
         mock.patch.object(session.NativeSession, "borrower", lambda self, inputs: None),
         mock.patch.object(pool, "shared_pool", mock.Mock),
     ):

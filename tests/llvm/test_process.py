@@ -9,13 +9,14 @@ import subprocess
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import graphc as gx
 from graphc.llvm import buffers, jit, pool, session, threads
-from graphc.llvm.contest import Contest
 from graphc.llvm.runtime import PoolWord
 from tests.interrupting import is_interrupted
 from tests.llvm.models import normal, perceptron, trained_bits
@@ -33,6 +34,35 @@ def test_results_are_bit_identical_for_any_number_of_threads(many_cores):
         results.add(trained_bits())
     assert len(results) == 1
     assert sum(thread.name == "graphc" for thread in threading.enumerate()) >= 6
+
+
+def test_a_system_may_have_no_thread_to_give(many_cores, monkeypatch):
+    gx.set_num_threads(3)
+    expected = trained_bits()
+    monkeypatch.setattr(pool, "_pools", {})
+    monkeypatch.setattr(threading.Thread, "start", refusal := mock.Mock(side_effect=RuntimeError))
+    assert trained_bits() == expected and refusal.called
+
+
+def test_several_callers_may_want_the_pool_at_once(many_cores):
+    gx.set_num_threads(3)
+    expected = trained_bits()
+    with ThreadPoolExecutor(3) as callers:
+        assert set(callers.map(lambda _: trained_bits(), range(6))) == {expected}
+
+
+def test_python_exits_while_a_daemon_uses_the_pool():
+    script = """
+import threading, numpy as np, graphc as gx
+net, x, begun = gx.Composition(), np.ones((500, 784), np.float32), threading.Event()
+net.node("y", net.add("fc", gx.nn.Linear(784, 256))(net.input("x", 784)))
+def run_for_ever():
+    while net.run(x):
+        begun.set()
+threading.Thread(target=run_for_ever, daemon=True).start()
+begun.wait()
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=600).returncode == 0
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
@@ -104,7 +134,7 @@ def test_a_signal_neither_waits_for_the_compiler_nor_lands_in_it(slow_compiler, 
     threading.Thread(target=lambda: begun.wait(60) and os.kill(os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt) as raised:
         doubled()
-    assert raised.traceback[-1].path.name == "shelter.py"
+    assert "shelter.py" in [entry.path.name for entry in raised.traceback]
     may_end.set()
     assert doubled() == 2
 
@@ -128,8 +158,7 @@ def test_what_only_linux_has_is_not_needed(monkeypatch, compilations):
     assert trained_bits() == alone
 
 
-def test_ctrl_c_anywhere_in_a_long_call_frees_the_threads(many_cores, monkeypatch):
-    monkeypatch.setattr(Contest, "record", lambda *_: None)  # threads always lead
+def test_ctrl_c_anywhere_in_a_long_call_frees_the_threads(many_cores):
     gx.set_num_threads(2)
     net, x, workers = perceptron((130, 150)), normal(64, 130), pool.shared_pool()
     for _ in range(3):

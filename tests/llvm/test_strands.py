@@ -1,15 +1,12 @@
 """Independent loops, each on a thread of its own."""
 
-import os
-import signal
-import threading
-
 import numpy as np
 import pytest
 import torch
 
 import graphc as gx
 from graphc.llvm import threads
+from tests.interrupting import interrupted_in_native_code
 from tests.learning.models import identical
 from tests.llvm.models import normal
 
@@ -102,7 +99,7 @@ def test_no_state_changes_before_a_loop_that_may_run_out_of_arena():
     assert net.state_dict()["count"] == 1
 
 
-def test_a_signal_ends_them_and_the_model_still_works(monkeypatch, ctrl_c):
+def test_a_signal_ends_them_and_the_model_still_works(monkeypatch):
     monkeypatch.setattr(threads, "_chosen", 2)
     net = gx.Composition()
     x, lasts = net.input("x", ("time", 1)), []
@@ -112,8 +109,6 @@ def test_a_signal_ends_them_and_the_model_still_works(monkeypatch, ctrl_c):
         lasts.append(gx.scan(lambda h, row, w=weight: (w @ h + row, None), start, x)[0][0])
     net.node("y", lasts[0] + lasts[1])
     net.run([np.ones((3, 1))])
-    timer = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
-        timer.start()
+    with interrupted_in_native_code():
         net.run([np.ones((10_000, 1))])
     assert net.run([np.ones((3, 1))])["y"].tolist() == [6]

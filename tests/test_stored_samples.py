@@ -1,0 +1,147 @@
+"""Files and pickles that an earlier graphc wrote open whole, and go on as they should."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import graphc as gx
+from tests.data.samples import INPUTS, LESSON, OPTIMIZERS, SEQUENCES, TARGETS, WEIGHT, X, Y
+from tests.helpers import close
+
+RELEASE = Path(__file__).parent / "data" / "0.1.0"
+OUTPUTS = X @ WEIGHT.T
+LOSSES = ((OUTPUTS - Y) ** 2).mean(axis=1)
+RUNNING_SUMS = [np.cumsum(rows @ WEIGHT.T, axis=0) for rows in SEQUENCES]
+
+
+def stored(name):
+    return pickle.loads((RELEASE / f"{name}.pickle").read_bytes())
+
+
+def repickled(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+def weight_after(kind, steps):
+    weight = torch.tensor(WEIGHT, requires_grad=True)
+    optimizer = getattr(torch.optim, kind)([weight], **OPTIMIZERS[kind])
+    for _ in range(steps):
+        optimizer.zero_grad()
+        ((torch.tensor(X) @ weight.T - torch.tensor(Y)) ** 2).mean().backward()
+        optimizer.step()
+    return weight
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_compositions_and_optimizers_go_on_with_their_moments(mode, kind):
+    for net, optimizer in [
+        (stored("compositions")[kind], None),
+        (stored("compositions")[kind], stored("optimizers")[kind]),
+        stored("compositions-with-optimizers")[kind],
+        repickled(stored("compositions-with-optimizers")[kind]),
+        copy.deepcopy(stored("compositions-with-optimizers")[kind]),
+    ]:
+        close(net.state_dict()["w"], weight_after(kind, 3))
+        net.learn(X, Y, optimizer=optimizer, minibatch_size=4, epochs=2, execution_mode=mode)
+        close(net.state_dict()["w"], weight_after(kind, 5))
+
+
+def test_an_optimizer_can_still_be_set(mode):
+    net, optimizer = stored("compositions-with-optimizers")["Adam"]
+    assert repr(optimizer) == repr(gx.Adam(**OPTIMIZERS["Adam"]))
+    optimizer.lr = 0
+    net.learn(X, Y, optimizer=optimizer, execution_mode=mode)
+    close(net.state_dict()["w"], weight_after("Adam", 3))
+
+
+@pytest.mark.parametrize("reopen", [lambda x: x, repickled], ids=["stored", "stored again"])
+def test_histories(reopen):
+    """Each is of two epochs in minibatches of 2, at a rate of 0."""
+    histories = reopen(stored("histories"))
+    by_minibatch = np.tile(LOSSES.reshape(2, 2).mean(axis=1), 2)
+    for scale, losses, epochs in [
+        ("optimization_step", by_minibatch, 2),
+        ("trial", np.tile(LOSSES, 2), 2),
+        ("minibatch", by_minibatch, 2),
+        ("epoch", [LOSSES.mean()] * 2, 2),
+        ("run", [LOSSES.mean()], 1),
+    ]:
+        close(histories[scale].losses, losses)
+        close(histories[scale].epoch_losses, [LOSSES.mean()] * 2)
+        close(histories[scale].outputs["y"], np.tile(OUTPUTS, (epochs, 1)))
+        close(histories[scale].targets["y"], np.tile(Y, (epochs, 1)))
+    for history in histories["read"], histories["unread"]:
+        close(history.outputs["y"], np.tile(OUTPUTS, (2, 1)))
+        close(history.validation_losses, [LOSSES[0]] * 2)
+    close(histories["batched"].outputs["y"], [OUTPUTS[:2], OUTPUTS[2:]] * 2)
+    for ours, expected in zip(histories["ragged"].outputs["y"], RUNNING_SUMS * 2, strict=True):
+        close(ours, expected)
+    assert histories["plain"].outputs == histories["plain"].targets == {}
+    assert repr(histories["plain"]) == f"History(epochs=2, loss={LOSSES.mean():.4g})"
+
+
+def test_ragged_data_and_options():
+    values, net = stored("values"), stored("compositions")["SGD"]
+    close(values["ragged"].values, np.concatenate(SEQUENCES))
+    assert values["ragged"].lengths.tolist() == [len(rows) for rows in SEQUENCES]
+    assert values["outputs"] == ["y"]
+    assert (values["mode"], values["scale"]) == (gx.ExecutionMode.NUMPY, gx.LearningScale.EPOCH)
+
+    net.load_state_dict({"w": WEIGHT})
+    net.learn(X, Y, optimizer=values["unused optimizer"], minibatch_size=4, execution_mode="numpy")
+    close(net.state_dict()["w"], WEIGHT - 0.1 * (OUTPUTS - Y).T @ X / 4)
+
+
+def through_tied_layers(weights):
+    weight, first, second = (weights[x] for x in ("first.weight", "first.bias", "second.bias"))
+    return np.tanh(X @ weight.T + first) @ weight.T + second
+
+
+def test_torch_modules():
+    modules, x = torch.load(RELEASE / "modules.pt", weights_only=False), torch.tensor(X)
+    (modules["linear"](x)["y"] - torch.tensor(Y)).square().mean().backward()
+    close(modules["linear"].w.grad, (OUTPUTS - Y).T @ X / 4)
+
+    sums = modules["running_sum"](list(map(torch.tensor, SEQUENCES)))["y"]
+    close(torch.cat(sums).detach(), np.concatenate(RUNNING_SUMS))
+
+    tied = modules["tied"]
+    assert tied.first.weight is tied.second.weight
+    weights = {name: tensor.numpy() for name, tensor in tied.state_dict().items()}
+    (output,) = tied(x).values()
+    close(output.detach(), through_tied_layers(weights))
+
+    stateful, norm = modules["stateful"], torch.nn.BatchNorm1d(3).double()
+    norm(x)  # as the module had been, once
+    close(stateful(x)["y"].detach(), norm(x) + 1 + x.sum(0))
+    stateful.reset_state()
+    close(stateful.eval()(x)["y"].detach(), norm.eval()(x) + 1)
+
+
+def test_a_file_with_tied_weights(mode):
+    net = gx.load(RELEASE / "tied.safetensors")
+    before = net.state_dict()
+    close(*net.run(X, execution_mode=mode).values(), through_tied_layers(before))
+    net.learn(X, X, optimizer=gx.SGD(0.1), execution_mode=mode)
+    after = net.state_dict()
+    close(after["first.weight"], after["second.weight"])
+    assert not np.allclose(after["first.weight"], before["first.weight"])
+
+
+@pytest.mark.parametrize("reopen", [lambda x: x, repickled], ids=["stored", "stored again"])
+def test_a_file_goes_on_as_the_composition_that_wrote_it_did(mode, reopen):
+    net = reopen(gx.load(RELEASE / "everything.safetensors"))
+    assert (net.seed, net.outputs) == (2**63 + 5, ["y", "logits", "attended ✓"])
+    losses = net.learn(INPUTS, TARGETS, **LESSON, execution_mode=mode).losses
+    found = {"losses": losses, "y": net.run(INPUTS, execution_mode=mode)["y"], **net.state_dict()}
+    with np.load(RELEASE / "everything-goes-on.npz") as expected:
+        assert list(found) == list(expected)
+        for name, array in found.items():
+            close(array, expected[name])
+    assert net.values["y"].shape == (3, 2)
+    net.reset_state()
+    assert net.state_dict()["seen"] == 0

@@ -13,7 +13,7 @@ from graphc.ir.example import Pool
 from graphc.model import Update
 from graphc.nn.layer import Layer
 from graphc.ops.arguments import as_tuple
-from graphc.ops.reductions import count
+from graphc.ops.reductions import centred, count
 from graphc.tracing.scopes import require_top_level
 from graphc.tracing.sizes import check_size
 from graphc.value import Value, ValueLike, apply, asarray, node_in, promoted, retyped
@@ -44,8 +44,7 @@ class LayerNorm(Layer):
     def forward(self, x: ValueLike) -> Value:
         x = self._features(x, *self.normalized_shape)
         axes = range(-len(self.normalized_shape), 0)
-        centred = x - ops.mean(x, axes, keepdims=True)
-        y = centred * (1 / ops.sqrt(ops.var(x, axes, keepdims=True) + self.eps))
+        y = centred(x, axes) * (1 / ops.sqrt(ops.var(x, axes, keepdims=True) + self.eps))
         y = y if self.weight is None else y * self.weight
         return y if self.bias is None else y + self.bias
 
@@ -96,17 +95,17 @@ class BatchNorm(Layer):
             # Two choices, so that the outer one folds away and takes the pooling with it.
             return ops.where(ops.training(), ops.where(rows > 1, fresh, stored), stored)
 
-        mean = pooled_mean(x)
+        rough = ops.stop_gradient(pooled_mean(x))
         tracked = self.track_running_stats
-        # x - mean is `centred - drift`, where `drift` is 0 but carries the mean's gradient. With
-        # the two multiplied out, that gradient needs no pass over the rows of its own.
-        centred = x - ops.stop_gradient(if_learning(mean, self.running_mean) if tracked else mean)
-        drift = mean - ops.stop_gradient(mean)
-        variance = pooled_mean(centred * centred) - drift * (2 * pooled_mean(centred) - drift)
+        # x - mean is `offsets - rest`, where `rest` is what `rough` lost to rounding, and carries
+        # the mean's gradient. With the two multiplied out, neither needs a pass over the rows.
+        offsets = x - (if_learning(rough, self.running_mean) if tracked else rough)
+        rest = pooled_mean(offsets)
+        mean, variance = rough + rest, ops.relu(pooled_mean(offsets * offsets) - rest * rest)
         spread = if_learning(variance, self.running_var) if tracked else variance
         scale = (1 if self.weight is None else self.weight) / ops.sqrt(spread + self.eps)
-        shift = if_learning(drift * scale, 0) if tracked else drift * scale
-        y = centred * scale + (-shift if self.bias is None else self.bias - shift)
+        shift = if_learning(rest * scale, 0) if tracked else rest * scale
+        y = offsets * scale + (-shift if self.bias is None else self.bias - shift)
 
         if tracked:
             steps = self.num_batches_tracked + 1

@@ -12,8 +12,8 @@ from graphc.ir.arrays import Reduction, fixed_size, identity, reduce
 from graphc.ir.leaves import iota
 from graphc.ir.node import is_float
 from graphc.ops.arguments import parse_axes, parse_axis
-from graphc.ops.elementwise import abs, astype, exp, log, maximum, stop_gradient, where
-from graphc.ops.shapes import reshaped
+from graphc.ops.elementwise import astype, exp, log, maximum, stop_gradient, where
+from graphc.ops.shapes import reshaped, squeeze
 from graphc.tracing.sizes import ragged_axes
 from graphc.value import Axes, Value, ValueLike, apply, asarray, promoted
 
@@ -55,10 +55,16 @@ def mean(x: ValueLike, axis: Axes = None, keepdims: bool = False) -> Value:
     return sum(x, axis, keepdims) / divisor
 
 
+def centred(x: Value, axis: Axes) -> Value:
+    """`x` less its mean. Far from 0 a mean's rounding can outweigh the spread, so it takes two."""
+    roughly = x - stop_gradient(mean(x, axis, keepdims=True))
+    return roughly - mean(roughly, axis, keepdims=True)
+
+
 def var(x: ValueLike, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> Value:
     """The variance, divided by the count less `ddof` as in NumPy. Over nothing it is 0."""
     x = asarray(x)
-    squares = (x - mean(x, axis, keepdims=True)) ** 2
+    squares = centred(x, axis) ** 2
     if ddof == 0:
         return mean(squares, axis, keepdims)
     elements = count(x, parse_axes(x, axis))
@@ -119,27 +125,36 @@ def argmin(x: ValueLike, axis: int | None = None, keepdims: bool = False) -> Val
 
 def _peak(x: Value, axis: Axes) -> Value:
     """What to subtract so that `exp` cannot overflow. It cancels, so it needs no gradient."""
-    return _reduced(stop_gradient(x), "max", parse_axes(x, axis), keepdims=True)
+    peak = _reduced(stop_gradient(x), "max", parse_axes(x, axis), keepdims=True)
+    return where(peak == -math.inf, 0, peak)
+
+
+def _log_total(shifted: Value, axis: Axes) -> Value:
+    """`log(sum(exp(shifted)))`, with the axes kept. Over -inf alone its slope is 0, not 0 / 0."""
+    total = sum(exp(shifted), axis, keepdims=True)
+    return where(total == 0, -math.inf, log(where(total == 0, 1, total)))
 
 
 def logsumexp(x: ValueLike, axis: Axes = None, keepdims: bool = False) -> Value:
     """`log(sum(exp(x)))` without overflow. Over nothing, or over -inf alone, it is -inf."""
     (x,) = promoted(x, at_least="float")
     peak = _peak(x, axis)
-    peak = where(abs(peak) < math.inf, peak, 0)
-    shifted = log(sum(exp(x - peak), axis, keepdims))
-    return shifted + reshaped(peak, shifted._node.shape)
+    peak = where(peak < math.inf, peak, 0)
+    result = _log_total(x - peak, axis) + peak
+    return result if keepdims else squeeze(result, parse_axes(x, axis))
 
 
 def softmax(x: ValueLike, axis: Axes = -1) -> Value:
-    """`exp(x)`, scaled to sum to 1 along an axis."""
+    """`exp(x)`, scaled to sum to 1 along an axis. Of -inf alone it is NaN."""
     (x,) = promoted(x, at_least="float")
     weights = exp(x - _peak(x, axis))
-    return weights / sum(weights, axis, keepdims=True)
+    total = sum(weights, axis, keepdims=True)
+    # The NaN comes last, so that it spoils no gradient where the caller masks it.
+    return where(total == 0, math.nan, weights / where(total == 0, 1, total))
 
 
 def log_softmax(x: ValueLike, axis: Axes = -1) -> Value:
     """The logarithm of `softmax`, without underflow."""
     (x,) = promoted(x, at_least="float")
     shifted = x - _peak(x, axis)
-    return shifted - log(sum(exp(shifted), axis, keepdims=True))
+    return shifted - _log_total(shifted, axis)

@@ -26,6 +26,7 @@ CONTENDERS = {
     "torch mode, GPU": ("with_graphc", {"mode": "torch", "device": "cuda"}),
     "PyTorch, GPU": ("with_torch", {"compiled": False, "threads": CORES, "device": "cuda"}),
     "torch.compile, GPU": ("with_torch", {"compiled": True, "threads": CORES, "device": "cuda"}),
+    "CUDA graph": ("with_cuda_graph", {}),
 }
 ROUNDS = 7
 SECONDS_EACH = 2.5

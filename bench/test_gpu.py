@@ -8,7 +8,11 @@ from contenders import isolated, race
 from workloads import WORKLOADS
 
 OURS = "torch mode, GPU"
-PEERS = {"torch.compile, GPU": "torch.compile", "PyTorch, GPU": "eager PyTorch"}
+PEERS = {
+    "CUDA graph": "torch.compile in a CUDA graph",
+    "torch.compile, GPU": "torch.compile",
+    "PyTorch, GPU": "eager PyTorch",
+}
 
 
 def gpu_name():

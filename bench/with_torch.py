@@ -45,7 +45,7 @@ def epoch(loss: Callable, optimizer: torch.optim.Optimizer, batches: Iterable[tu
     return torch.stack(losses).mean().item()
 
 
-def dense(work: Dense, wrap: Callable, device: str) -> Job:
+def dense(work: Dense, wrap: Callable, device: str, epoch: Callable = epoch) -> Job:
     p = tensors(work.weights, device, grad=work.task == "learn")
     inputs, targets = tensors(work.inputs, device), tensors(work.targets, device)
 

@@ -16,10 +16,11 @@ except ImportError as error:
         "or use execution_mode='llvm'."
     ) from error
 
+from graphc.ir.graph import walk
 from graphc.ir.program import Executable, Program
 from graphc.passes import merge_loops, prepare
 from graphc.torch.compiler import require_compiler
-from graphc.torch.devices import find_device
+from graphc.torch.devices import find_device, require_float64
 from graphc.torch.session import TorchProgram
 
 __all__ = ["compile_program"]
@@ -30,6 +31,8 @@ def compile_program(
 ) -> Executable:
     """`program` on `device`, differentiated by torch, and under `torch.compile` if `compiled`."""
     found = find_device(device)
+    if any(node.dtype == "float64" for node in walk(program.roots)):
+        require_float64(found)
     if compiled:
         require_compiler(found)
     prepared = prepare(program, differentiate=False, own=(merge_loops,))

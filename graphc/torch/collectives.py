@@ -76,6 +76,8 @@ class ShareBatcher(Batcher):
 
 
 class AllSumStage(Stage):
+    only_launches = False
+
     def __init__(self, node: Node) -> None:
         self._node = node
         (self._operand,) = node.operands

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -35,6 +35,11 @@ def require_compiler(device: torch.device) -> None:
             f"execution_mode='torch' needs a C++ compiler, and found none. {_INSTEAD}, "
             "or install one and name it in the environment variable CXX."
         ) from None
+
+
+def global_settings() -> Hashable:
+    """Those of torch's settings that compiled code is built for."""
+    return torch.are_deterministic_algorithms_enabled(), torch.get_num_threads()
 
 
 class _Built(NamedTuple):
@@ -87,8 +92,8 @@ class Compiled:
     Dynamo would compile again for each combination of sizes that are 0 or 1, so such calls run
     the module as it is.
 
-    Entering Dynamo costs several times as much as a small step. Only sizes differ between calls, so
-    once its guards have chosen the code for some sizes, that code is called directly.
+    Entering Dynamo costs several times as much as a small step. Only sizes and torch's settings
+    differ between calls, so once its guards have chosen the code for these, it is called directly.
     """
 
     _lock = threading.RLock()
@@ -107,7 +112,7 @@ class Compiled:
         ]
         self._function = self._compile()
         self._single_rows = 0
-        self._direct: dict[tuple[int, ...], Module | None] = {}
+        self._direct: dict[Hashable, Module | None] = {}
 
     def _compile(self) -> Module:
         # Dynamo keeps its results, and counts them against a limit, by code object and globals.
@@ -124,12 +129,13 @@ class Compiled:
             *[given[i] for i in self._sizes],
             *[given[i].shape[axis] for i, axis in self._open_axes],
         )
-        if direct := self._direct.get(sizes):
+        form = sizes, global_settings()
+        if direct := self._direct.get(form):
             return direct(device, *given)
         if self._differentiates and set(sizes) == {1}:
             self._single_rows += 1
             if self._single_rows == _WORTH_RECORDING:
-                self._direct[sizes] = self._recorded(device, given)
+                self._direct[form] = self._recorded(device, given)
         if 0 in sizes or 1 in sizes:
             results: Sequence[Tensor] = self._module.forward(device, *given)
             return results
@@ -147,7 +153,7 @@ class Compiled:
             if len(self._direct) >= _REMEMBERED_SIZES:
                 self._direct, self._single_rows = {}, 0
             if _latest:
-                self._direct[sizes] = _repeated(_latest.pop(), tensors, results)
+                self._direct[form] = _repeated(_latest.pop(), tensors, results)
         return results
 
     def _recorded(self, device: torch.device, given: Sequence[Any]) -> Module:

@@ -32,6 +32,16 @@ def find_device(device: str | torch.device | None) -> torch.device:
     return probe.device
 
 
+def require_float64(device: torch.device) -> None:
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        raise BackendError(
+            f"the device {str(device)!r} cannot compute in float64. Compose the model with "
+            'dtype="float32", or use device="cpu".'
+        ) from None
+
+
 @contextmanager
 def plain_settings(device: torch.device) -> Iterator[None]:
     """Shields a program from the caller's autocast, inference and gradient modes."""

@@ -121,6 +121,7 @@ class LoopStage(Rounds):
         self._direction = -1 if round_.op.reverse else 1
         self._keeps_rounds = False
         super().__init__(region, plan, [self._bounds])
+        self.only_launches = all(stage.only_launches for stage in self._body.stages)
 
     def run(self, values: Values, device: torch.device) -> None:
         shared, span = self._begin(values), self._span
@@ -170,6 +171,8 @@ class LoopStage(Rounds):
 
 class IterateStage(Rounds):
     """The host waits once a round, to learn how many rows are left."""
+
+    only_launches = False
 
     def __init__(self, region: Node, plan: Callable[[Sequence[Node], Node], Body]) -> None:
         remaining, self._keep = region.operands[:2]

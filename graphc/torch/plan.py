@@ -88,6 +88,15 @@ class Plan:
         """What `run` must find in its values."""
         self.stages = self._arrange([key for key in keys if key in self._needs], roots)
 
+    @property
+    def only_launches(self) -> bool:
+        """Whether running it never waits for the device, nor sends it an array or a message."""
+        return all(stage.only_launches for stage in self.stages)
+
+    @property
+    def has_loops(self) -> bool:
+        return any(isinstance(stage, Rounds) for stage in self.stages)
+
     def run(self, values: Values, device: torch.device) -> None:
         for stage in self.stages:
             stage.run(values, device)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from graphc.ir.elementwise import cast, where
-from graphc.ir.leaves import Placeholder, placeholder
+from graphc.ir.leaves import EXAMPLES, Placeholder, placeholder
 from graphc.ir.node import Array, Node
 from graphc.ir.program import Block, Column, Program
 from graphc.torch import devices
+from graphc.torch.cuda_graphs import Function, Replayed
 from graphc.torch.devices import Residents, download, plain_settings, upload
 from graphc.torch.lowering import Host, Key, node_of
 from graphc.torch.plan import Plan
@@ -24,6 +25,8 @@ _HALTED = placeholder("variable", "torch:halted", "bool")
 _APPLIED = placeholder("variable", "torch:applied", "int64")
 _MOST_STEPS = 4096
 """Each step in a chunk holds a few small tensors, so their number is limited as well."""
+_REPLAYED_TOGETHER = 16
+"""Steps in one CUDA graph, where they are alike. They share the cost of feeding it."""
 
 
 def _masked_updates(program: Program) -> dict[Node, Node]:
@@ -53,6 +56,34 @@ class TorchProgram:
             op = node_of(key).op
             if isinstance(op, Placeholder) and op.role != "variable":
                 self.fed[key] = op
+        self.is_replayed = compiled and device.type == "cuda" and self.plan.only_launches
+        is_ragged = bool(program.placeholders("size").keys() - {EXAMPLES})
+        is_plain = not is_ragged and not self.plan.has_loops
+        self.span = _REPLAYED_TOGETHER if self.is_replayed and is_plain else 1
+        """How many steps are taken as one."""
+
+    def take(self, arguments: Sequence[Values]) -> list[Tensor]:
+        """Steps as a pure function of the variables, followed by what each step is fed.
+
+        It gives the variables that change, and then the rows that the steps add to each output.
+        """
+        variables, *steps = arguments
+        rows = []
+        for given in steps:
+            values = {**self.constants, **variables, **given}
+            self.plan.run(values, self.device)
+            rows.append(
+                [
+                    values[x][None] if axis is None else values[x]
+                    for x, axis in self.outputs.values()
+                ]
+            )
+            # Data may be the caller's memory, which a variable must not be.
+            variables = variables | {
+                old: values[new].clone() if new in given else values[new]
+                for old, new in self.updates.items()
+            }
+        return [*(variables[x] for x in self.updates), *map(_joined, zip(*rows, strict=True))]
 
     def start(self) -> TorchSession:
         return TorchSession(self)
@@ -65,6 +96,9 @@ class TorchSession:
         self._residents = Residents(program.device)
         # One tuple of tensors that are never changed in place, so an interrupt finds whole steps.
         self._state: tuple[int, Values] = (0, {})
+        self._take: Function = program.take
+        if program.is_replayed:
+            self._take = Replayed(program.take, program.device)
 
     @property
     def completed(self) -> int:
@@ -105,12 +139,10 @@ class TorchSession:
         with plain_settings(self._device):
             self._begin()
             for first, stop in self._chunks(block, outputs):
-                results: list[list[Tensor]] = []
-                try:
-                    for given in self._feed(block, first, stop, rows):
-                        self._step(given, results)
-                finally:
-                    self._deliver(block, first, results, outputs)
+                feed, results = self._feed(block, first, stop, rows), []
+                while steps := list(islice(feed, self._program.span)):
+                    results.append(self._advance(steps))
+                self._deliver(block, first, stop, results, outputs)
 
     def _begin(self) -> None:
         self.rewind()
@@ -154,31 +186,30 @@ class TorchSession:
         for _ in range(first, stop):
             yield {key: next(values) for key, values in steps.items()}
 
-    def _step(self, given: Values, results: list[list[Tensor]]) -> None:
-        program, (taken, variables) = self._program, self._state
-        values = {**program.constants, **variables, **given}
-        program.plan.run(values, self._device)
-        results.append([values[output.node] for output in program.outputs.values()])
-        # Data may be the caller's memory, which a variable must not be.
-        updated = {
-            old: values[new].clone() if new in given else values[new]
-            for old, new in program.updates.items()
-        }
-        self._state = (taken + 1, variables | updated)
+    def _advance(self, steps: Sequence[Values]) -> Sequence[Tensor]:
+        """Take these steps, and return their outputs."""
+        (taken, variables), updated = self._state, self._program.updates
+        results = self._take([variables, *steps])
+        self._state = taken + len(steps), variables | dict(zip(updated, results, strict=False))
+        return results[len(updated) :]
 
     def _deliver(
-        self, block: Block, first: int, results: list[list[Tensor]], outputs: Mapping[str, Array]
+        self,
+        block: Block,
+        first: int,
+        stop: int,
+        results: Sequence[Sequence[Tensor]],
+        outputs: Mapping[str, Array],
     ) -> None:
-        """Copy out the results of the steps from `first`, up to one that halted."""
-        results = results[: max(0, self.completed + 1 - first)]
-        stop = first + len(results)
+        """Copy out the results of the steps from `first` to `stop`. Here the host waits."""
         columns = zip(*results, strict=True)
-        for (name, (_, axis)), parts in zip(self._program.outputs.items(), columns, strict=False):
-            if axis is None:
-                outputs[name][first:stop] = download(torch.stack(parts))
-            else:
-                span = slice(block.bounds[axis][first], block.bounds[axis][stop])
-                outputs[name][span] = download(torch.cat(parts) if len(parts) > 1 else parts[0])
+        for (name, (_, axis)), parts in zip(self._program.outputs.items(), columns, strict=True):
+            ends = (first, stop) if axis is None else block.bounds[axis][[first, stop]]
+            outputs[name][slice(*ends)] = download(_joined(parts))
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
 
 
 def _part(column: Column, start: int, stop: int) -> Column:

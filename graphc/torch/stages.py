@@ -28,6 +28,9 @@ Reverse: TypeAlias = Callable[[Values, Cotangents, torch.device], None]
 
 
 class Stage:
+    only_launches = True
+    """Whether all that it asks of the device is to run kernels, as a CUDA graph can."""
+
     def run(self, values: Values, device: torch.device) -> None:
         """Add this stage's results to `values`."""
         raise NotImplementedError
@@ -63,6 +66,8 @@ class Evaluate(Stage):
 class Download(Stage):
     """A size that depends on what the device computed. Here the host waits."""
 
+    only_launches = False
+
     def __init__(self, node: Node) -> None:
         self._node = node
 
@@ -73,6 +78,7 @@ class Download(Stage):
 class Upload(Stage):
     def __init__(self, node: Node) -> None:
         self.node = node
+        self.only_launches = not node.shape
 
     def run(self, values: Values, device: torch.device) -> None:
         node, value = self.node, values[Host(self.node)]

@@ -27,8 +27,8 @@ class BlockEnded(Exception):
 
 
 def learn_on_meta(case, tensors, monkeypatch):
-    def end(self, block, first, results, outputs):
-        if len(results) == block.steps:
+    def end(self, block, first, stop, results, outputs):
+        if stop == block.steps:
             assert all(x.device == META for step in results for x in step)
             raise BlockEnded
 

@@ -33,6 +33,13 @@ if TYPE_CHECKING:  # saving and drawing load on first use, which keeps `import g
 SomeLayer = TypeVar("SomeLayer", bound=Layer)
 
 
+class _DefaultSeed(int):
+    """0, but told apart from a 0 that the user gave."""
+
+
+_DEFAULT_SEED = _DefaultSeed()
+
+
 class Composition(Runnable):
     """A model. Shapes describe one example; graphc adds the batch.
 
@@ -44,13 +51,14 @@ class Composition(Runnable):
         self,
         *,
         dtype: Any = "float32",
-        seed: int = 0,
+        seed: int = _DEFAULT_SEED,
         sync: Mapping[str, Any] | None = None,
         retain: Mapping[str, Any] | None = None,
     ) -> None:
         if not is_integer(seed) or not 0 <= seed < 2**64:
             raise InputError(f"`seed` is an int from 0 to 2**64 - 1, not {seed!r}.")
-        self._start(Builder(Model(_precision(dtype), int(seed))), sync, retain)
+        model = Model(_precision(dtype), int(seed), is_seeded=seed is not _DEFAULT_SEED)
+        self._start(Builder(model), sync, retain)
 
     def _start(self, builder: Builder, sync: Any, retain: Any) -> None:
         super().__init__(builder.model, sync=sync, retain=retain)
@@ -114,8 +122,8 @@ class Composition(Runnable):
         """
         return self._builder.add(name, layer)
 
-    def _attach(self, outer: Builder, name: str) -> Nested:
-        return Nested(self._builder, outer, name)
+    def _attach(self, outer: Builder, name: str, frozen: bool) -> Nested:
+        return Nested(self._builder, outer, name, frozen)
 
     def node(self, name: str, value: ValueLike) -> Value:
         """Name a value, so that it can be a result or a target, and return it."""
@@ -135,10 +143,10 @@ class Composition(Runnable):
                 variable.assign(variable.initial)
 
     def select(self, inputs: Names = None, outputs: Names = None) -> Composition:
-        """The part that computes `outputs` from `inputs`, sharing this one's weights and state.
+        """The part that computes `outputs` from `inputs`.
 
-        `inputs` may name nodes, which become inputs. `outputs` defaults to the last nodes that
-        they reach.
+        It shares this one's weights, state and random position. `inputs` may name nodes, which
+        become inputs. `outputs` defaults to the last nodes that they reach.
         """
         part = Composition.__new__(Composition)
         part._start(select(self._builder, inputs, outputs), self._sync, self._retain)
@@ -146,6 +154,7 @@ class Composition(Runnable):
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the weights and states, by name."""
+        self._model.reveal()
         return {name: variable.array.copy() for name, variable in self._model.variables.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
@@ -173,6 +182,7 @@ class Composition(Runnable):
     def _checkpoint(self) -> Checkpoint:
         from graphc.saving.checkpoint import Checkpoint
 
+        self._model.reveal()
         optimizer = optimizer_state(self.optimizer, self._model)
         return Checkpoint(self._builder, self._sync, self._retain, *optimizer)
 
@@ -193,18 +203,24 @@ class Composition(Runnable):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Composition:
         """Nodes are immutable, so only the tables that hold them are copied."""
-        old = self._model
+        old, saved = self._model, self._checkpoint()
         model = replace(
             old,
             inputs=dict(old.inputs),
             nodes=dict(old.nodes),
             variables=copy.deepcopy(old.variables, memo),
             updates=list(old.updates),
+            position=copy.deepcopy(old.position, memo),
+            origins=copy.deepcopy(old.origins, memo),
+            frozen=copy.deepcopy(old.frozen, memo),
         )
         builder = Builder(model, self._builder.layers, self._builder.chosen_outputs)
         twin = type(self).__new__(type(self))
-        twin._resume(self._checkpoint()._replace(builder=builder))
+        twin._resume(saved._replace(builder=builder))
         return twin
+
+    def __copy__(self) -> Composition:
+        return copy.deepcopy(self)
 
     def __str__(self) -> str:
         return summarize(self._model, self.outputs)

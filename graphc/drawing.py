@@ -125,7 +125,7 @@ class _Sketch:
         lines = []
         for name in names:
             variable = self._model.variables[name]
-            fixed = "" if variable.trainable or _is_state(variable) else "fixed"
+            fixed = "" if self._model.learns(variable) or _is_state(variable) else "fixed"
             parts = (
                 name.removeprefix(title).removeprefix("."),
                 str(list(variable.array.shape)),

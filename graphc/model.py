@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import numpy as np
 
 from graphc.ir.example import Pool
 from graphc.ir.graph import substitute, walk
 from graphc.ir.node import Array, Node
+
+Draw: TypeAlias = Callable[["np.random.Generator"], Any]
 
 
 class Variable:
@@ -34,6 +39,54 @@ class Variable:
         """A version from another process could pass for one of ours."""
         vars(self).update(state)
         self.assign(self.array)
+
+
+class Origin:
+    """How a weight was first drawn, which tells twins from weights that are meant to be equal."""
+
+    def __init__(self, weight: Variable, name: str, draw: Draw | None, is_seeded: bool) -> None:
+        self.weight, self._name, self._draw = weight, name, draw
+        self.is_seeded = is_seeded
+        """Whether the user gave the seed."""
+        self.is_seen = self.is_copy = False
+        self._note()
+
+    def _note(self) -> None:
+        array, self._version = self.weight.array, self.weight.version
+        sample = array.flat[:: max(1, array.size // 64)]
+        self._is_random = bool(sample.any())
+        self.signature: Hashable = self._name, array.shape, sample.tobytes()
+        """Equal for weights that the same seed gave to layers of the same name."""
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether the weight holds random numbers that nothing has loaded or learned over."""
+        return self._is_random and self._version == self.weight.version
+
+    @property
+    def may_be_redrawn(self) -> bool:
+        return self._draw is not None and not (self.is_seeded or self.is_seen)
+
+    def redraw(self, rng: np.random.Generator) -> None:
+        assert self._draw is not None
+        self.weight.assign(np.array(self._draw(rng), self.weight.array.dtype, order="C"))
+        self._note()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Origin:
+        twin = copy.copy(self)
+        twin.weight, twin.is_copy = copy.deepcopy(self.weight, memo), True
+        twin._version = twin.weight.version if self.is_intact else -1
+        return twin
+
+
+@dataclass
+class Position:
+    """The counters that key noise and shuffling. A selection shares its parent's."""
+
+    epochs: int = 0
+    """Epochs learned so far, for `learn`."""
+    runs: int = 0
+    """Calls of `run` and `run_one` so far."""
 
 
 @dataclass(frozen=True)
@@ -76,10 +129,38 @@ class Model:
     """Grows with every change to the graph or to the list of outputs."""
     draws: int = 0
     """Random ops composed so far. Each one's number keys its noise."""
-    epochs: int = 0
-    """Epochs learned so far: the counter that keys shuffling and noise in `learn`."""
-    runs: int = 0
-    """Calls of `run` and `run_one` so far: the counter that keys their noise."""
+    position: Position = field(default_factory=Position)
+    is_seeded: bool = True
+    """False if `seed` is only the default."""
+    origins: dict[Variable, Origin] = field(default_factory=dict)
+    """Of the weights that layers drew."""
+    frozen: dict[Variable, None] = field(default_factory=dict)
+    """The variables of frozen nested compositions, which may still learn in other models."""
+
+    @property
+    def epochs(self) -> int:
+        return self.position.epochs
+
+    @epochs.setter
+    def epochs(self, count: int) -> None:
+        self.position.epochs = count
+
+    @property
+    def runs(self) -> int:
+        return self.position.runs
+
+    @runs.setter
+    def runs(self, count: int) -> None:
+        self.position.runs = count
+
+    def learns(self, variable: Variable) -> bool:
+        """Whether it is a weight that this model's gradients may change."""
+        return variable.trainable and variable not in self.frozen
+
+    def reveal(self) -> None:
+        """The weights or their results are about to be read, so none may be drawn again."""
+        for origin in self.origins.values():
+            origin.is_seen = True
 
     def variable_names(self) -> dict[Variable, list[str]]:
         """A tied weight has several. The graph reads it by the first."""
@@ -90,8 +171,9 @@ class Model:
 
     def count_run(self) -> int:
         """The counter of a call, which takes it first so that threads draw different noise."""
-        counter = self.runs
-        self.runs = counter + 1
+        position = self.position
+        counter = position.runs
+        position.runs = counter + 1
         return counter
 
     def uncount_run(self, counter: int) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from graphc.arguments import as_names
 from graphc.coercion import as_array
 from graphc.composing.naming import LateNames
+from graphc.composing.twins import Twins
 from graphc.control import conformed
 from graphc.errors import InputError
 from graphc.ir.arrays import fixed_size
@@ -64,6 +65,7 @@ class Builder:
         self.chosen_outputs = None if outputs is None else list(outputs)
         self._axes = {axis for node in model.inputs.values() for axis in ragged_axes(node.shape)}
         self._late_names = LateNames(model)
+        self.twins = Twins(model)
         self._survey()
 
     def _survey(self) -> None:
@@ -146,7 +148,7 @@ class Builder:
         kind: DType = "float" if floats else KINDS[array.dtype.kind]
         return np.array(array, self.model.dtype if kind == "float" else kind, order="C")
 
-    def add(self, name: str, part: Any) -> Any:
+    def add(self, name: str, part: Any, *, frozen: bool = False) -> Any:
         """Attach a layer or a composition, and return what is to be called."""
         self.check_free(name)
         if isinstance(part, type) or not hasattr(part, "_attach"):
@@ -154,19 +156,20 @@ class Builder:
                 f"`add` takes an instance of `gx.nn.Layer` or a `gx.Composition`, not {part!r}. "
                 "Convert a torch module with `gx.from_torch`."
             )
-        tables: list[dict[str, Any]] = [self.layers, self.model.variables]
-        sizes, updates = [len(table) for table in tables], len(self.model.updates)
+        model = self.model
+        tables: list[dict[Any, Any]] = [self.layers, model.variables, model.frozen, model.origins]
+        sizes, updates = [len(table) for table in tables], len(model.updates)
         self.layers[name] = None
         try:
-            return part._attach(self, name)
+            return part._attach(self, name, frozen)
         except BaseException:
             for table, size in zip(tables, sizes, strict=True):
                 while len(table) > size:
                     table.popitem()
-            del self.model.updates[updates:]
+            del model.updates[updates:]
             raise
         finally:
-            self.model.revision += 1
+            model.revision += 1
 
     def node(self, name: str, value: ValueLike) -> Value:
         require_top_level("`node`")

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphc.composing.builder import Builder, update_roots, variable_node
+from graphc.composing.freezing import statistics, with_running_statistics
 from graphc.errors import InputError
 from graphc.ir import arrays
-from graphc.ir.elementwise import Elementwise
+from graphc.ir.elementwise import Elementwise, stop_gradient
 from graphc.ir.example import NOISE_KEY, Checked, Named, Pool, Scope, new_scope
 from graphc.ir.graph import rewrite, walk
 from graphc.ir.leaves import Constant, as_node, constant
@@ -24,7 +25,7 @@ from graphc.value import Value, ValueLike, asarray, describe, node_in, retyped
 class Nested:
     """A composition as a part of another. Call it with its inputs for a dict of its outputs."""
 
-    def __init__(self, inner: Builder, outer: Builder, name: str) -> None:
+    def __init__(self, inner: Builder, outer: Builder, name: str, frozen: bool) -> None:
         if inner is outer:
             raise InputError("A composition cannot be added to itself. Add a `select` of it.")
         if inner.model.dtype != outer.model.dtype:
@@ -32,11 +33,13 @@ class Nested:
                 f"{name!r} is a {inner.model.dtype} composition, so it cannot share its weights "
                 f"with a {outer.model.dtype} one. Give both the same `dtype`."
             )
-        self._inner, self._outer, self._name = inner, outer, name
+        self._inner, self._outer, self._name, self._is_frozen = inner, outer, name, frozen
         self._share_variables()
 
     def __call__(self, /, *values: ValueLike, **named: ValueLike) -> dict[str, Value]:
         inner, model = self._inner.model, self._outer.model
+        if self._is_frozen:
+            inner = with_running_statistics(inner)
         outputs = {name: inner.nodes[name] for name in self._inner.outputs}
         roots = [*outputs.values(), *update_roots(inner.updates)]
         used = set(walk(roots))
@@ -63,14 +66,35 @@ class Nested:
 
     def _share_variables(self) -> dict[Node, Node]:
         """Each weight gets one outer name, however often and by whatever path it is added."""
-        names = self._outer.model.variable_names()
-        shared = {}
-        for name, variable in self._inner.model.variables.items():
+        inner, model = self._inner.model, self._outer.model
+        names, moving = model.variable_names(), statistics(inner)
+        shared, arrivals = {}, {}
+        for name, variable in inner.variables.items():
+            can_learn = variable.trainable or name in moving
+            is_frozen = variable in inner.frozen or (self._is_frozen and can_learn)
             if variable not in names:
                 names[variable] = [f"{self._name}.{name}"]
                 self._outer.register(names[variable][0], variable)
-            shared[variable_node(name, variable)] = variable_node(names[variable][0], variable)
+                if is_frozen:
+                    model.frozen[variable] = None
+                origin = inner.origins.get(variable)
+                if origin and not (origin.is_seen and inner.epochs):  # learning relied on it
+                    arrivals[names[variable][0]] = origin
+            elif (can_learn or is_frozen) and is_frozen != (variable in model.frozen):
+                raise self._half_frozen(names[variable][0], is_frozen)
+            node = variable_node(names[variable][0], variable)
+            is_held = self._is_frozen and variable.trainable
+            shared[variable_node(name, variable)] = stop_gradient(node) if is_held else node
+        self._outer.twins.admit(arrivals)
         return shared
+
+    def _half_frozen(self, name: str, is_frozen: bool) -> InputError:
+        here, there = ("is frozen", "learns") if is_frozen else ("learns", "is frozen")
+        return InputError(
+            f"{name!r} {there}, and {self._name!r} shares it but {here}. One weight cannot do "
+            "both. Freeze a `copy.deepcopy` of the composition; or, for a result that follows the "
+            "weights and does not teach them, use `gx.stop_gradient` in place of `freeze`."
+        )
 
     def _arguments(self, values: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Value]:
         inputs = list(self._inner.model.inputs)

@@ -38,6 +38,9 @@ def select(source: Builder, inputs: Any, outputs: Any) -> Builder:
     cut.nodes = {name: node for name, node in cut.nodes.items() if node in used}
     cut.variables = {name: v for name, v in model.variables.items() if name in variables}
     cut.updates = updates
+    kept = set(cut.variables.values())
+    cut.frozen = {v: None for v in model.frozen if v in kept}
+    cut.origins = {v: origin for v, origin in model.origins.items() if v in kept}
     owners = {name[:end] for name in variables for end, c in enumerate(name) if c == "."}
     part = Builder(cut, [name for name in source.layers if name in owners])
     if part.outputs != wanted:

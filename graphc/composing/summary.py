@@ -38,18 +38,20 @@ def summarize(model: Model, outputs: Sequence[str]) -> str:
 
     if variables := model.variable_names():
         listing = [
-            (" = ".join(names), _kind(v), str(list(v.array.shape)), f"{v.array.size:,}")
+            (" = ".join(names), _kind(model, v), str(list(v.array.shape)), f"{v.array.size:,}")
             for v, names in variables.items()
         ]
         parts.append(_table([("weight", "kind", "shape", "size"), *listing]))
-    trainable = sum(v.array.size for v in variables if v.trainable)
+    trainable = sum(v.array.size for v in variables if model.learns(v))
     others = sum(v.array.size for v in variables) - trainable
     parts.append(f"{trainable:,} trainable weights" + (f", {others:,} others" if others else ""))
     return "\n\n".join(parts)
 
 
-def _kind(variable: Variable) -> str:
-    return "trainable" if variable.trainable else "fixed" if variable.initial is None else "state"
+def _kind(model: Model, variable: Variable) -> str:
+    return (
+        "trainable" if model.learns(variable) else "fixed" if variable.initial is None else "state"
+    )
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

@@ -139,7 +139,7 @@ class BorrowingStep(BoundStep):
             self._load()
         if self._borrow(given):  # true if it declines
             return super().run(given)
-        model.runs += 1
+        model.position.runs += 1
         results = {}
         for name, room, _ in self._outputs:
             results[name] = room.copy()
@@ -172,7 +172,7 @@ class MinibatchStep(BoundStep):
             self._borrowers[count] = self._borrower(slice(count))
         if self._borrowers[count](given):  # true if it declines
             return super().run(given)
-        self._model.runs += 1
+        self._model.position.runs += 1
         return {name: room[:count].copy() for name, room, _ in self._outputs}
 
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from graphc import ops, random
 from graphc.arguments import whole, within
 from graphc.coercion import as_array
 from graphc.errors import InputError
+from graphc.ir.node import Array
 from graphc.ir.rows import gather
 from graphc.nn.layer import Layer
 from graphc.ops.arguments import is_integer
@@ -66,14 +69,17 @@ class Embedding(Layer):
         return layer.freeze() if freeze else layer
 
     def build(self) -> None:
-        table, self._pretrained = self._pretrained, None
-        if table is None:
-            shape = self.num_embeddings, self.embedding_dim
+        shape, padding = (self.num_embeddings, self.embedding_dim), self.padding_idx
+
+        def draw(rng: np.random.Generator) -> Array:
             check_size(shape)
-            table = self.rng.standard_normal(shape)
-            if self.padding_idx is not None:
-                table[self.padding_idx] = 0
-        self.weight = self.parameter("weight", table)
+            table = rng.standard_normal(shape)
+            if padding is not None:
+                table[padding] = 0
+            return table
+
+        table, self._pretrained = self._pretrained, None
+        self.weight = self.parameter("weight", draw if table is None else table)
 
     def forward(self, x: ValueLike) -> Value:
         what = f"the index into `{self._added_as}`"

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 
 from graphc.composing.builder import Builder, is_role, name_of
+from graphc.composing.freezing import learned_reads, values_in
+from graphc.composing.twins import generator
 from graphc.errors import InputError
 from graphc.ir.graph import walk
-from graphc.ir.node import Array
+from graphc.model import Draw, Origin
 from graphc.tracing.blame import shape_error, trace_error
 from graphc.tracing.sizes import check_size
 from graphc.value import Value, ValueLike, asarray, describe
@@ -29,7 +29,10 @@ class Layer:
     # Defaults on the class, so that a subclass need not call `super().__init__()`.
     _added_to: Builder | None = None
     _added_as = ""
+    _was_frozen = False
+    """By a call of its own `freeze`."""
     _is_frozen = False
+    """By that, or as a part of a frozen layer."""
 
     rng: np.random.Generator
     """For initial weights. It is seeded by the composition's seed and the layer's name."""
@@ -43,25 +46,48 @@ class Layer:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._has_own_names():
             self._home()
-        return self.forward(*args, **kwargs)
+        results = self.forward(*args, **kwargs)
+        if self._was_frozen:
+            for name in learned_reads(values_in(results), values_in([args, kwargs])):
+                raise trace_error(
+                    f"this {type(self).__name__} is frozen, but it reads {name!r}, which learns",
+                    "Freeze that too, or pass what is to go on learning as an argument of the call",
+                )
+        return results
 
     def __setattr__(self, name: str, value: Any) -> None:
         """In PyTorch, an assignment ties or initializes a weight. Here it would only hide one."""
         old = vars(self).get(name)
-        if isinstance(old, Value) and is_role(old._node, "variable") and not _reads(value, old):
-            warnings.warn(
-                f"`{type(self).__name__}.{name}` held the weight {name_of(old._node)!r}. "
-                "Assigning to it changes neither that weight nor the calls made so far. Set a "
-                "weight with `net.load_state_dict`; share one by using it, as in "
-                "`x @ embedding.weight.T`.",
-                stacklevel=2,
+        if isinstance(old, Value) and self._is_own_weight(name, old) and not _reads(value, old):
+            raise InputError(
+                f"`{type(self).__name__}.{name}` holds the weight {name_of(old._node)!r}, which an "
+                "assignment would not change. Set a weight with `net.load_state_dict`; share one "
+                "by using it, as in `x @ embedding.weight.T`."
             )
         super().__setattr__(name, value)
 
+    def _is_own_weight(self, attribute: str, value: Value) -> bool:
+        """Whether the layer declared it, or it was assigned before `add` in place of one."""
+        if self._added_to is None or not is_role(value._node, "variable"):
+            return False
+        is_declared = name_of(value._node).startswith(self._qualified(""))
+        return is_declared or self._qualified(attribute) in self._added_to.model.variables
+
     def parameter(self, name: str, array: Any, *, trainable: bool = True) -> Value:
-        """A weight called `<layer>.<name>`."""
+        """A weight called `<layer>.<name>`. `array` may be a function that draws it from `rng`."""
+        home, name = self._home(), self._qualified(name)
+        draw = array if callable(array) else None
         trainable = bool(trainable) and not self._is_frozen
-        return self._home().parameter(self._qualified(name), array, trainable=trainable)
+        weight = home.parameter(name, draw(self.rng) if draw else array, trainable=trainable)
+        if self._has_drawn():
+            origin = Origin(home.model.variables[name], name, draw, home.model.is_seeded)
+            home.twins.admit({name: origin})
+        return weight
+
+    def _has_drawn(self) -> bool:
+        """From the generator that it was given, since this was last asked."""
+        before, self._rng_state = self._rng_state, self._given_rng.bit_generator.state
+        return before != self._rng_state
 
     def state(self, name: str, array: Any) -> Value:
         """A state called `<layer>.<name>`."""
@@ -77,25 +103,24 @@ class Layer:
     def add(self, name: str, layer: Any) -> Any: ...
     def add(self, name: str, layer: Any) -> Any:
         """A layer or a composition inside this one, called `<layer>.<name>`."""
-        if self._is_frozen and isinstance(layer, Layer):
-            layer.freeze()
-        return self._home().add(self._qualified(name), layer)
+        return self._home().add(self._qualified(name), layer, frozen=self._is_frozen)
 
     def freeze(self) -> Self:
-        """Keep `learn` from changing this layer's weights. Call it before `add`."""
+        """Keep `learn` from changing this layer, and all that it adds. Call it before `add`."""
         if self._added_to is not None:
             raise InputError(f"{self._added_as!r} is already added. Call `freeze` before `add`.")
-        self._is_frozen = True
+        self._was_frozen = self._is_frozen = True
         return self
 
-    def _attach(self, builder: Builder, name: str) -> Self:
+    def _attach(self, builder: Builder, name: str, frozen: bool) -> Self:
         if self._added_to is not None and self._has_own_names():
             raise InputError(
                 f"This layer was already added, as {self._added_as!r}. To share its weights, call "
                 "it again, or nest its composition; for separate ones, make a new layer."
             )
-        digest = hashlib.sha256(name.encode(errors="replace")).digest()
-        self.rng = np.random.default_rng([builder.model.seed, int.from_bytes(digest[:16])])
+        self.rng = self._given_rng = generator(builder.model.seed, name)
+        self._rng_state: Mapping[str, Any] = self.rng.bit_generator.state
+        self._is_frozen = self._was_frozen or frozen
         self._added_to, self._added_as = builder, name
         try:
             self.build()
@@ -119,11 +144,11 @@ class Layer:
     def _qualified(self, name: str) -> str:
         return f"{self._added_as}.{name}"
 
-    def _uniform(self, fan: int, *shape: int) -> Array:
+    def _uniform(self, fan: int, *shape: int) -> Draw:
         """PyTorch's usual initial weights."""
         check_size(shape)
         bound = fan**-0.5 if fan else 0.0
-        return self.rng.uniform(-bound, bound, shape)
+        return lambda rng: rng.uniform(-bound, bound, shape)
 
     def _features(self, x: ValueLike, *sizes: int) -> Value:
         """`x`, whose last axes must have these sizes."""

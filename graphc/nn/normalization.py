@@ -52,8 +52,8 @@ class LayerNorm(Layer):
 class BatchNorm(Layer):
     """`BatchNorm1d` over the last axis. Its statistics cover the real rows of the minibatch.
 
-    Under `run`, and with fewer than two rows, it uses its running statistics. With `momentum=None`
-    those are plain averages.
+    Under `run`, when frozen, and with fewer than two rows, it uses its running statistics. With
+    `momentum=None` those are plain averages.
     """
 
     def __init__(
@@ -83,8 +83,11 @@ class BatchNorm(Layer):
             )
 
     def forward(self, x: ValueLike) -> Value:
-        require_top_level("BatchNorm")
         (x,) = promoted(self._features(x, self.num_features), at_least="float")
+        if self._is_frozen and self.track_running_stats:
+            y = (x - self.running_mean) * self._scale(self.running_var)
+            return y if self.bias is None else y + self.bias
+        require_top_level("BatchNorm")
         axes = range(x.ndim - 1)
         rows = apply(Pool(), asarray(count(x, axes)))
 
@@ -102,8 +105,7 @@ class BatchNorm(Layer):
         offsets = x - (if_learning(rough, self.running_mean) if tracked else rough)
         rest = pooled_mean(offsets)
         mean, variance = rough + rest, ops.relu(pooled_mean(offsets * offsets) - rest * rest)
-        spread = if_learning(variance, self.running_var) if tracked else variance
-        scale = (1 if self.weight is None else self.weight) / ops.sqrt(spread + self.eps)
+        scale = self._scale(if_learning(variance, self.running_var) if tracked else variance)
         shift = if_learning(rest * scale, 0) if tracked else rest * scale
         y = offsets * scale + (-shift if self.bias is None else self.bias - shift)
 
@@ -118,6 +120,9 @@ class BatchNorm(Layer):
             }
             self._store({state: if_learning(new, state) for state, new in fresh.items()})
         return y
+
+    def _scale(self, variance: Value) -> Value:
+        return (1 if self.weight is None else self.weight) / ops.sqrt(variance + self.eps)
 
     def _store(self, changes: dict[Value, Value]) -> None:
         builder = self._home()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from graphc.composing.builder import Builder, update_roots
 from graphc.ir.node import Array, Node, require
-from graphc.model import Model, Update, Variable
+from graphc.model import Model, Position, Update, Variable
 from graphc.saving import files
 from graphc.saving.checks import verified
 from graphc.saving.graphs import decode_graph, encode_graph, is_count, is_flag, is_text, normalized
@@ -43,7 +43,7 @@ def encode(saved: Checkpoint) -> bytes:
         "nodes": {name: places[node] for name, node in model.nodes.items()},
         "outputs": saved.builder.chosen_outputs,
         "layers": list(saved.builder.layers),
-        "variables": {name: {"trainable": v.trainable} for name, v in model.variables.items()},
+        "variables": {name: {"trainable": model.learns(v)} for name, v in model.variables.items()},
         "tied": {name: first[v] for name, v in model.variables.items() if first[v] != name},
         "updates": [
             {
@@ -107,7 +107,8 @@ def _model(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> Mode
             )
             for entry in description["updates"]
         ],
-        **counters,
+        draws=counters["draws"],
+        position=Position(counters["epochs"], counters["runs"]),
     )
 
 

@@ -67,7 +67,7 @@ class Reference:
         self._module = copy.deepcopy(module).to("cpu", getattr(torch, model.dtype)).train()
         named = dict(self._module.named_parameters(remove_duplicate=False))
         self._parameters = {name: x for name, x in named.items() if name in model.variables}
-        trainable = {name for name, variable in model.variables.items() if variable.trainable}
+        trainable = {name for name, variable in model.variables.items() if model.learns(variable)}
         missing = trainable - self._parameters.keys()
         matched = set(self._parameters.values())  # one name is enough for a tied parameter
         extra = [name for name, x in named.items() if x not in matched]

@@ -191,19 +191,31 @@ def test_a_layer_that_fails_to_build_leaves_nothing_behind():
     net.add("layer", gx.nn.Linear(1, 1))
 
 
-def test_assigning_over_a_weight_warns():
+def test_assigning_over_a_weight_is_refused():
     net = gx.Composition()
     embedding, early = net.add("embedding", gx.nn.Embedding(6, 4)), gx.nn.Linear(4, 6)
     early.weight = embedding.weight
-    with pytest.warns(UserWarning, match=r"`Linear\.weight` held the weight 'embedding\.weight'"):
+    with pytest.raises(
+        gx.InputError, match=r"`Linear\.weight` holds the weight 'embedding\.weight'"
+    ):
         net.add("early", early)
     for name, new in ("tied", embedding.weight), ("set", np.ones((6, 4))):
         layer = net.add(name, gx.nn.Linear(4, 6))
-        with pytest.warns(UserWarning, match=rf"'{name}\.weight'.*load_state_dict"):
+        with pytest.raises(gx.InputError, match=rf"'{name}\.weight'.*load_state_dict"):
             layer.weight = new
 
 
-@pytest.mark.filterwarnings("error")
+def test_a_layer_may_keep_a_weight_that_it_is_called_on():
+    class Keeper(gx.nn.Layer):
+        def forward(self, x):
+            self.latest = x
+            return x
+
+    net = gx.Composition()
+    keeper, first, second = net.add("k", Keeper()), net.parameter("a", 1), net.parameter("b", 2)
+    assert keeper(first) is first and keeper(second) is keeper.latest
+
+
 def test_a_layer_may_hold_a_function_of_its_weight_instead():
     net = gx.Composition()
     layer = net.add("fc", gx.nn.Linear(3, 3, bias=False))

@@ -20,6 +20,9 @@ from graphc.llvm.builder import Module
 from graphc.llvm.shelter import sheltered
 from graphc.llvm.target import INSTRUCTION_SETS, Target
 
+_ADDRESSING = {"codemodel": "large", "reloc": "static"}
+"""Whole 64-bit addresses. The JIT maps code and constants apart, at any distance from each other
+and from the C library, and aborts the process if a shorter address does not reach."""
 _library_numbers = itertools.count()
 _dropped: list[object] = []
 
@@ -92,7 +95,7 @@ def _optimized(module: Module) -> Iterator[tuple[Any, Any]]:
     _initialize()
     triple, cpu, features = module.target.triple, module.target.cpu, module.target.features
     machine = llvm.Target.from_triple(triple).create_target_machine(
-        cpu, features, opt=2, reloc="pic", codemodel="small"
+        cpu, features, opt=2, **_ADDRESSING
     )
     with machine, llvm.create_context() as context, llvm.parse_assembly(str(module), context) as ir:
         ir.data_layout = str(machine.target_data)
@@ -123,8 +126,8 @@ def assembly(module: Module) -> str:
 @sheltered
 def load(module: Module, names: Iterable[str]) -> Library:
     _dropped.clear()
-    identity = f"{llvmlite.__version__} {llvm.llvm_version_info} {module.target}\n{module}"
-    key = hashlib.sha256(identity.encode()).hexdigest()
+    compiler = llvmlite.__version__, llvm.llvm_version_info, _ADDRESSING, module.target
+    key = hashlib.sha256(f"{compiler}\n{module}".encode()).hexdigest()
     code = disk_cache.fetch(key)
     if code is None:
         code = object_code(module)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+import sys
 from unittest import mock
 
 import numpy as np
@@ -15,14 +16,21 @@ POISON = 0xFF
 """As a float it is NaN, and as an index it is the row before the first."""
 
 
+def _forbid(page):
+    address, size = ctypes.c_void_p(page), ctypes.c_size_t(PAGE)
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.byref(ctypes.c_ulong())
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, before)
+    else:
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
+
+
 def guarded(array, at_end=True):
     """A copy that touches a page which cannot be read or written: after its end, or before it."""
     inner = -(-array.nbytes // PAGE) * PAGE
     memory = np.frombuffer(mmap.mmap(-1, inner + 2 * PAGE), np.uint8)
-    protect = ctypes.CDLL(None).mprotect
-    protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     for start in (0, PAGE + inner):
-        assert protect(memory.ctypes.data + start, PAGE, 0) == 0
+        _forbid(memory.ctypes.data + start)
     first = PAGE + (inner - array.nbytes if at_end else 0)
     copy = memory[first : first + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import graphc as gx
+from graphc.llvm import jit
+from graphc.llvm.target import INSTRUCTION_SETS
 from tests.llvm.models import normal
 
 HEADS = {"a": 3, "b": 1, "c": 3, "d": 9, "e": 3}
@@ -42,7 +44,8 @@ def products_over_the_hidden_layer(net, size):
     return net.explain("schedule", minibatch_size=size).count("over [37]")
 
 
-def test_they_are_joined_only_for_enough_rows():
+def test_they_are_joined_only_for_enough_rows(monkeypatch):
+    monkeypatch.setattr(jit, "target", lambda: INSTRUCTION_SETS["avx2"])
     assert products_over_the_hidden_layer(heads((5,)), 100) == 1
     assert products_over_the_hidden_layer(heads((5,)), 2) == len(HEADS)
 

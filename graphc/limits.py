@@ -1,10 +1,12 @@
-"""What graphc refuses to build or load, which lies well above real use, and the host's memory."""
+"""What graphc refuses to build or load, which is well above real use, and what the host allows."""
 
 from __future__ import annotations
 
 import functools
+import math
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 MAX_OPERATIONS = 250_000
@@ -47,18 +49,30 @@ def memory_limit() -> int:
 
 @functools.cache
 def _cgroup_limit(root: Path = Path("/")) -> int:
-    """The lowest limit on memory of this process's cgroup and those above it, in version 1 or 2."""
-    limits = [sys.maxsize]
+    """The lowest limit on memory of this process's cgroups."""
+    limits = _settings(root, "memory", ["memory.max"], ["memory.limit_in_bytes"])
+    return min((limit for (limit,) in limits), default=sys.maxsize)
+
+
+@functools.cache
+def cpu_quota(root: Path = Path("/")) -> int:
+    """How many cores' worth of time this process's cgroups allow, rounded up."""
+    quotas = _settings(root, "cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+    return min((math.ceil(quota / period) for quota, period in quotas), default=sys.maxsize)
+
+
+def _settings(root: Path, controller: str, v2: list[str], v1: list[str]) -> Iterator[list[int]]:
+    """For this process's cgroup and each above it that has a limit, the numbers in these files."""
     for line in _contents(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
+        if not controllers or controller in controllers.split(","):
+            mount, names = (controller, v1) if controllers else ("", v2)
             own = PurePosixPath(path.lstrip("/"))
             for group in (own, *own.parents):
-                limit = _contents(root / "sys/fs/cgroup" / controllers / group / name).strip()
-                if limit.isdigit():  # or else "max"
-                    limits.append(int(limit))
-    return min(limits)
+                folder = root / "sys/fs/cgroup" / mount / group
+                words = " ".join(_contents(folder / name) for name in names).split()
+                if words and all(map(str.isdigit, words)):  # no limit reads "max" or -1
+                    yield list(map(int, words))
 
 
 def _contents(path: Path) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from functools import cache
 from typing import Any
 
@@ -12,8 +11,12 @@ import numpy as np
 from graphc.errors import BackendError
 from graphc.ir.arrays import fixed_size
 from graphc.ir.node import Array
+from graphc.limits import memory_limit
 from graphc.llvm.formulas import Buffer
 from graphc.llvm.memory import ALIGNMENT
+
+_SMALL_BYTES = 1 << 20
+"""To ask whether there is room for less would take longer than a brief call does."""
 
 
 class ArrayHeader(ctypes.Structure):
@@ -45,24 +48,16 @@ def address_of(array: Array) -> int:
     return int(ArrayHeader.from_address(id(array)).data if knows_headers() else array.ctypes.data)
 
 
-def memory_limit() -> int:
-    """The most memory that a step may plan: all that the machine has, where it can be asked."""
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        return 1 << 40
-
-
 def aligned_bytes(size: int) -> Array:
     """Zeros that start on a cache line. The system commits their pages only when they are used."""
     try:
-        if size > memory_limit():
+        if size > _SMALL_BYTES and size > memory_limit():
             raise MemoryError
         raw = np.zeros(size + ALIGNMENT, np.uint8)
     except MemoryError:
         raise BackendError(
-            f"one step needs at least {size / 2**30:.1f} GiB of work space, which this machine "
-            "cannot give. Use a smaller minibatch_size, or shorter examples."
+            f"one step needs at least {size / 2**30:.1f} GiB of work space, which this process "
+            "cannot have. Use a smaller minibatch_size, or shorter examples."
         ) from None
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + size]

@@ -11,8 +11,9 @@ import numpy as np
 from graphc.ir.leaves import EXAMPLES, Constant
 from graphc.ir.node import Array
 from graphc.ir.program import Block, Borrow
+from graphc.limits import memory_limit
 from graphc.llvm import borrowing, jit
-from graphc.llvm.buffers import View, address_of, aligned_bytes, memory_limit
+from graphc.llvm.buffers import View, address_of, aligned_bytes
 from graphc.llvm.codegen import Codegen
 from graphc.llvm.contest import Contest
 from graphc.llvm.memory import MemoryPlan, Status, Word

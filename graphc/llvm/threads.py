@@ -8,6 +8,7 @@ import os
 import sys
 
 from graphc.errors import InputError
+from graphc.limits import cpu_quota
 
 MOST_THREADS = 256
 _chosen: int | None = None
@@ -23,12 +24,12 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The last `set_num_threads`, else `GRAPHC_NUM_THREADS`, else the process's cores."""
+    """The last `set_num_threads`, else `GRAPHC_NUM_THREADS`, else the process's share of cores."""
     if _chosen is not None:
         return _chosen
     if setting := os.environ.get("GRAPHC_NUM_THREADS", "").strip():
         return _checked(int(setting) if setting.isdecimal() else setting, "GRAPHC_NUM_THREADS")
-    return min(usable_cores(), MOST_THREADS)
+    return min(usable_cores(), cpu_quota(), MOST_THREADS)
 
 
 def usable_cores() -> int:

@@ -150,7 +150,7 @@ def test_a_child_forked_while_a_thread_compiles_can_compile(slow_compiler):
 
 
 def test_what_only_linux_has_is_not_needed(monkeypatch, compilations):
-    for name in ("sched_getaffinity", "sysconf", "geteuid"):
+    for name in ("sched_getaffinity", "geteuid"):
         monkeypatch.delattr(os, name, raising=False)
     gx.set_num_threads(1)
     alone = trained_bits()

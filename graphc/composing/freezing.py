@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from graphc.composing.builder import is_role, name_of
+from graphc.ir.arrays import broadcast
 from graphc.ir.elementwise import is_a
 from graphc.ir.example import TRAINING, Pool
 from graphc.ir.graph import rewrite, walk
@@ -27,8 +28,8 @@ def with_running_statistics(model: Model) -> Model:
     def rule(node: Node, operands: list[Node]) -> Node:
         if is_a(node, "where") and operands[0] is TRAINING:
             _, learning, running = operands
-            if learning in pooled and running not in pooled and running.type == node.type:
-                return running
+            if learning in pooled and running not in pooled:
+                return broadcast(running, node.shape)
         new = node.with_operands(operands)
         if isinstance(node.op, Pool) or not pooled.isdisjoint(operands):
             pooled.add(new)

@@ -26,6 +26,14 @@ class Ragged:
         _check_offsets(self._offsets, len(self._values))
 
     @classmethod
+    def _unchecked(cls, values: Array, offsets: Array) -> Ragged:
+        """Takes over offsets that are known to be right, in constant time."""
+        ragged = cls.__new__(cls)
+        ragged._values, ragged._offsets = values, offsets
+        offsets.flags.writeable = False
+        return ragged
+
+    @classmethod
     def from_list(cls, examples: Iterable[Any]) -> Ragged:
         """From one array for each example, or from a torch nested tensor."""
         if not is_iterable(examples):

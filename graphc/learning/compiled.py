@@ -116,6 +116,10 @@ class Compiled:
             else Column(data.columns[name], rows[column.axis])
             for name, column in self.columns.items()
         }
+        if steps.schedule.volatile:  # a device must not keep a copy of the source
+            columns = {
+                name: Column(x.take(self.columns[name].dtype)) for name, x in columns.items()
+            }
         by_step = {name: np.empty(count, dtype) for name, dtype in self.scalars.items()}
         for name, column in by_step.items():
             column[:] = scalars[name]

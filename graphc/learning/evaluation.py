@@ -117,10 +117,11 @@ def _evaluate(
 def example_losses(
     compiled: Compiled, query: Query, data: Dataset, variables: Mapping[str, Variable]
 ) -> Array:
-    """Each example's loss, with the noise that the next `run` would draw."""
+    """Each example's loss, as the next `run` would find it. The states stay as they are."""
     model = query.model
     losses = np.empty(data.count, model.dtype)
-    schedule = Schedule(data, query.minibatch_size, model.seed, model.runs)
+    schedule = Schedule(data, run_size(query, None), model.seed, model.runs)
+    variables = {**variables, **{x: Variable(variables[x].array) for x in compiled.updated}}
     _evaluate(compiled, schedule, variables, {TRIAL_LOSSES: (EXAMPLES, losses)}, Progress(False))
     return losses
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
+from graphc.attributes import Strict
 from graphc.errors import MissingExtraError
 from graphc.ir.node import Array
 from graphc.learning.data import Examples
-from graphc.ragged import Ragged, offsets_of
+from graphc.ragged import Ragged, lengths_of, offsets_of
 
 Results: TypeAlias = dict[str, Any]
 """By name: an array or a `Ragged`, or with `batched_results` a list of them."""
@@ -22,7 +22,7 @@ _NO_NUMBERS = np.empty(0)
 
 
 class Series:
-    """Numbers that are only ever added to, and can be read cheaply at any time.
+    """Numbers, or rows of them, that are only ever added to, and can be read cheaply at any time.
 
     They are joined when they are read, which touches less fresh memory than growing as they come.
     """
@@ -44,7 +44,7 @@ class Series:
     def _join(self) -> None:
         start, stop = self._length, self._length + sum(map(len, self._pieces))
         if stop > len(self._buffer):
-            grown = np.empty(max(stop, 2 * start), self._buffer.dtype)
+            grown = np.empty((max(stop, 2 * start), *self._buffer.shape[1:]), self._buffer.dtype)
             grown[:start] = self._buffer[:start]
             self._buffer = grown
         np.concatenate(self._pieces, out=self._buffer[start:stop])
@@ -57,38 +57,82 @@ class Series:
         return self._buffer[: self._length]
 
 
+class Retained:
+    """One node's examples, to which more are added in a time that does not grow with them."""
+
+    def __init__(self) -> None:
+        self._clear()
+
+    def _clear(self) -> None:
+        self._rows, self._places = Series(), Series()
+        self._offsets: Series | None = None
+        self.minibatches: list[Examples] = []
+
+    @property
+    def examples(self) -> Examples:
+        if self._offsets is None:
+            return self._rows.array
+        return Ragged._unchecked(self._rows.array, self._offsets.array)
+
+    def extend(self, examples: Examples, sizes: Array | None, places: Array | None) -> None:
+        """`places` sorts all the examples. With `sizes`, they are kept as `minibatches`."""
+        if places is not None:
+            earlier = self._places.array
+            if len(earlier) and (places < earlier[-1]).any():  # it was read within this epoch
+                examples = _concatenate([*(self.minibatches or [self.examples]), examples])
+                places = np.r_[earlier, places]
+                if sizes is not None:
+                    sizes = np.r_[list(map(len, self.minibatches)), sizes]
+                self._clear()
+            order = np.argsort(places)
+            examples = examples[order]
+            self._places.extend(places[order])
+        if sizes is not None:
+            self.minibatches += split(examples, offsets_of(sizes))
+            return
+        if isinstance(examples, Ragged):
+            if self._offsets is None:
+                self._offsets = Series()
+                self._offsets.extend(np.zeros(1, np.int64))
+            self._offsets.extend(examples.offsets[1:] + self._offsets.array[-1])
+            examples = examples.values
+        self._rows.extend(examples)
+
+
 class Collected:
-    """Retained examples, kept as they come and joined when they are read."""
+    """Retained examples by node, kept as they come and joined when they are read."""
 
     def __init__(self, batched: bool) -> None:
         self._batched = batched
-        self._pieces: list[tuple[Mapping[str, Examples], Array, Array | None]] = []
-        self._joined: Results | None = None
+        self.clear()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.clear()
+        vars(self).update(state)
 
     def add(self, examples: Mapping[str, Examples], bounds: Array, places: Array | None) -> None:
         """`bounds` cuts the examples into minibatches. `places`, if given, sorts them."""
         self._pieces.append((examples, bounds, places))
-        self._joined = None
 
     def clear(self) -> None:
-        self._pieces, self._joined = [], None
+        self._pieces: list[tuple[Mapping[str, Examples], Array, Array | None]] = []
+        self._retained: dict[str, Retained] = {}
 
     @property
     def results(self) -> Results:
-        if self._joined is None:
-            self._joined = self._join() if self._pieces else {}
-        return self._joined
-
-    def _join(self) -> Results:
-        pieces, bounds, places = zip(*self._pieces, strict=True)
-        joined = {name: _concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
-        if places[0] is not None:
-            order = np.argsort(np.concatenate(places))
-            joined = {name: examples[order] for name, examples in joined.items()}
-        if not self._batched:
-            return joined
-        cuts = offsets_of(np.concatenate([np.diff(part) for part in bounds]))
-        return {name: split(examples, cuts) for name, examples in joined.items()}
+        pieces, self._pieces = self._pieces, []
+        for name in dict.fromkeys(name for examples, _, _ in pieces for name in examples):
+            # A callback may have changed the outputs, so not every piece need have the node.
+            parts, bounds, places = zip(*(x for x in pieces if name in x[0]), strict=True)
+            self._retained.setdefault(name, Retained()).extend(
+                _concatenate([part[name] for part in parts]),
+                np.concatenate(list(map(lengths_of, bounds))) if self._batched else None,
+                None if places[0] is None else np.concatenate(places),
+            )
+        return {
+            name: retained.minibatches if self._batched else retained.examples
+            for name, retained in self._retained.items()
+        }
 
 
 def split(examples: Examples, bounds: Array) -> list[Examples]:
@@ -105,15 +149,23 @@ def _concatenate(parts: list[Any]) -> Examples:
     return Ragged(np.concatenate([part.values for part in parts]), offsets_of(lengths))
 
 
-class History:
+class History(Strict):
     """The record of one call of `learn`. What was not retained is empty."""
 
+    _losses: Series
+    _epoch_losses: Series
+    _validation_losses: Series
+    _outputs: Collected
+    _targets: Collected
+
     def __init__(self, batched: bool = False) -> None:
-        self._losses = Series()
-        self._epoch_losses = Series()
-        self._validation_losses = Series()
-        self._outputs = Collected(batched)
-        self._targets = Collected(batched)
+        vars(self).update(  # past the check of each name, which would show on a brief `learn`
+            _losses=Series(),
+            _epoch_losses=Series(),
+            _validation_losses=Series(),
+            _outputs=Collected(batched),
+            _targets=Collected(batched),
+        )
 
     @property
     def losses(self) -> Array:
@@ -122,7 +174,7 @@ class History:
 
     @property
     def epoch_losses(self) -> Array:
-        """The plain mean of each epoch's steps."""
+        """The mean loss of each epoch's examples, whatever the `reduction`."""
         return self._epoch_losses.array
 
     @property
@@ -173,9 +225,10 @@ class History:
         return f"History(epochs={len(self.epoch_losses)}{shown})"
 
 
-@dataclass(frozen=True)
-class Event:
+class Event(Strict):
     """Where learning stands when a callback is called."""
+
+    _remedies: ClassVar = dict.fromkeys(["stop", "stop_training"], "Call `event.stop()`.")
 
     epoch: int
     """From 0, in this call of `learn`."""
@@ -184,8 +237,21 @@ class Event:
     loss: float | None
     """Of the span that has just ended. Before a minibatch, that of the one before, if any."""
     history: History
-    _stop: Callable[[], None] = field(repr=False)
+    _stop: Callable[[], None]
+
+    def __init__(
+        self,
+        epoch: int,
+        minibatch: int,
+        loss: float | None,
+        history: History,
+        stop: Callable[[], None],
+    ) -> None:
+        vars(self).update(epoch=epoch, minibatch=minibatch, loss=loss, history=history, _stop=stop)
 
     def stop(self) -> None:
         """End learning after the current minibatch."""
         self._stop()
+
+    def __repr__(self) -> str:
+        return f"Event(epoch={self.epoch}, minibatch={self.minibatch}, loss={self.loss})"

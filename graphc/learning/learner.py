@@ -25,6 +25,7 @@ def group_parameters(
     optimizer: Optimizer, model: Model, parameters: dict[str, Variable]
 ) -> tuple[dict[str, int], list[Group]]:
     """The number of each parameter's group, and the groups."""
+    optimizer._check(model)
     numbers: dict[tuple[str | None, int], int] = {}
     members: dict[str, int] = {}
     groups: list[Group] = []
@@ -43,12 +44,12 @@ class Learner:
         self, cache: Cache, query: Query, optimizer: Optimizer, options: LearnOptions, size: int
     ) -> None:
         model = cache.model
-        optimizer._check_rates(model)
         shape = query, size, options.team
         forward = cache.get(shape, lambda: Forward(*shape, differentiable=True))
         self.parameters = {name: model.variables[name] for name in forward.parameters}
         members, self._groups = group_parameters(optimizer, model, self.parameters)
-        self.query, self.options, self._optimizer = query, options, optimizer
+        self.query, self.options, self.optimizer = query, options, optimizer
+        self.can_learn = forward.can_learn
         self._structure = self._optimizer_structure()
         flags = {
             "clipped": options.max_grad_norm is not None,
@@ -77,10 +78,10 @@ class Learner:
         return self._structure == self._optimizer_structure()
 
     def _optimizer_structure(self) -> tuple[object, ...]:
-        return self._optimizer._formula(), *self._optimizer.rates
+        return self.optimizer._formula(), *self.optimizer.rates
 
     def rates(self) -> list[float]:
-        return [self._optimizer._rate(key) for key, _ in self._groups]
+        return [self.optimizer._rate(key) for key, _ in self._groups]
 
     def counts(self) -> list[int]:
         """How many steps each group has taken."""
@@ -93,7 +94,7 @@ class Learner:
 
     def scalars(self, earlier: Sequence[int], taken: int, steps: int) -> Coefficients:
         """For `steps` steps, when each group has taken its `earlier` ones and `taken` more."""
-        optimizer = self._optimizer
+        optimizer = self.optimizer
         scalars: Coefficients = {MAX_GRAD_NORM: self.options.max_grad_norm or 0.0}
         for group, (key, _) in enumerate(self._groups):
             found = optimizer._coefficients(optimizer._rate(key), earlier[group] + taken, steps)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from graphc.coercion import is_iterable, is_tensor
 from graphc.errors import InputError
@@ -23,22 +23,29 @@ from graphc.learning.query import (
 from graphc.model import Model
 from graphc.ragged import Ragged
 
+Pair: TypeAlias = tuple[dict[str, Examples], dict[str, Examples]]
+"""Inputs and targets, by name."""
+
 
 class Lesson:
-    """Either `data`, or, where `targets` is None, the minibatches that `inputs` yields."""
+    """Either `data`, or, where `targets` is None, the minibatches that `inputs` yields.
+
+    Callbacks may change the graph and the caller's data, so with any of them both are read again.
+    """
 
     def __init__(
         self,
         cache: Cache,
-        outputs: Sequence[str],
+        outputs: Callable[[], Sequence[str]],
         inputs: Any,
         targets: Any,
         loss: Loss,
         validation: Any,
         options: LearnOptions,
     ) -> None:
-        self._model, self._output_names = cache.model, outputs
-        self._stream: Iterable[Any] = inputs
+        self._cache, self._model, self._options = cache, cache.model, options
+        self._inputs, self._targets, self._loss = inputs, targets, loss
+        self._outputs, self._bare_targets = outputs, outputs()
         self._begun: Iterator[Any] | None = None
         if targets is None:
             _check_stream(inputs, options)
@@ -48,56 +55,92 @@ class Lesson:
                 raise InputError("the iterable of minibatches is empty.")
             self._begun = itertools.chain(first, stream)
             hint = "Without `targets`, `learn` takes an iterable of such pairs."
-            given, wanted = self._read(first[0], "each minibatch", hint)
+            self._pair = self._read(first[0], "each minibatch", hint)
         else:
-            given, wanted = self._read((inputs, targets), "the data")
+            self._pair = self._read((inputs, targets), "the data")
 
+        data = self._trace()
+        self.data = None if targets is None else data
+        self.size = options.minibatch_size if self.data else max(2, data.count)
+        """What the program is compiled for. A stream's minibatches may be of any size."""
+        self._checked: list[tuple[int, Dataset]] | None = None
+        if self.data is None and isinstance(inputs, list | tuple):
+            checked = list(self.minibatches())
+            self._checked = None if options.callbacks else checked
+
+        self._held_out = validation
+        self.validates = validation is not None
+        self._validation = self._read_validation() if self.validates else None
+
+    def _trace(self) -> Dataset:
+        """Make the query from the graph as it stands, and check the latest pair against it."""
+        cache, options, (given, wanted) = self._cache, self._options, self._pair
         retained: Sequence[str] = ()
         synced: Sequence[str] = ()
         if options.retain["outputs"]:
-            retained = available(cache, (*wanted, *outputs), given)
+            retained = available(cache, (*wanted, *self._outputs()), given)
         if options.sync.get("values"):
             synced = available(cache, tuple(cache.model.nodes), given)
         self.query = query_for(
             cache,
             dict.fromkeys([*retained, *synced]),
-            trace_objective(cache, loss, wanted),
+            trace_objective(cache, self._loss, wanted),
             training=True,
             update_state=options.update_state,
             repeated=options.repeats > 1,
         )
         self.outputs = [field for field in self.query.results if field.name in retained]
         self.values = [field for field in self.query.results if field.name in synced]
+        self._revision = self._model.revision
+        return _filled(self.query.dataset(given, wanted), "to learn from")
 
-        data = _filled(self.query.dataset(given, wanted), "to learn from")
-        self.data = None if targets is None else data
-        self.size = options.minibatch_size if self.data else max(2, data.count)
-        """What the program is compiled for. A stream's minibatches may be of any size."""
-        self._checked: list[tuple[int, Dataset]] | None = None
-        if self.data is None and isinstance(inputs, list | tuple):
-            self._checked = list(self.minibatches())
+    @property
+    def is_current(self) -> bool:
+        """False once a callback has changed the graph or the list of outputs."""
+        return self._revision == self._model.revision or not self._options.callbacks
 
-        self.validation: tuple[Query, Dataset] | None = None
-        if validation is not None:
-            try:
-                given, wanted = self._read(validation, "it")
-                if isinstance(loss, Mapping):
-                    loss = {name: fn for name, fn in loss.items() if name in wanted}
-                query = query_for(cache, (), trace_objective(cache, loss, wanted))
-                self.validation = query, _filled(query.dataset(given, wanted), "in it")
-            except InputError as error:
-                raise InputError(f"in `validation`: {error}") from None
+    def refresh(self) -> Dataset:
+        """Read the graph and the data again. Of a stream, that is its latest minibatch."""
+        if self.data is None:
+            return self._trace()
+        before = self.data.count, list(self._pair[1])
+        self._pair = self._read((self._inputs, self._targets), "the data")
+        self.data = self._trace()
+        if (self.data.count, list(self._pair[1])) != before:
+            raise InputError(
+                f"the data changed during `learn`, from {before[0]} examples of the targets "
+                f"{before[1]} to {self.data.count} of {list(self._pair[1])}. Only its values may "
+                "change. For other data, call `learn` again."
+            )
+        return self.data
+
+    def validation(self) -> tuple[Query, Dataset]:
+        if self._validation is None or self._options.callbacks:
+            self._validation = self._read_validation()
+        return self._validation
+
+    def _read_validation(self) -> tuple[Query, Dataset]:
+        cache, loss = self._cache, self._loss
+        try:
+            given, wanted = self._read(self._held_out, "it")
+            if isinstance(loss, Mapping):
+                loss = {name: fn for name, fn in loss.items() if name in wanted}
+            objective = trace_objective(cache, loss, wanted)
+            query = query_for(cache, (), objective, update_state=self._options.update_state)
+            return query, _filled(query.dataset(given, wanted), "in it")
+        except InputError as error:
+            raise InputError(f"in `validation`: {error}") from None
 
     def minibatches(self) -> Iterator[tuple[int, Dataset]]:
         """One epoch of the stream: each minibatch, after the number of examples before it."""
         if self._checked is not None:
             yield from self._checked
             return
-        stream, self._begun = self._begun or self._stream, None
+        stream, self._begun = self._begun or self._inputs, None
         first, names = 0, {field.name for field in self.query.targets}
         for number, minibatch in enumerate(stream):
             try:
-                given, wanted = self._read(minibatch, "it")
+                given, wanted = self._pair = self._read(minibatch, "it")
                 if wanted.keys() != names:
                     raise InputError(f"its targets are {sorted(wanted)}, not {sorted(names)}.")
                 data = _filled(self.query.dataset(given, wanted), "in it")
@@ -110,17 +153,15 @@ class Lesson:
 
     def is_last(self, number: int) -> bool:
         """Whether the stream is known to end with this minibatch, without reading on."""
-        stream = self._stream
+        stream = self._inputs
         return not isinstance(stream, Iterator) and operator.length_hint(stream) == number + 1
 
-    def _read(
-        self, pair: Any, what: str, hint: str = ""
-    ) -> tuple[dict[str, Examples], dict[str, Examples]]:
+    def _read(self, pair: Any, what: str, hint: str = "") -> Pair:
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             problem = f"{what} must be a pair (inputs, targets), not {type(pair).__name__}."
             raise InputError(f"{problem} {hint}".strip())
         model = self._model
-        return read_inputs(model, pair[0]), read_targets(model, pair[1], self._output_names)
+        return read_inputs(model, pair[0]), read_targets(model, pair[1], self._bare_targets)
 
 
 def _check_stream(stream: Any, options: LearnOptions) -> None:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from graphc.arguments import amount, unknown
+from graphc.attributes import Strict
 from graphc.errors import InputError
 from graphc.ir.elementwise import maximum, sqrt
 from graphc.ir.node import Array, Node
@@ -34,26 +35,62 @@ class Slot:
         return self.moments[name]
 
 
-class Optimizer:
+def _checked_rates(name: str, rates: Any) -> Any:
+    """The dict itself, so that its owner's later changes count."""
+    if not isinstance(rates, Mapping | None):
+        raise InputError(f"`{name}` must be a dict such as {{'fc1': 0.01}}.")
+    for key, rate in (rates or {}).items():
+        amount(f"{name}[{key!r}]", rate)
+    return {} if rates is None else rates
+
+
+def _checked_betas(name: str, betas: Any) -> tuple[float, float]:
+    if np.shape(betas) != (2,):
+        raise InputError(f"`{name}` must be two numbers, not {betas!r}.")
+    return amount(f"{name}[0]", betas[0], 1), amount(f"{name}[1]", betas[1], 1)
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(["lr", "weight_decay", "momentum", "dampening", "eps"], amount),
+    **dict.fromkeys(["nesterov", "amsgrad"], lambda name, flag: bool(flag)),
+    "rates": _checked_rates,
+    "betas": _checked_betas,
+}
+"""Each takes a setting's name and a new value, and gives what to store."""
+
+
+class Optimizer(Strict):
     """The base of `SGD`, `Adam` and `AdamW`.
 
-    `lr` and `rates` may be changed at any time, and nothing is compiled again. `rates` gives
-    absolute learning rates by a parameter's or a layer's name; the longest match wins.
+    Each argument is an attribute, and a change to it counts from the next step. For `lr` and
+    `rates` nothing is compiled again. `rates` gives absolute learning rates by a parameter's or a
+    layer's name; the longest match wins.
     """
 
-    _settings: ClassVar[tuple[str, ...]]
+    _remedies: ClassVar = {"learning_rate": "The learning rate is called `lr`."}
+
+    _settings: ClassVar[tuple[str, ...]] = ("weight_decay",)
     """The attributes that are compiled into the step."""
     _moments: ClassVar[tuple[str, ...]]
 
     def __init__(self, lr: float, weight_decay: float, rates: Mapping[str, float] | None) -> None:
-        if not isinstance(rates, Mapping | None):
-            raise InputError("`rates` must be a dict such as {'fc1': 0.01}.")
-        self.lr = amount("lr", lr)
-        self.weight_decay = amount("weight_decay", weight_decay)
-        self.rates = {name: amount(f"rates[{name!r}]", x) for name, x in (rates or {}).items()}
+        self.lr, self.weight_decay = lr, weight_decay
+        self.rates: dict[str, float] = dict(_checked_rates("rates", rates))
         self._slots: dict[Variable, Slot] = {}
         self._copied: dict[str, Variable] = {}
         """In a copy, the parameters that were copied with it, by name."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_setting(name):
+            object.__setattr__(self, name, _CHECKS[name](name, value))
+        else:
+            super().__setattr__(name, value)
+
+    def _is_setting(self, name: str) -> bool:
+        return name in ("lr", "rates") or name in self._settings
+
+    def _can_set(self, name: str) -> bool:
+        return self._is_setting(name) or super()._can_set(name)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -103,10 +140,17 @@ class Optimizer:
     def _rate(self, key: str | None) -> float:
         return amount("lr", self.lr) if key is None else amount(f"rates[{key!r}]", self.rates[key])
 
-    def _check_rates(self, model: Model) -> None:
+    def _check(self, model: Model) -> None:
+        """Refuse what would have no effect on `model`. Each setting was checked alone when set."""
         for key in self.rates:
-            if not any(_covers(key, name) for name in model.variables):
+            covered = [x for name, x in model.variables.items() if _covers(key, name)]
+            if not covered:
                 raise unknown("name in `rates`", key, model.variables)
+            if self._rate(key) and not any(variable.trainable for variable in covered):
+                raise InputError(
+                    f"`rates[{key!r}]` would have no effect, since all that it names is frozen or "
+                    "is a state. Leave it out, or do not freeze that part."
+                )
 
     def _coefficients(self, lr: float, taken: int, steps: int) -> Coefficients:
         """What varies with the rate or with time, for `steps` steps that follow `taken` others."""
@@ -143,11 +187,22 @@ class SGD(Optimizer):
         rates: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__(lr, weight_decay, rates)
-        self.momentum = amount("momentum", momentum)
-        self.dampening = amount("dampening", dampening)
-        self.nesterov = bool(nesterov)
-        if nesterov and (not momentum or dampening):
+        self.momentum, self.dampening, self.nesterov = momentum, dampening, nesterov
+        self._check_nesterov()
+
+    def _check(self, model: Model) -> None:
+        super()._check(model)
+        self._check_nesterov()
+
+    def _check_nesterov(self) -> None:
+        if self.nesterov and (not self.momentum or self.dampening):
             raise InputError("`nesterov` needs a momentum and no dampening.")
+
+    def _slot(self, name: str, parameter: Variable) -> Slot:
+        slot = super()._slot(name, parameter)
+        if self.momentum and self.dampening and not slot.moments:
+            slot.steps = 0  # the step that starts the momentum is not dampened, however late
+        return slot
 
     def _coefficients(self, lr: float, taken: int, steps: int) -> Coefficients:
         if not self.dampening:
@@ -184,11 +239,7 @@ class Adam(Optimizer):
         rates: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__(lr, weight_decay, rates)
-        if np.shape(betas) != (2,):
-            raise InputError(f"`betas` must be two numbers, not {betas!r}.")
-        self.betas = amount("betas[0]", betas[0], 1), amount("betas[1]", betas[1], 1)
-        self.eps = amount("eps", eps)
-        self.amsgrad = bool(amsgrad)
+        self.betas, self.eps, self.amsgrad = betas, eps, amsgrad
 
     def _coefficients(self, lr: float, taken: int, steps: int) -> Coefficients:
         # With both bias corrections folded into these, a weight costs one root and one division.

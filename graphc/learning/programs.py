@@ -14,6 +14,7 @@ from graphc.ir.example import Checked
 from graphc.ir.leaves import EXAMPLES, Placeholder, as_node, placeholder
 from graphc.ir.node import Node
 from graphc.ir.program import Gradient, Output, Program
+from graphc.learning.futility import has_slope
 from graphc.learning.optimizers import Optimizer
 from graphc.learning.query import Query
 from graphc.learning.team import ALONE, Team
@@ -72,6 +73,11 @@ class Forward:
             for name, variable in query.model.variables.items():
                 if variable.trainable and name in found:
                     self.parameters[name] = found[name]
+
+    @functools.cached_property
+    def can_learn(self) -> bool:
+        """Whether a step could change a state, or a weight by its gradient."""
+        return bool(self._states) or has_slope(self._loss("sum"), self.parameters.values())
 
     def running(self) -> Plan:
         outputs = dict(self._outputs)

@@ -41,9 +41,12 @@ class Query:
         targets = dict(objective.targets if objective else ())
         results = {name: model.nodes.get(name) or model.inputs[name] for name in names}
         asked = [objective.loss] if objective else list(results.values())
-        states = (
-            next_states(model, asked, training=training, repeated=repeated) if update_state else {}
-        )
+        states: dict[Node, Node] = {}
+        if update_state:
+            validates = objective is not None and not training
+            states = next_states(
+                model, asked, training=training, repeated=repeated, dropped=validates
+            )
         roots = [*asked, *results.values(), *targets.values(), *states, *states.values()]
 
         # A length such as that of `x[1:]` becomes an axis of its own, measured on the host.

@@ -14,68 +14,79 @@ from graphc.learning.options import LearningScale as Scale
 from graphc.learning.options import LearnOptions
 from graphc.learning.programs import LOSS, TRIAL_LOSSES
 from graphc.learning.schedule import Steps
-from graphc.ragged import Ragged, offsets_of, rows_of
+from graphc.ragged import Ragged, lengths_of, offsets_of, rows_of
 
 _NONE = np.empty(0)
 _CHUNK = 1024
 
 
 class SpanMeans:
-    """The means of consecutive spans of losses, whose bits do not depend on how they arrive.
+    """The means of consecutive spans of steps, whose bits do not depend on how the steps arrive.
 
-    A span ends after `size` losses, if there is a size, or else when it is closed. It is summed in
-    chunks that count from its own start.
+    A span ends after `size` steps, if there is a size, or else when it is closed. It is summed in
+    chunks that count from its own start. Given the `reduction` that made the steps' losses, a mean
+    is over their examples. Otherwise it is over the steps.
     """
 
-    def __init__(self, size: int | None) -> None:
-        self._size = size
-        self._count = 0
+    def __init__(self, size: int | None, reduction: str | None = None) -> None:
+        self._size, self._reduction = size, reduction
+        self._steps = self._divisor = 0
         self._total = 0.0
         self._pending: list[Array] = []
-        """The losses of the open span that are not yet in the total."""
+        """The terms of the open span that are not yet in the total."""
         self.latest: float | None = None
         """The mean of the span that ended last."""
 
-    def add(self, losses: Array) -> Array:
-        """The means of the spans that these losses complete."""
+    def add(self, losses: Array, bounds: Array) -> Array:
+        """The means of the spans that these steps complete. `bounds` cuts their examples."""
         size = self._size
-        if size == 1:
+        if size == 1 and self._reduction != "sum":
             self.latest = float(losses[-1])
             return losses
-        means = []
-        while size is not None and self._count + len(losses) >= size:
-            if self._count or size > _CHUNK:
-                head = size - self._count
-                self._extend(losses[:head])
+        if self._reduction is None:
+            bounds = np.arange(len(losses) + 1)
+        terms, means = example_totals(losses, bounds, self._reduction), []
+        while size is not None and self._steps + len(terms) >= size:
+            if self._steps or size > _CHUNK:
+                head = size - self._steps
+                self._extend(terms[:head], bounds)
                 means.append(self.close())
-            else:
-                head = len(losses) - len(losses) % size
-                means.append(_row_sums(losses[:head], size) / size)
-            losses, self.latest = losses[head:], float(means[-1][-1])
-        self._extend(losses)
+            else:  # whole spans, which all hold as many examples
+                head = len(terms) - len(terms) % size
+                means.append(_row_sums(terms[:head], size) / (bounds.item(size) - bounds.item(0)))
+            terms, bounds, self.latest = terms[head:], bounds[head:], float(means[-1][-1])
+        if len(terms):
+            self._extend(terms, bounds)
         return _joined(means)
 
     def close(self) -> Array:
         """End the open span, and give its mean if it holds anything."""
-        if not self._count:
+        if not self._steps:
             return _NONE
-        if rest := self._count % _CHUNK:
+        if rest := self._steps % _CHUNK:
             self._total += _row_sums(_joined(self._pending), rest).item()
-        self.latest = self._total / self._count
-        self._count, self._total, self._pending = 0, 0.0, []
+        self.latest = self._total / self._divisor
+        self._steps, self._divisor, self._total, self._pending = 0, 0, 0.0, []
         return np.array([self.latest])
 
-    def _extend(self, losses: Array) -> None:
-        waiting = self._count % _CHUNK + len(losses)
-        self._count += len(losses)
-        if len(losses):
-            self._pending.append(losses)
+    def _extend(self, terms: Array, bounds: Array) -> None:
+        waiting = self._steps % _CHUNK + len(terms)
+        self._steps += len(terms)
+        self._divisor += bounds.item(len(terms)) - bounds.item(0)
+        self._pending.append(terms)
         if waiting >= _CHUNK:
             joined = _joined(self._pending)
             whole = waiting - waiting % _CHUNK
             for total in _row_sums(joined[:whole], _CHUNK).tolist():
                 self._total += total
             self._pending = [joined[whole:]] if whole < waiting else []
+
+
+def example_totals(losses: Array, bounds: Array, reduction: str | None) -> Array:
+    """For each step, the sum of its examples' losses."""
+    if reduction == "mean" and bounds.item(-1) > len(losses):
+        losses = losses * lengths_of(bounds)
+    return losses
 
 
 def _joined(parts: list[Array]) -> Array:
@@ -99,34 +110,30 @@ class Recorder:
     """`epoch_steps` is None where epochs end by `close`, as those of an iterable do."""
 
     def __init__(
-        self,
-        options: LearnOptions,
-        epoch_steps: int | None,
-        outputs: Sequence[Field],
-        targets: Sequence[Field],
+        self, options: LearnOptions, epoch_steps: int | None, targets: Sequence[Field]
     ) -> None:
         self.history = History(options.batched_results)
         self._retain = options.retain
-        self._outputs = outputs
         self._targets = targets
-        sizes = {
-            Scale.OPTIMIZATION_STEP: 1,
-            Scale.MINIBATCH: options.repeats,
-            Scale.EPOCH: epoch_steps,
-            Scale.RUN: None,
+        spans = {
+            Scale.OPTIMIZATION_STEP: (1, None),
+            Scale.MINIBATCH: (options.repeats, None),
+            Scale.EPOCH: (epoch_steps, options.reduction),
+            Scale.RUN: (None, options.reduction),
         }
         wanted = {Scale.MINIBATCH, Scale.EPOCH, options.retain["losses"], *options.callbacks}
-        self.spans = {scale: SpanMeans(size) for scale, size in sizes.items() if scale in wanted}
+        self.spans = {scale: SpanMeans(*span) for scale, span in spans.items() if scale in wanted}
         self._epoch_of: dict[Collected, int] = {}
 
-    def add(self, steps: Steps, outputs: Mapping[str, Array]) -> None:
+    def add(self, steps: Steps, outputs: Mapping[str, Array], nodes: Sequence[Field]) -> None:
+        """`nodes` are those to retain."""
         history, retain, data = self.history, self._retain, steps.schedule.data
         for scale, spans in self.spans.items():
-            self._keep(scale, spans.add(outputs[LOSS]))
+            self._keep(scale, spans.add(outputs[LOSS], steps.bounds))
         if retain["losses"] == Scale.TRIAL:
             history._losses.extend(outputs[TRIAL_LOSSES][_last_steps(steps)[1]])
         if retain["outputs"]:
-            values = {x.name: block_examples(x, steps, outputs) for x in self._outputs}
+            values = {x.name: block_examples(x, steps, outputs) for x in nodes}
             self._collect(history._outputs, retain["outputs"], steps, values)
         if retain["targets"]:
             values = {x.name: data.pick(x, steps.examples) for x in self._targets}

@@ -85,7 +85,8 @@ class Rehearsal:
     def __init__(self, learner: Learner, steps: Steps) -> None:
         self._learner, self._revision = learner, learner.query.model.revision
         self._count = steps.schedule.length
-        self._epoch_means = SpanMeans(steps.schedule.epoch_steps)
+        self._edges = steps.bounds
+        self._epoch_means = SpanMeans(steps.schedule.epoch_steps, learner.options.reduction)
         self._runner = learner.compiled.acquire()
 
     def repeat(self, inputs: Any, targets: Any) -> History | None:
@@ -106,7 +107,7 @@ class Rehearsal:
             return None
         history = History()
         history._losses.extend(losses)
-        history._epoch_losses.extend(self._epoch_means.add(losses).astype(np.float64))
+        history._epoch_losses.extend(self._epoch_means.add(losses, self._edges).astype(np.float64))
         return history
 
     def _learn(self, inputs: Any, targets: Any) -> Array | None:
@@ -170,7 +171,7 @@ class BoundRehearsal(Rehearsal):
     def __init__(self, learner: Learner, steps: Steps) -> None:
         super().__init__(learner, steps)
         compiled, data = learner.compiled, steps.schedule.data
-        self._examples, self._edges = steps.examples, steps.bounds
+        self._examples = steps.examples
         self._fields = [(field, field.column) for field in data.fields]
         is_float = all(field.dtype.kind == "f" for field in data.fields)
         self._has_few_checks = is_float and not learner.query.derives_axes

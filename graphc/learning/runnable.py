@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from types import NoneType
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from graphc.arguments import Names, amount, as_names, unknown, whole
+from graphc.attributes import Strict
 from graphc.coercion import as_array
 from graphc.errors import InputError
 from graphc.ir.node import Array
@@ -51,12 +51,21 @@ Mode: TypeAlias = ExecutionMode | str
 _RETAINED_BY_DEFAULT = {"losses": "minibatch", "outputs": None, "targets": None}
 
 
-class Runnable:
+class Runnable(Strict):
     """The base of `Composition`.
 
     Data is a dict by name, or bare where there is one name, with examples on axis 0.
     `execution_mode` is "llvm", "torch", "torch-eager" or "numpy"; `device` is for the torch modes.
     """
+
+    _remedies: ClassVar = {
+        **dict.fromkeys(["lr", "learning_rate"], "Set `net.optimizer.lr`."),
+        **dict.fromkeys(["seed", "dtype"], "Pass it to `Composition`."),
+        **dict.fromkeys(
+            ["loss", "epochs", "minibatch_size", "execution_mode", "device", "sync", "retain"],
+            "Pass it to `learn`.",
+        ),
+    }
 
     def __init__(self, model: Model, *, sync: Scales | None, retain: Scales | None) -> None:
         self._model = model
@@ -74,7 +83,7 @@ class Runnable:
 
     @property
     def optimizer(self) -> Optimizer:
-        """What `learn` goes on with by default: the optimizer that it used last."""
+        """What `learn` goes on with: the one that it used last. A callback may replace it."""
         return self._optimizer
 
     @optimizer.setter
@@ -256,16 +265,15 @@ class Runnable:
             team=team,
         )
         if options.min_delta and patience is None:
-            warnings.warn("`min_delta` stops nothing unless `patience` is given.", stacklevel=2)
+            raise InputError(
+                "`min_delta` stops nothing unless `patience` is given. Give both, or neither."
+            )
         chosen = self._optimizer if optimizer is None else checked_optimizer(optimizer)
-        names = self._default_names()
-        lesson = Lesson(self._cache, names, inputs, targets, loss, validation, options)
-
-        def begin() -> None:
-            self.optimizer = chosen
-
+        lesson = Lesson(
+            self._cache, self._default_names, inputs, targets, loss, validation, options
+        )
         training = Training(self._cache, lesson, chosen, options, self._values)
-        history = training.run(begin)
+        history = training.run(self)
         if chosen is self._optimizer:
             self._rehearsals.note(form, training.learner, training.whole)
         return history

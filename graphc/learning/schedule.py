@@ -97,7 +97,8 @@ class Schedule:
     """`epochs` passes over some data in minibatches, with `repeats` steps on each.
 
     `counter` keys the first pass's order and noise. `first_example` is the number of examples that
-    came before, where the data is one minibatch of a longer stream.
+    came before, where the data is one minibatch of a longer stream. Data is `volatile` if it may
+    be changed between any two blocks.
     """
 
     def __init__(
@@ -111,6 +112,7 @@ class Schedule:
         repeats: int = 1,
         shuffle: bool = False,
         first_example: int = 0,
+        volatile: bool = False,
     ) -> None:
         self.data = data
         self.size = max(1, min(minibatch_size, data.count))
@@ -119,6 +121,7 @@ class Schedule:
         self.repeats = repeats
         self.shuffle = shuffle
         self.first_example = first_example
+        self.volatile = volatile
         self.minibatches = -(-data.count // self.size)
         self.epoch_steps = self.minibatches * repeats
         self.length = epochs * self.epoch_steps

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Protocol
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from graphc.learning.cache import Cache
 from graphc.learning.compiled import Pace
 from graphc.learning.data import Dataset
 from graphc.learning.divergence import REMEDY, bad_data, bad_step, is_finite
-from graphc.learning.evaluation import compile_run, example_losses
+from graphc.learning.evaluation import compile_run, example_losses, run_size
+from graphc.learning.futility import nothing_to_learn
 from graphc.learning.history import Event, History, Results
 from graphc.learning.learner import Learner
 from graphc.learning.lessons import Lesson
@@ -23,10 +25,19 @@ from graphc.learning.options import BEFORE_MINIBATCH, LearnOptions
 from graphc.learning.options import LearningScale as Scale
 from graphc.learning.programs import LOSS, TRIAL_LOSSES
 from graphc.learning.progress import Progress
-from graphc.learning.query import Query
-from graphc.learning.recording import Recorder, block_examples
+from graphc.learning.recording import Recorder, block_examples, example_totals
 from graphc.learning.schedule import Schedule, Steps
 from graphc.learning.stepper import Stepper
+
+_WITHIN_EPOCHS = frozenset(
+    {BEFORE_MINIBATCH, Scale.OPTIMIZATION_STEP, Scale.TRIAL, Scale.MINIBATCH}
+)
+
+
+class Owner(Protocol):
+    """The composition that learns, whose optimizer a callback may replace."""
+
+    optimizer: Optimizer
 
 
 class Training:
@@ -42,13 +53,15 @@ class Training:
     ) -> None:
         self._values = values
         self._cache, self._lesson = cache, lesson
-        self._optimizer, self._options = optimizer, options
-        self._stepper = self._new_stepper()
+        self._options = options
+        self._stepper = self._new_stepper(optimizer)
+        if not self.learner.can_learn:
+            raise nothing_to_learn(lesson.query)
         self._schedule = None
         if lesson.data is not None:
             self._schedule = self._scheduled(lesson.data, options.epochs, cache.model.epochs)
         epoch_steps = self._schedule.epoch_steps if self._schedule else None
-        self._recorder = Recorder(options, epoch_steps, lesson.outputs, lesson.query.targets)
+        self._recorder = Recorder(options, epoch_steps, lesson.query.targets)
         self._bar = Progress(options.progress, self._schedule.length if self._schedule else None)
         self.whole: Steps | None = None
         """All the steps, if one block took them."""
@@ -62,9 +75,9 @@ class Training:
     def learner(self) -> Learner:
         return self._stepper.learner
 
-    def _new_stepper(self) -> Stepper:
+    def _new_stepper(self, optimizer: Optimizer) -> Stepper:
         query, size = self._lesson.query, self._lesson.size
-        return Stepper(Learner(self._cache, query, self._optimizer, self._options, size))
+        return Stepper(Learner(self._cache, query, optimizer, self._options, size))
 
     def _scheduled(self, data: Dataset, epochs: int, counter: int, first: int = 0) -> Schedule:
         return Schedule(
@@ -76,13 +89,15 @@ class Training:
             repeats=self._options.repeats,
             shuffle=self._options.shuffle,
             first_example=first,
+            volatile=not _WITHIN_EPOCHS.isdisjoint(self._options.callbacks),
         )
 
-    def run(self, begin: Callable[[], None]) -> History:
-        """`begin` is called once it is certain that no other call is changing the weights."""
+    def run(self, owner: Owner) -> History:
+        """`owner` gets the optimizer once it is certain that no other call is learning."""
+        self._owner = owner
         try:
             self._stepper.open()
-            begin()
+            owner.optimizer = self.learner.optimizer
             with self._bar:
                 if self._schedule is None:
                     self._follow_minibatches()
@@ -124,12 +139,8 @@ class Training:
             if done % repeats == 0 and BEFORE_MINIBATCH in self._options.callbacks:
                 self._locate(schedule, done)
                 self._call(BEFORE_MINIBATCH, self._recorder.spans[Scale.MINIBATCH].latest)
-            if not self.learner.is_current:
-                self._stepper.publish()
-                successor = self._new_stepper()
-                self._stepper.close()
-                self._stepper = successor
-                self._stepper.open()
+            if self._catch_up(schedule, done):
+                pace = Pace(self._stepper.compiled, schedule)
             steps = self._stepper.agreed(pace.begin(done, pause))
             self._take(steps)
             pace.end(steps)
@@ -145,14 +156,32 @@ class Training:
                 self._end_epoch()
             self._stopped = self._options.team.any(self._stopped)
 
+    def _catch_up(self, schedule: Schedule, step: int) -> bool:
+        """Follow what callbacks have changed before this step. True if it takes a new program."""
+        lesson, learner, callbacks = self._lesson, self.learner, self._options.callbacks
+        # Lists are joined and labels are checked, which takes too long to do for every step.
+        begins_epoch = schedule is self._schedule and step % schedule.epoch_steps == 0
+        was_called = callbacks if step else BEFORE_MINIBATCH in callbacks
+        if (begins_epoch and was_called) or not lesson.is_current:
+            schedule.data = lesson.refresh()
+        optimizer = self._owner.optimizer
+        if learner.query is lesson.query and learner.optimizer is optimizer and learner.is_current:
+            return False
+        self._stepper.publish()
+        successor = self._new_stepper(optimizer)
+        self._stepper.close()
+        self._stepper = successor
+        self._stepper.open()
+        return True
+
     def _pause(self, schedule: Schedule) -> int:
         """The number of steps after which something always needs Python."""
         options, callbacks = self._options, self._options.callbacks
         if Scale.OPTIMIZATION_STEP in callbacks:
             return 1
-        if not callbacks.keys().isdisjoint((Scale.TRIAL, Scale.MINIBATCH, BEFORE_MINIBATCH)):
+        if not _WITHIN_EPOCHS.isdisjoint(callbacks):
             return schedule.repeats
-        if Scale.EPOCH in callbacks or self._lesson.validation or options.patience is not None:
+        if Scale.EPOCH in callbacks or self._lesson.validates or options.patience is not None:
             return schedule.epoch_steps
         return schedule.length
 
@@ -173,10 +202,11 @@ class Training:
         if steps.start + completed < steps.stop:
             stepper.compiled.raise_fault(steps, completed, outputs)
             raise self._divergence(steps, completed, outputs)
-        self._recorder.add(steps, outputs)
+        self._recorder.add(steps, outputs, self._lesson.outputs)
         self._latest = steps, outputs
         if self._bar.visible:
-            self._bar.show(self._steps, f"loss={outputs[LOSS].mean():.4g}")
+            totals = example_totals(outputs[LOSS], steps.bounds, self._options.reduction)
+            self._bar.show(self._steps, f"loss={totals.sum() / steps.bounds[-1]:.4g}")
 
     def _divergence(self, steps: Steps, step: int, outputs: Mapping[str, Array]) -> DivergenceError:
         self._locate(steps.schedule, steps.start + step)
@@ -202,8 +232,8 @@ class Training:
 
     def _end_epoch(self) -> None:
         options, watched = self._options, self._recorder.spans[Scale.EPOCH].latest
-        if self._lesson.validation:
-            watched = self._validate(*self._lesson.validation)
+        if self._lesson.validates:
+            watched = self._validate()
             self._recorder.history._validation_losses.extend(np.array([watched]))
         self._arrive(Scale.EPOCH)
         if options.patience is not None and watched is not None:
@@ -213,8 +243,9 @@ class Training:
                 self._stale_epochs += 1
                 self._stopped |= self._stale_epochs >= options.patience
 
-    def _validate(self, query: Query, data: Dataset) -> float:
-        compiled = compile_run(self._cache, query, query.minibatch_size, self._options.backend)
+    def _validate(self) -> float:
+        query, data = self._lesson.validation()
+        compiled = compile_run(self._cache, query, run_size(query, None), self._options.backend)
         losses = example_losses(compiled, query, data, self._stepper.snapshot(compiled.variables))
         bad = np.flatnonzero(~np.isfinite(losses))
         if len(bad):

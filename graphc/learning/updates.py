@@ -16,21 +16,22 @@ LAST_STEP = "last step"
 
 
 def next_states(
-    model: Model, asked: Sequence[Node], *, training: bool, repeated: bool
+    model: Model, asked: Sequence[Node], *, training: bool, repeated: bool, dropped: bool = False
 ) -> dict[Node, Node]:
     """Each state that a step changes in computing `asked`, with its new value.
 
     With `repeated`, a minibatch takes several steps and ordered updates wait for `LAST_STEP`.
+    If the new states will be `dropped`, only those count that bear on `asked`.
     """
     if not model.updates:
         return {}
     (_, computed), read = model.upstream(asked), set(walk(model.nodes.values()))
-    ordered = [
-        update
-        for update in model.updates
-        if update.scope is not None
-        and (not computed.isdisjoint(update.states) or read.isdisjoint(update.states))
-    ]
+
+    def is_due(update: Update) -> bool:
+        is_log = read.isdisjoint(update.states)
+        return not computed.isdisjoint(update.states) or (is_log and not dropped)
+
+    ordered = [update for update in model.updates if update.scope is not None and is_due(update)]
     computed.update(walk(result for update in ordered for result in update.results))
     current: dict[Node, Node] = {}
     for update in model.updates:

@@ -42,8 +42,9 @@ class Course:
         self.net = copy.deepcopy(net)
         self._inputs, self._targets = inputs, targets
         self.options = dict(options)
-        self._original = checked_optimizer(self.options.pop("optimizer", None) or net.optimizer)
-        state = optimizer_state(self._original, net._model)
+        optimizer = checked_optimizer(self.options.pop("optimizer", None) or net.optimizer)
+        self._originals = net, optimizer
+        state = optimizer_state(optimizer, net._model)
         self.net.optimizer = restore_optimizer(*state, self.net._model)
         self._device = self.options.pop("device", None)
         self._first_epoch = net._model.epochs
@@ -68,13 +69,24 @@ class Course:
         retain = {**(self.options.get("retain") or {}), "losses": STEP}
         options = {"progress": False, **self.options, **self._where(mode)}
         options |= {"callbacks": callbacks, "sync": sync, "retain": retain}
+        before = self._fingerprints()
         losses = self.net.learn(self._inputs, self._targets, **options).losses
-        if self._original._arguments() != self.net.optimizer._arguments():
-            raise InputError(
-                "a callback changed the optimizer, which has no effect on the copies that "
-                "`assert_equivalent` trains. Check each learning rate in a call of its own."
-            )
+        for part, fingerprint in self._fingerprints().items():
+            if callbacks and fingerprint != before[part]:
+                raise InputError(
+                    f"a callback changed the {part}, which has no effect on the copies that "
+                    "`assert_equivalent` trains. Check each phase in a call of its own."
+                )
         return losses
+
+    def _fingerprints(self) -> dict[str, object]:
+        """Of what the user's callbacks can reach, which are the originals."""
+        net, optimizer = self._originals
+        return {
+            "optimizer": (net.optimizer, optimizer._arguments()),
+            "weights or state": [variable.version for variable in net._model.variables.values()],
+            "graph": net._model.revision,
+        }
 
     def steps(self) -> Iterator[Steps]:
         """The steps that `learn` takes, one at a time, unless it stops early."""

@@ -111,7 +111,7 @@ def by_hand(
 def visiting_orders(count, epochs, seed=0):
     """The order of each shuffled epoch, read from targets that are the examples' numbers."""
     net = gx.Composition(seed=seed)
-    net.node("y", net.input("x", ()))
+    net.node("y", net.input("x", ()) + net.parameter("w", 0.0))
     numbers = np.arange(count)
     options = {"retain": {"targets": "trial"}, "execution_mode": "numpy", "minibatch_size": count}
     history = net.learn(numbers, numbers, epochs=epochs, shuffle=True, **options)

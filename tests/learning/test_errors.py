@@ -22,6 +22,7 @@ START = mlp().state_dict()
         ({"max_grad_norm": -1}, "max_grad_norm"),
         ({"patience": -1}, "patience"),
         ({"min_delta": float("nan")}, "min_delta"),
+        ({"min_delta": 0.1}, "`min_delta`.*`patience`"),
         ({"retain": "epoch"}, "retain"),
         ({"retain": {"loss": "epoch"}}, "Did you mean 'losses'"),
         ({"sync": {"values": "batch"}}, "Did you mean 'minibatch'"),
@@ -183,9 +184,3 @@ def test_validation_data_that_is_not_finite(mode):
 def test_misplaced_class_indices_are_pointed_to_their_loss_and_shape(shape, loss):
     with pytest.raises(gx.InputError, match="Class indices need"):
         mlp().learn(X, np.zeros(shape, int), loss=loss)
-
-
-def test_min_delta_without_patience_warns():
-    with pytest.warns(UserWarning, match="`min_delta`.*`patience`") as caught:
-        mlp().learn(X, Y, min_delta=0.1)
-    assert caught[0].filename == __file__

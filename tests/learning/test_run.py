@@ -49,7 +49,7 @@ def test_only_the_needed_inputs_are_required(mode):
 
 def noisy(seed=0):
     net = gx.Composition(dtype="float64", seed=seed)
-    net.node("y", net.input("x", 2) + gx.random.normal(2))
+    net.node("y", net.input("x", 2) * net.parameter("w", 1.0) + gx.random.normal(2))
     return net
 
 

@@ -55,7 +55,10 @@ def expected_steps(feed="arrays"):
 def expected_losses(steps, scale):
     if scale == "trial":
         return np.concatenate([step.losses for step in steps if step.ends_minibatch])
-    span = {"optimization_step": 1, "minibatch": REPEATS, "epoch": 3 * REPEATS, "run": len(steps)}
+    if scale in ("epoch", "run"):
+        examples = np.concatenate([step.losses for step in steps])
+        return examples.reshape(EPOCHS if scale == "epoch" else 1, -1).mean(1)
+    span = {"optimization_step": 1, "minibatch": REPEATS}
     return np.reshape([step.loss for step in steps], (-1, span[scale])).mean(1)
 
 
@@ -254,10 +257,11 @@ def test_compiled_torch_keeps_every_scale():
 
 def test_ragged_outputs_are_retained_in_the_order_of_the_data(mode):
     net = gx.Composition(dtype="float64")
-    net.node("y", net.input("x", ("time",)) * net.parameter("w", 2.0, trainable=False))
+    net.node("y", net.input("x", ("time",)) * net.parameter("w", 2.0))
     rows = [[1.0, 2.0], [], [3.0], [4.0, 5.0, 6.0], [7.0]]
     retain = {"outputs": "run", "targets": "epoch"}
     options = {"minibatch_size": 2, "shuffle": True, "optimizations_per_minibatch": 2}
+    net.optimizer.lr = 0
     history = net.learn(rows, rows, epochs=2, retain=retain, execution_mode=mode, **options)
     assert [x.tolist() for x in history.outputs["y"]] == [[2 * x for x in row] for row in rows]
     assert [x.tolist() for x in history.targets["y"]] == rows + rows

@@ -12,7 +12,7 @@ def accumulator():
     net = gx.Composition(dtype="float64")
     x, total = net.input("x", ()), net.state("total", 0.0)
     net.node("y", net.parameter("w", 1.0) * x + total)
-    net.node("double", 2 * x)
+    net.node("double", net.parameter("two", 2.0) * x)
     net.update(total, lambda total, x: 10 * total + x, x)
     return net
 
@@ -124,3 +124,48 @@ def test_an_update_runs_when_its_state_is_read_through_another(mode):
     net.node("rest", speed + other)
     assert net.run([1, 2, 3], outputs="where", execution_mode=mode)["where"].tolist() == [0, 0, 1]
     assert net.state_dict() == {"speed": 6, "place": 4, "other": 0}
+
+
+def previous_input():
+    net = gx.Composition(dtype="float64")
+    x, last = net.input("x", ()), net.state("last", 0.0)
+    net.node("y", net.parameter("w", 1.0) * last)
+    net.update(last, lambda last: x)
+    return net
+
+
+@pytest.mark.parametrize("sync", [{}, {"parameters": None}])
+def test_validation_goes_as_run_does_on_a_copy_of_the_state(mode, sync):
+    net, held_out = previous_input(), ([1, 2, 3, 4], [7, 1, 2, 3])
+    options = {"epochs": 3, "minibatch_size": 2, "sync": sync, "execution_mode": mode}
+    history = net.learn([5, 7], [0, 0], optimizer=gx.SGD(0), validation=held_out, **options)
+    assert history.validation_losses.tolist() == [0, 0, 0]
+    assert history.epoch_losses.tolist() == [0, 49, 49]
+    assert net.state_dict()["last"] == 7
+
+
+def test_compiled_torch_validates_with_state():
+    held_out = [1, 2, 3, 4], [0, 1, 2, 3]
+    history = previous_input().learn([0], [0], validation=held_out, execution_mode="torch")
+    assert history.validation_losses.tolist() == [0]
+
+
+def test_validation_updates_no_state_that_learning_would_not(mode):
+    held_out = [1, 2, 3, 4], [0, 1, 2, 3]
+    options = {"validation": held_out, "update_state": False, "execution_mode": mode}
+    assert previous_input().learn([0], [0], **options).validation_losses.tolist() == [3.5]
+
+
+def test_validation_keeps_a_state_that_only_it_reads(mode):
+    net = accumulator()
+    options = {"epochs": 2, "validation": ([1, 2], {"y": [1, 3]}), "execution_mode": mode}
+    assert net.learn([1], {"double": [2]}, **options).validation_losses.tolist() == [0, 0]
+    assert total(net) == 0
+
+
+def test_validation_needs_no_input_for_a_state_that_it_does_not_read(mode):
+    net = previous_input()
+    net.update(net.state("log", 0.0), lambda log, z: log + z, net.input("z", ()))
+    held_out = {"x": [1, 2]}, [0, 1]
+    history = net.learn({"x": [0], "z": [5]}, [0], validation=held_out, execution_mode=mode)
+    assert (history.validation_losses.tolist(), net.state_dict()["log"]) == ([0], 5)

@@ -160,7 +160,7 @@ def loss_and_gradients(
 ) -> tuple[float, dict[str, Array]]:
     found = {}
     for variable, (name, *tied) in model.variable_names().items():
-        if variable.trainable:
+        if model.learns(variable):
             gradient = outputs.get(gradient_name(name))
             found[name] = np.zeros_like(variable.array) if gradient is None else gradient[0, ...]
             found |= {other: found[name].copy() for other in tied}

@@ -23,6 +23,7 @@ from graphc.model import Model
 from graphc.nn.losses import LABEL_CHECK
 from graphc.passes import specialize
 from graphc.ragged import offsets_of
+from graphc.tables import Columns
 
 
 class Query:

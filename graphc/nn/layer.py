@@ -36,6 +36,7 @@ class Layer:
 
     rng: np.random.Generator
     """For initial weights. It is seeded by the composition's seed and the layer's name."""
+    _rng_state: Mapping[str, Any]
 
     def build(self) -> None:
         """Call `self.parameter`, `self.state` and `self.add`, drawing from `self.rng`."""
@@ -119,7 +120,7 @@ class Layer:
                 "it again, or nest its composition; for separate ones, make a new layer."
             )
         self.rng = self._given_rng = generator(builder.model.seed, name)
-        self._rng_state: Mapping[str, Any] = self.rng.bit_generator.state
+        self._rng_state = self.rng.bit_generator.state
         self._is_frozen = self._was_frozen or frozen
         self._added_to, self._added_as = builder, name
         try:

@@ -31,6 +31,7 @@ class CompositionModule(nn.Module):
 
     def __init__(self, model: Model, outputs: Sequence[str]) -> None:
         super().__init__()
+        model.reveal()
         self.update_state = True
         self._graphs = Graphs(model, outputs)
         self._first_precision: str = model.dtype
@@ -42,7 +43,7 @@ class CompositionModule(nn.Module):
             tensor = torch.tensor(variable.array, device="cpu")
             is_state = variable.initial is not None or name in updated
             if not is_state and is_float(variable.array.dtype.name):  # type: ignore[arg-type]
-                tensor = nn.Parameter(tensor, variable.trainable)
+                tensor = nn.Parameter(tensor, model.learns(variable))
             self._place(name, made.setdefault(variable, tensor))
             if variable.initial is not None:
                 self._first_states[name] = torch.tensor(variable.initial, device="cpu")

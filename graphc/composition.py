@@ -6,6 +6,7 @@ import copy
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
@@ -24,6 +25,7 @@ from graphc.learning.runnable import Runnable
 from graphc.model import Model
 from graphc.nn.layer import Layer
 from graphc.ops.arguments import is_integer
+from graphc.tables import Columns
 from graphc.value import Value, ValueLike
 
 if TYPE_CHECKING:  # saving and drawing load on first use, which keeps `import graphc` quick
@@ -82,6 +84,12 @@ class Composition(Runnable):
     def nodes(self) -> list[str]:
         """The names of the nodes, in the order of composing."""
         return list(self._model.nodes)
+
+    @property
+    def columns(self) -> Mapping[str, Columns]:
+        """By input or target, the column names that `learn` saw, in the order that arrays take."""
+        known = {name: self._model.columns(name) for name in (*self.inputs, *self.nodes)}
+        return MappingProxyType({name: found[0] for name, found in known.items() if found})
 
     @property
     def outputs(self) -> list[str]:
@@ -145,8 +153,8 @@ class Composition(Runnable):
     def select(self, inputs: Names = None, outputs: Names = None) -> Composition:
         """The part that computes `outputs` from `inputs`.
 
-        It shares this one's weights, state and random position. `inputs` may name nodes, which
-        become inputs. `outputs` defaults to the last nodes that they reach.
+        It shares this one's weights, state, column names and random position. `inputs` may name
+        nodes, which become inputs. `outputs` defaults to the last nodes that they reach.
         """
         part = Composition.__new__(Composition)
         part._start(select(self._builder, inputs, outputs), self._sync, self._retain)
@@ -162,7 +170,7 @@ class Composition(Runnable):
         load_weights(self._model, state_dict, strict=strict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the graph, weights, state, optimizer and random position to one file.
+        """Write the graph, weights, state, column names, optimizer and random position to one file.
 
         An existing file is replaced atomically. `gx.load` reads it back.
         """
@@ -213,6 +221,7 @@ class Composition(Runnable):
             position=copy.deepcopy(old.position, memo),
             origins=copy.deepcopy(old.origins, memo),
             frozen=copy.deepcopy(old.frozen, memo),
+            headers=copy.deepcopy(old.headers, memo),
         )
         builder = Builder(model, self._builder.layers, self._builder.chosen_outputs)
         twin = type(self).__new__(type(self))

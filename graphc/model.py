@@ -13,6 +13,7 @@ import numpy as np
 from graphc.ir.example import Pool
 from graphc.ir.graph import substitute, walk
 from graphc.ir.node import Array, Node
+from graphc.tables import Columns
 
 Draw: TypeAlias = Callable[["np.random.Generator"], Any]
 
@@ -89,6 +90,13 @@ class Position:
     """Calls of `run` and `run_one` so far."""
 
 
+@dataclass(eq=False)
+class Header:
+    """The column names that `learn` first saw, if any. Models that share weights share it."""
+
+    columns: Columns = ()
+
+
 @dataclass(frozen=True)
 class Update:
     """New values for some states.
@@ -136,6 +144,8 @@ class Model:
     """Of the weights that layers drew."""
     frozen: dict[Variable, None] = field(default_factory=dict)
     """The variables of frozen nested compositions, which may still learn in other models."""
+    headers: dict[str, list[Header]] = field(default_factory=dict)
+    """By input or node: its own, then those of the nested compositions that read or give it."""
 
     @property
     def epochs(self) -> int:
@@ -156,6 +166,19 @@ class Model:
     def learns(self, variable: Variable) -> bool:
         """Whether it is a weight that this model's gradients may change."""
         return variable.trainable and variable not in self.frozen
+
+    def headers_of(self, name: str) -> list[Header]:
+        return self.headers.setdefault(name, [Header()])
+
+    def columns(self, name: str) -> list[Columns]:
+        """The different column names that an input or a node was learned with."""
+        return list(dict.fromkeys(x.columns for x in self.headers.get(name, ()) if x.columns))
+
+    def name_columns(self, seen: Mapping[str, Columns]) -> None:
+        """Names that a header already has stay."""
+        for name, columns in seen.items():
+            for header in self.headers_of(name):
+                header.columns = header.columns or columns
 
     def reveal(self) -> None:
         """The weights or their results are about to be read, so none may be drawn again."""

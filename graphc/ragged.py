@@ -12,10 +12,15 @@ import numpy as np
 from graphc.coercion import as_array, is_iterable, is_tensor
 from graphc.errors import InputError
 from graphc.ir.node import Array
+from graphc.tables import Columns, common_columns, is_table
 
 
 class Ragged:
     """Example `i` is `values[offsets[i]:offsets[i + 1]]`. The values are not copied."""
+
+    _columns: Columns = ()
+    _index: Any = None
+    """With `_columns`, the labels of the pandas data that the values came from, if they did."""
 
     def __init__(self, values: Any, offsets: Any) -> None:
         self._values = as_array(values, "`values`")
@@ -24,6 +29,15 @@ class Ragged:
         if not self._values.ndim:
             raise InputError("`values` must be an array of rows, not one number.")
         _check_offsets(self._offsets, len(self._values))
+        if values is not self._values and is_table(values):
+            self._keep_labels({0: values})
+
+    def _keep_labels(self, tables: dict[int, Any]) -> None:
+        """`tables` are the examples that came as pandas data, by number."""
+        self._columns = common_columns(tables)
+        first, *others = (table.index for table in tables.values())
+        index = first.append(others) if others else first
+        self._index = index if len(index) == len(self._values) else None
 
     @classmethod
     def _unchecked(cls, values: Array, offsets: Array) -> Ragged:
@@ -39,7 +53,7 @@ class Ragged:
         if not is_iterable(examples):
             raise InputError(f"the examples must be a list of arrays, not {examples!r}.")
         items: Any = examples
-        items = items.unbind() if is_tensor(items) else items
+        items = items.unbind() if is_tensor(items) else list(items)
         arrays = [as_array(item, f"example {i}") for i, item in enumerate(items)]
         for i, array in enumerate(arrays):
             if not array.ndim:
@@ -54,7 +68,10 @@ class Ragged:
                 )
         filled = [array for array in arrays if len(array)] or [array for _, array in shaped]
         values = np.concatenate(filled or arrays or [np.empty(0)])
-        return cls(values, offsets_of([len(array) for array in arrays]))
+        ragged = cls(values, offsets_of([len(array) for array in arrays]))
+        if tables := {i: x for i, x in enumerate(items) if x is not arrays[i] and is_table(x)}:
+            ragged._keep_labels(tables)
+        return ragged
 
     @classmethod
     def from_padded(cls, array: Any, lengths: Any) -> Ragged:
@@ -119,10 +136,13 @@ class Ragged:
             return self._values[self._offsets[i] : self._offsets[i + 1]]
         chosen = as_array(index, "the index") if is_tensor(index) else index
         offsets, rows = rows_of(self._offsets, chosen)
-        return Ragged(self._values[rows], offsets)
+        part = Ragged(self._values[rows], offsets)
+        part._columns = self._columns
+        part._index = None if self._index is None else self._index[rows]
+        return part
 
-    def __reduce__(self) -> tuple[type[Ragged], tuple[Array, Array]]:
-        return Ragged, (self._values, self._offsets)
+    def __reduce__(self) -> tuple[type[Ragged], tuple[Array, Array], dict[str, Columns]]:
+        return Ragged, (self._values, self._offsets), {"_columns": self._columns}
 
     def __repr__(self) -> str:
         lengths = np.array2string(self.lengths, separator=", ", threshold=12)

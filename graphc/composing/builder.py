@@ -20,7 +20,7 @@ from graphc.ir.graph import walk
 from graphc.ir.leaves import Placeholder, placeholder
 from graphc.ir.node import Array, DType, Node, is_float
 from graphc.limits import MAX_OPERATIONS, MAX_PLANNED_BYTES
-from graphc.model import Model, Update, Variable
+from graphc.model import Header, Model, Update, Variable
 from graphc.ops.arguments import as_tuple, parse_shape
 from graphc.tracing.blame import shape_error
 from graphc.tracing.dtypes import KINDS, parse_dtype
@@ -66,6 +66,8 @@ class Builder:
         self._axes = {axis for node in model.inputs.values() for axis in ragged_axes(node.shape)}
         self._late_names = LateNames(model)
         self.twins = Twins(model)
+        self.nested_headers: dict[Node, list[Header]] = {}
+        """Of the results of nested compositions, for the nodes that will name them."""
         self._survey()
 
     def _survey(self) -> None:
@@ -187,6 +189,7 @@ class Builder:
         self._admit([named])
         self._mark_read([inner])
         model.nodes[name] = named
+        self.share_headers(name, self.nested_headers.get(given, ()))
         model.revision += 1
         is_constant = value._model is None and given is value._node  # other models may use it too
         if is_constant or _has_name(inner):
@@ -198,6 +201,10 @@ class Builder:
             self._late_names.add(name, rewritten=is_in_use)
         value._node, value._model = named, model
         return value
+
+    def share_headers(self, name: str, headers: Iterable[Header]) -> None:
+        own = self.model.headers_of(name)
+        own[:] = dict.fromkeys([*own, *headers])
 
     def update(self, state: Any, fn: Callable[..., Any], values: Sequence[Any]) -> None:
         require_top_level("`update`")

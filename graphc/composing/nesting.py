@@ -7,6 +7,7 @@ from typing import Any
 
 from graphc.composing.builder import Builder, update_roots, variable_node
 from graphc.composing.freezing import statistics, with_running_statistics
+from graphc.composing.headers import input_behind
 from graphc.errors import InputError
 from graphc.ir import arrays
 from graphc.ir.elementwise import Elementwise, stop_gradient
@@ -62,7 +63,17 @@ class Nested:
                 for update in inner.updates
             ]
         )
+        self._share_headers(bound, {name: new[node] for name, node in outputs.items()})
         return {name: Value(new[node], model) for name, node in outputs.items()}
+
+    def _share_headers(self, bound: Mapping[Node, Node], results: Mapping[str, Node]) -> None:
+        """Column names that either model learns then hold for the other too."""
+        inner, outer = self._inner.model, self._outer
+        for name, slot in inner.inputs.items():
+            if slot in bound and (source := input_behind(bound[slot])) in outer.model.inputs:
+                outer.share_headers(source, inner.headers_of(name))
+        for name, result in results.items():
+            outer.nested_headers[result] = inner.headers_of(name)
 
     def _share_variables(self) -> dict[Node, Node]:
         """Each weight gets one outer name, however often and by whatever path it is added."""

@@ -41,6 +41,7 @@ def select(source: Builder, inputs: Any, outputs: Any) -> Builder:
     kept = set(cut.variables.values())
     cut.frozen = {v: None for v in model.frozen if v in kept}
     cut.origins = {v: origin for v, origin in model.origins.items() if v in kept}
+    cut.headers = {name: model.headers_of(name) for name in (*cut.inputs, *cut.nodes)}
     owners = {name[:end] for name in variables for end, c in enumerate(name) if c == "."}
     part = Builder(cut, [name for name in source.layers if name in owners])
     if part.outputs != wanted:

@@ -16,6 +16,7 @@ from graphc.ir.program import Borrow, Borrower
 from graphc.learning.claims import in_turn
 from graphc.learning.compiled import NOISE, Compiled
 from graphc.learning.data import Dataset, Field
+from graphc.learning.labels import Labels
 from graphc.learning.query import Query
 from graphc.learning.schedule import Schedule, lone_noise_key
 from graphc.model import Variable
@@ -77,9 +78,12 @@ class BoundStep:
         if len(given) != len(self._inputs):
             return None
         lengths: dict[str, int] = {}
+        labels = None
         for name, (field, room, axis) in self._inputs.items():
             try:
-                x = as_array(given[name], name)
+                if type(x := given[name]) is not np.ndarray:
+                    labels = labels or Labels(self._model)
+                    x = as_array(labels.removed(name, x, has_examples=axis == EXAMPLES), name)
             except (KeyError, InputError):
                 return None
             if axis is not None and x.ndim:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphc.ir.node import Array
 from graphc.learning.options import ExecutionMode, LearningScale
 from graphc.ragged import Ragged
 
@@ -54,9 +55,9 @@ def _data_form(arguments: Iterable[Any]) -> Hashable | None:
         kind = type(data)
         if kind is np.ndarray and not data.dtype.hasobject:
             form += data.dtype, data.shape[:1], data.ndim, data.flags.contiguous
-        elif kind is Ragged:
+        elif kind is Ragged and data._index is None and not data._columns:
             form += kind, len(data), data.values.ndim
-        elif kind is list and data and _shows_rank(data[0]):
+        elif kind is list and set(map(type, data)) == {np.ndarray} and _shows_rank(data[0]):
             form += kind, len(data), data[0].ndim
         elif kind is dict and (inner := _data_form(data.values())) is not None:
             form += tuple(data), inner
@@ -65,5 +66,5 @@ def _data_form(arguments: Iterable[Any]) -> Hashable | None:
     return tuple(form)
 
 
-def _shows_rank(example: Any) -> bool:
-    return type(example) is np.ndarray and example.size > 0 and not example.dtype.hasobject
+def _shows_rank(example: Array) -> bool:
+    return example.size > 0 and not example.dtype.hasobject

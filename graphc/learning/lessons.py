@@ -16,12 +16,12 @@ from graphc.learning.options import LearnOptions
 from graphc.learning.query import (
     Query,
     query_for,
-    read_inputs,
-    read_targets,
+    read_pair,
     required_inputs,
 )
 from graphc.model import Model
 from graphc.ragged import Ragged
+from graphc.tables import Columns
 
 Pair: TypeAlias = tuple[dict[str, Examples], dict[str, Examples]]
 """Inputs and targets, by name."""
@@ -47,6 +47,8 @@ class Lesson:
         self._inputs, self._targets, self._loss = inputs, targets, loss
         self._outputs, self._bare_targets = outputs, outputs()
         self._begun: Iterator[Any] | None = None
+        self.new_columns: dict[str, Columns] = {}
+        """The column names that the model is to keep once it has taken a step."""
         if targets is None:
             _check_stream(inputs, options)
             stream = iter(inputs)
@@ -160,8 +162,7 @@ class Lesson:
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             problem = f"{what} must be a pair (inputs, targets), not {type(pair).__name__}."
             raise InputError(f"{problem} {hint}".strip())
-        model = self._model
-        return read_inputs(model, pair[0]), read_targets(model, pair[1], self._bare_targets)
+        return read_pair(self._model, pair[0], pair[1], self._bare_targets, self.new_columns)
 
 
 def _check_stream(stream: Any, options: LearnOptions) -> None:

@@ -16,6 +16,7 @@ from graphc.ir.node import Node
 from graphc.ir.program import placeholders
 from graphc.learning.cache import Cache
 from graphc.learning.data import Dataset, Examples, Field, as_examples, by_name
+from graphc.learning.labels import Labels
 from graphc.learning.objective import Objective
 from graphc.learning.screening import find_screens
 from graphc.learning.updates import next_states
@@ -39,6 +40,7 @@ class Query:
         repeated: bool,
     ) -> None:
         self.model = model
+        model.reveal()
         targets = dict(objective.targets if objective else ())
         results = {name: model.nodes.get(name) or model.inputs[name] for name in names}
         asked = [objective.loss] if objective else list(results.values())
@@ -125,13 +127,27 @@ def query_for(
 
 
 def read_inputs(model: Model, inputs: Any) -> dict[str, Examples]:
-    named = by_name(inputs, "input", model.inputs, model.inputs)
-    return {name: as_examples(data, f"input {name!r}") for name, data in named.items()}
+    return _read(Labels(model), inputs, "input", model.inputs, model.inputs)
 
 
-def read_targets(model: Model, targets: Any, outputs: Collection[str]) -> dict[str, Examples]:
-    named = by_name(targets, "target", model.nodes, outputs)
-    return {name: as_examples(data, f"target {name!r}") for name, data in named.items()}
+def read_pair(
+    model: Model,
+    inputs: Any,
+    targets: Any,
+    outputs: Collection[str],
+    new_columns: dict[str, Columns] | None = None,
+) -> tuple[dict[str, Examples], dict[str, Examples]]:
+    """Inputs and targets by name. A call that learns gathers column names in `new_columns`."""
+    labels = Labels(model, new_columns)
+    given = _read(labels, inputs, "input", model.inputs, model.inputs)
+    return given, _read(labels, targets, "target", model.nodes, outputs)
+
+
+def _read(
+    labels: Labels, data: Any, kind: str, known: Collection[str], bare: Collection[str]
+) -> dict[str, Examples]:
+    named = by_name(data, kind, known, bare).items()
+    return {name: as_examples(labels.removed(name, x), f"{kind} {name!r}") for name, x in named}
 
 
 def required_inputs(model: Model, roots: Sequence[Node]) -> list[list[str]]:

@@ -25,7 +25,7 @@ from graphc.learning.learner import Learner
 from graphc.learning.optimizers import Coefficients
 from graphc.learning.options import ExecutionMode, LearningScale
 from graphc.learning.programs import LOSS
-from graphc.learning.query import read_inputs, read_targets
+from graphc.learning.query import read_pair
 from graphc.learning.recording import SpanMeans
 from graphc.learning.schedule import Schedule, Steps
 from graphc.ragged import Ragged, rows_of
@@ -155,8 +155,7 @@ class Rehearsal:
     def _checked(self, inputs: Any, targets: Any) -> Dataset:
         query = self._learner.query
         names = [field.name for field in query.targets]
-        given = read_inputs(query.model, inputs), read_targets(query.model, targets, names)
-        return query.dataset(*given)
+        return query.dataset(*read_pair(query.model, inputs, targets, names))
 
     def _publish(self, learned: Mapping[str, Array], earlier: list[int], epochs: int) -> None:
         learner = self._learner

@@ -21,6 +21,7 @@ from graphc.learning.call_forms import call_form
 from graphc.learning.data import by_name
 from graphc.learning.evaluation import compile_run, run_size
 from graphc.learning.history import History, Results
+from graphc.learning.labels import Labels
 from graphc.learning.learner import group_parameters
 from graphc.learning.lessons import Lesson
 from graphc.learning.objective import Loss, trace_objective
@@ -39,7 +40,7 @@ from graphc.learning.options import (
 )
 from graphc.learning.prepared import PreparedCalls, prepare_few, prepare_one
 from graphc.learning.programs import Forward
-from graphc.learning.query import query_for, read_inputs, read_targets
+from graphc.learning.query import query_for, read_inputs, read_pair
 from graphc.learning.rehearsed import Rehearsals
 from graphc.learning.team import ALONE
 from graphc.learning.training import Training
@@ -161,6 +162,8 @@ class Runnable(Strict):
         model, cache, where = self._model, self._cache, backend(execution_mode, device)
         query = query_for(cache, self._names(outputs), update_state=update_state)
         given = by_name(example, "input", model.inputs, model.inputs)
+        labels = Labels(model)
+        given = {name: labels.removed(name, x, has_examples=False) for name, x in given.items()}
         inputs = {name: as_array(x, f"input {name!r}")[np.newaxis] for name, x in given.items()}
         try:
             data = query.dataset(inputs, {}, 1)
@@ -188,8 +191,7 @@ class Runnable(Strict):
         Nothing changes. A parameter that the loss does not depend on has a gradient of zeros.
         """
         where, reduction = backend(execution_mode, device), checked_reduction(reduction)
-        given = read_inputs(self._model, inputs)
-        wanted = read_targets(self._model, targets, self._default_names())
+        given, wanted = read_pair(self._model, inputs, targets, self._default_names())
         objective = trace_objective(self._cache, loss, wanted)
         query = query_for(self._cache, (), objective, training=True)
         data = query.dataset(given, wanted)

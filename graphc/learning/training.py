@@ -198,6 +198,7 @@ class Training:
             if completed:  # an epoch that has begun has used its order and its noise
                 epochs = -(-(steps.start + completed) // schedule.epoch_steps)
                 self._cache.model.epochs = schedule.counter + epochs
+                self._cache.model.name_columns(self._lesson.new_columns)
         self._steps += completed
         if steps.start + completed < steps.stop:
             stepper.compiled.raise_fault(steps, completed, outputs)

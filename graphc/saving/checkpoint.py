@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from graphc.composing.builder import Builder, update_roots
-from graphc.ir.node import Array, Node, require
-from graphc.model import Model, Position, Update, Variable
+from graphc.ir.node import Array, Node, Shape, require
+from graphc.model import Header, Model, Position, Update, Variable
 from graphc.saving import files
 from graphc.saving.checks import verified
 from graphc.saving.graphs import decode_graph, encode_graph, is_count, is_flag, is_text, normalized
@@ -35,6 +35,7 @@ def encode(saved: Checkpoint) -> bytes:
     roots = [*model.inputs.values(), *model.nodes.values(), *update_roots(model.updates), *scopes]
     graph, places = encode_graph(roots, tensors)
     first = {variable: names[0] for variable, names in model.variable_names().items()}
+    names = [*model.inputs, *model.nodes]
     description = {
         "dtype": model.dtype,
         "seed": model.seed,
@@ -42,6 +43,7 @@ def encode(saved: Checkpoint) -> bytes:
         "inputs": {name: places[node] for name, node in model.inputs.items()},
         "nodes": {name: places[node] for name, node in model.nodes.items()},
         "outputs": saved.builder.chosen_outputs,
+        "columns": {name: known for name in names if (known := model.columns(name))},
         "layers": list(saved.builder.layers),
         "variables": {name: {"trainable": model.learns(v)} for name, v in model.variables.items()},
         "tied": {name: first[v] for name, v in model.variables.items() if first[v] != name},
@@ -93,7 +95,7 @@ def _model(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> Mode
         for name, entry in description["variables"].items()
     }
     variables |= {name: variables[first] for name, first in description.get("tied", {}).items()}
-    return Model(
+    model = Model(
         dtype,
         seed,
         inputs={name: at(place) for name, place in description["inputs"].items()},
@@ -110,6 +112,16 @@ def _model(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> Mode
         draws=counters["draws"],
         position=Position(counters["epochs"], counters["runs"]),
     )
+    for name, known in description["columns"].items():
+        shape = (model.inputs.get(name) or model.nodes[name]).shape
+        model.headers[name] = [Header(), *(_header(name, columns, shape) for columns in known)]
+    return model
+
+
+def _header(name: str, columns: Any, shape: Shape) -> Header:
+    fits = type(columns) is list and (len(columns),) == shape[-1:]
+    require(fits and {*map(type, columns)} <= {str, int}, f"the columns of {name!r} do not fit it")
+    return Header(tuple(columns))
 
 
 def _variable(name: str, trainable: Any, dtype: str, tensors: Mapping[str, Array]) -> Variable:

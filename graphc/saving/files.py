@@ -7,7 +7,7 @@ import io
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,7 +19,9 @@ from graphc.errors import GraphcError, InputError
 from graphc.ir.node import Array, IRError
 
 FORMAT = "graphc"
-VERSION = 1
+VERSION = 2
+_MIGRATIONS: dict[int, Callable[[Any], Any]] = {1: lambda old: {"columns": {}, **old}}
+"""By version: turns a description into one of the next version."""
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit
 
 
@@ -38,7 +40,10 @@ def unpack(data: bytes) -> tuple[Any, dict[str, Array]]:
         raise InputError(f"it is truncated or damaged ({error}).") from None
     if _checksum(metadata["composition"], tensors) != metadata["checksum"]:
         raise InputError("it is damaged: its checksum does not match its contents.")
-    return json.loads(metadata["composition"]), tensors
+    description = json.loads(metadata["composition"])
+    for version in range(int(metadata["version"]), VERSION):
+        description = _MIGRATIONS[version](description)
+    return description, tensors
 
 
 def _checksum(text: str, tensors: Mapping[str, Array]) -> str:
@@ -62,10 +67,10 @@ def _metadata(file: BinaryIO) -> dict[str, str]:
             "it is a safetensors file that graphc did not write. For weights alone, read it with "
             "`safetensors.numpy.load_file` and call `net.load_state_dict`."
         )
-    if metadata.get("version") != str(VERSION):
+    if metadata.get("version") not in [str(x) for x in (*_MIGRATIONS, VERSION)]:
         raise InputError(
-            f"it has format version {metadata.get('version')}, and this graphc reads version "
-            f"{VERSION}. Upgrade graphc to read newer files."
+            f"it has format version {metadata.get('version')}, and this graphc reads versions "
+            f"1 to {VERSION}. Upgrade graphc to read newer files."
         )
     return metadata
 

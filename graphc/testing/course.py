@@ -16,10 +16,11 @@ from graphc.learning.lessons import available
 from graphc.learning.objective import trace_objective
 from graphc.learning.optimizers import checked_optimizer, optimizer_state, restore_optimizer
 from graphc.learning.options import ExecutionMode, backend, checked_callbacks
-from graphc.learning.query import query_for, read_inputs, read_targets
+from graphc.learning.query import query_for, read_pair
 from graphc.learning.recording import block_examples
 from graphc.learning.schedule import Schedule, Steps
 from graphc.ragged import Ragged
+from graphc.tables import Columns
 
 STEP = "optimization_step"
 
@@ -50,7 +51,8 @@ class Course:
         self._first_epoch = net._model.epochs
         pairs = inputs if targets is None else [(inputs, targets)]
         model, cache = self.net._model, self.net._cache
-        read = [(read_inputs(model, x), read_targets(model, y, net.outputs)) for x, y in pairs]
+        columns: dict[str, Columns] = {}
+        read = [read_pair(model, x, y, net.outputs, columns) for x, y in pairs]
         self._objective = trace_objective(cache, self.options.get("loss", "mse"), read[0][1])
         self.query = query_for(cache, (), self._objective, training=True)
         self._given = list(read[0][0])

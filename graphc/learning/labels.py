@@ -1,0 +1,155 @@
+"""Turns pandas data into arrays: columns go by their names, and rows must line up."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, MutableSequence, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import InputError
+from graphc.ir.leaves import EXAMPLES
+from graphc.ir.node import Array
+from graphc.model import Model
+from graphc.ragged import Ragged
+from graphc.tables import Columns, as_columns, first_misplaced, is_table, listed, table_types
+
+_BY_POSITION = "To go by position, pass `.to_numpy()`."
+
+
+class Labels:
+    """Reads the inputs and targets that belong together, and compares their labels.
+
+    A call that learns passes `new`, which gets the columns of what the model has no names for yet.
+    """
+
+    def __init__(self, model: Model, new: dict[str, Columns] | None = None) -> None:
+        self._model, self._new = model, new
+        self._rows: dict[Hashable, list[tuple[Any, str]]] = {}
+        """The different indexes that lie along each axis, and who holds them."""
+        self._columns: dict[frozenset[str | int], tuple[Columns, str, bool]] = {}
+        """For each set of columns: its order, who holds it, and whether the model knew it."""
+        self._name, self._label, self._has_examples = "", "", True
+        """Of the data that is being read."""
+
+    def removed(self, name: str, data: Any, *, has_examples: bool = True) -> Any:
+        """`data` for an input or a node, with arrays in place of its tables."""
+        if type(data) is np.ndarray and not data.dtype.hasobject:
+            return data
+        model = self._model
+        is_input = name in model.inputs
+        shape = (model.inputs if is_input else model.nodes)[name].shape
+        self._name, self._has_examples = name, has_examples
+        self._label = f"{'input' if is_input else 'target'} {name!r}"
+        axes = (EXAMPLES, *shape) if has_examples else shape
+        return self._ragged(data, axes) if isinstance(data, Ragged) else self._part(data, axes, ())
+
+    def _part(self, data: Any, axes: Sequence[Hashable], place: tuple[int, ...]) -> Any:
+        """What lies at the indices `place` of the data, and spans `axes`."""
+        if is_table(data):
+            data = self._table(data, axes, place)
+        if len(axes) < 2 or not _may_hold_tables(data, len(axes)):
+            return data
+        return [self._part(item, axes[1:], (*place, i)) for i, item in enumerate(data)]
+
+    def _table(self, table: Any, axes: Sequence[Hashable], place: tuple[int, ...]) -> Array:
+        array, indexes, who = np.asarray(table), table.axes, self._who(place)
+        if len(indexes) == len(axes) and isinstance(axes[-1], int):
+            # Numbers and dates on a series are more often the times of a window than names.
+            if table.ndim == 2 or self._known() or isinstance(next(iter(table.index), 0), str):
+                array = array[..., self._order(as_columns(indexes.pop()), axes[-1], who)]
+            else:
+                self._line_up(self._name, table.index, who, with_first_only=True)
+        for index, axis in zip(indexes, axes, strict=False):
+            self._line_up((place, axis), index, who)
+            place = (*place, -1)  # the next index is that of every row
+        return array
+
+    def _ragged(self, data: Ragged, axes: Sequence[Hashable]) -> Ragged:
+        if data._index is not None and len(axes) > 1:
+            self._line_up(axes[1], data._index, self._label)
+        if not data._columns or len(axes) != 3:
+            return data
+        order = self._order(data._columns, axes[-1], self._label)
+        return Ragged(data.values[..., order], data.offsets)
+
+    def _who(self, place: tuple[int, ...]) -> str:
+        is_example = place and self._has_examples
+        return f"example {place[0]} of {self._label}" if is_example else self._label
+
+    def _known(self) -> Columns | None:
+        known = self._model.columns(self._name)
+        if not known:
+            return None if self._new is None else self._new.get(self._name)
+        for other in known[1:]:
+            if set(other) == set(known[0]):
+                raise InputError(
+                    f"parts of the model learned {self._label} in two orders, {listed(known[0])} "
+                    f"and {listed(other)}. Reorder it for one part, as in `x[[1, 0]]`."
+                )
+        return known[0]
+
+    def _order(self, given: Columns, width: Hashable, who: str) -> slice | list[int]:
+        """The index that puts the given columns in the order that was learned."""
+        known = self._known()
+        order = slice(None) if known in (None, given) else _permutation(given, known or (), who)
+        mine = known or given, who, bool(known)
+        first, holder, was_known = self._columns.setdefault(frozenset(given), mine)
+        if first != mine[0] and not (known and was_known):
+            raise InputError(
+                f"{holder} and {who} have the same columns in different orders, {listed(first)} "
+                f"and {listed(mine[0])}. Put them in one order. {_BY_POSITION}"
+            )
+        if known is None and self._new is not None and len(given) == width:
+            self._new[self._name] = given
+        return order
+
+    def _line_up(
+        self, axis: Hashable, index: Any, who: str, *, with_first_only: bool = False
+    ) -> None:
+        others = self._rows.setdefault(axis, [])
+        for other, holder in others:
+            if (i := first_misplaced(other, index)) is not None:
+                first, second = (as_columns(x[i : i + 1])[0] for x in (other, index))
+                raise InputError(
+                    f"{holder} and {who} have the same labels in different orders: row {i} is "
+                    f"{first!r} in one and {second!r} in the other. Align them, as in "
+                    f"`y.loc[x.index]`. {_BY_POSITION}"
+                )
+        if not (others and with_first_only):
+            others.append((index, who))
+
+
+def _may_hold_tables(data: Any, rank: int) -> bool:
+    """Whether it is a sequence with a table among its items, or with room for one further in."""
+    tables = table_types()
+    is_objects = isinstance(data, np.ndarray) and data.dtype.hasobject and data.ndim == 1
+    if not tables or not (is_objects or isinstance(data, tuple | MutableSequence)):
+        return False
+    holders = (*tables, list, tuple) if rank > 2 else tables
+    return any(issubclass(kind, holders) for kind in set(map(type, data)))
+
+
+def _permutation(given: Columns, known: Columns, who: str) -> list[int]:
+    missing, unknown = Counter(known) - Counter(given), Counter(given) - Counter(known)
+    if missing or unknown:
+        problems = [
+            f"{verb} {listed(tuple(columns))}"
+            for verb, columns in [
+                ("lacks the columns", missing),
+                ("has the extra columns", unknown),
+            ]
+            if columns
+        ]
+        raise InputError(
+            f"{who} {' and '.join(problems)}. `learn` saw {listed(known)}: choose or rename the "
+            f"columns to match. {_BY_POSITION}"
+        )
+    places = {label: i for i, label in enumerate(given)}
+    if len(places) < len(given):
+        raise InputError(
+            f"{who} has the columns {listed(given)}, and `learn` saw {listed(known)}. A name that "
+            f"occurs twice cannot say which is which. Put them in that order. {_BY_POSITION}"
+        )
+    return [places[label] for label in known]

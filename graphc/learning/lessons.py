@@ -19,6 +19,7 @@ from graphc.learning.query import (
     read_pair,
     required_inputs,
 )
+from graphc.learning.tuning import tuned_size
 from graphc.model import Model
 from graphc.ragged import Ragged
 from graphc.tables import Columns
@@ -63,8 +64,13 @@ class Lesson:
 
         data = self._trace()
         self.data = None if targets is None else data
-        self.size = options.minibatch_size if self.data else max(2, data.count)
-        """What the program is compiled for. A stream's minibatches may be of any size."""
+        if self.data is None:  # later minibatches may be of any size
+            size, minibatches = max(2, data.count), operator.length_hint(inputs)
+        else:
+            size, minibatches = options.minibatch_size, -(-data.count // options.minibatch_size)
+        steps = options.epochs * minibatches * options.repeats
+        self.size = tuned_size(cache, self.query, options.backend, size, steps)
+        """What the program is compiled for."""
         self._checked: list[tuple[int, Dataset]] | None = None
         if self.data is None and isinstance(inputs, list | tuple):
             checked = list(self.minibatches())

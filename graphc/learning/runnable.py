@@ -44,6 +44,7 @@ from graphc.learning.query import query_for, read_inputs, read_pair
 from graphc.learning.rehearsed import Rehearsals
 from graphc.learning.team import ALONE
 from graphc.learning.training import Training
+from graphc.learning.tuning import tuned_size
 from graphc.model import Model
 from graphc.ragged import Ragged
 
@@ -124,8 +125,10 @@ class Runnable(Strict):
         where = backend(execution_mode, device)
         size = None if minibatch_size is None else whole("minibatch_size", minibatch_size, 1)
         query = query_for(self._cache, self._names(outputs), update_state=update_state)
-        data, size = query.dataset(read_inputs(self._model, inputs), {}), run_size(query, size)
-        compiled = compile_run(self._cache, query, size, where)
+        data = query.dataset(read_inputs(self._model, inputs), {})
+        tuned = size and tuned_size(self._cache, query, where, size, data.count // size)
+        compiled = compile_run(self._cache, query, run_size(query, tuned), where)
+        size = run_size(query, size)
         results = evaluation.run(
             compiled, query, data, size, batched_results=batched_results, progress=progress
         )

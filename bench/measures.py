@@ -76,6 +76,13 @@ def deep_step(layers):
     return lambda: net.learn(x, x, minibatch_size=8, progress=False)
 
 
+def written_out_sum(terms):
+    net, data = gx.Composition(), noise(8, terms)
+    x, w = net.input("x", terms), net.parameter("w", np.zeros(terms))
+    net.node("y", sum(w[i] * x[i] for i in range(terms)))
+    return lambda: net.learn(data, data[:, 0], minibatch_size=8, progress=False)
+
+
 def xor_learning(epochs, **retain):
     net, work = classifier((2, 10, 1)), WORKLOADS["xor"]()
     x, y = work.inputs["x"], work.targets["y"]

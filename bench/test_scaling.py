@@ -33,6 +33,8 @@ def test_compile_time(claim, tmp_path):
     claim("compile time, length 10,000 over length 10", long / short, at_most=1.5)
     shallow, deep = (seconds(measures.deep_step, layers) for layers in (30, 300))
     claim("compile time, 300 layers over 30", deep / shallow, at_most=12)
+    few, many = (seconds(measures.written_out_sum, terms) for terms in (151, 601))
+    claim("compile time, a sum written out in 601 terms over 151", many / few, at_most=5)
 
 
 def test_retaining(claim):

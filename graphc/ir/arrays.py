@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from itertools import accumulate
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -161,10 +162,8 @@ class Concat(Op):
 
     def edges(self, parts: Sequence[Node]) -> list[int]:
         """Where each part starts, then where the last one ends."""
-        edges = [0]
-        for part in parts:
-            edges.append(edges[-1] + fixed_size([part.shape[self.axis]]))
-        return edges
+        sizes: list[Any] = [part.shape[self.axis] for part in parts]
+        return list(accumulate(sizes, initial=0))
 
     def evaluate(self, *parts: Array) -> Array:
         return np.concatenate(parts, self.axis)

@@ -19,6 +19,8 @@ from graphc.llvm.statements import Kernel, Statement, Store, needs
 _LARGEST = 300
 """Formula nodes in a kernel. Past this, registers spill and compile time grows faster than size."""
 _MOST_TOTALS = 4
+_SIBLINGS = 8
+"""The latest reductions over the same data that are tried. To try all would take quadratic time."""
 
 
 class Fuser:
@@ -51,7 +53,9 @@ class Fuser:
 
     def _with_open_neighbours(self, kernel: Kernel) -> Kernel:
         places = [place for buffer in kernel.reads for place in self._writers[buffer]]
-        places += [place for sweep in _sweeps(kernel) for place in self._reductions[sweep]]
+        places += [
+            place for sweep in _sweeps(kernel) for place in self._reductions[sweep][-_SIBLINGS:]
+        ]
         for place in dict.fromkeys(places):
             if place in self._open and (merged := _merged(self._open[place], kernel)):
                 del self._open[place]

@@ -83,13 +83,12 @@ def _backward(
         if (passes_gradients or isinstance(node.op, Loop)) and active & set(dependencies(node)):
             active.add(node)
 
-    cotangents: dict[Node, Node] = {}
+    cotangents: dict[Node, list[Node]] = defaultdict(list)
     of_tables: dict[Node, dict[Node, Node]] = defaultdict(dict)
 
     def send(node: Node, cotangent: Node | None) -> None:
         if cotangent is not None and node in active:
-            cotangent = sum_to(cotangent, node.shape)
-            cotangents[node] = cotangents[node] + cotangent if node in cotangents else cotangent
+            cotangents[node].append(sum_to(cotangent, node.shape))
 
     for node, cotangent in seeds:
         send(node, cotangent)
@@ -101,13 +100,19 @@ def _backward(
             continue
         elif isinstance(node.op, Final):
             region = node.operands[0]
-            of_tables[region][node.op.table_of(region)] = cotangents.pop(node)
+            of_tables[region][node.op.table_of(region)] = _total(cotangents.pop(node))
         else:
-            cotangent = cotangents.pop(node)
+            cotangent = _total(cotangents.pop(node))
             for position, operand in enumerate(node.operands):
                 if operand in active:
                     send(operand, node.op.pull_back(node, cotangent, position))
-    return cotangents
+    return {node: _total(received) for node, received in cotangents.items()}
+
+
+def _total(addends: Sequence[Node]) -> Node:
+    """Pairwise. In a chain, each slice's cotangent would be joined to all those before it."""
+    half = (len(addends) + 1) // 2
+    return _total(addends[:half]) + _total(addends[half:]) if len(addends) > 1 else addends[0]
 
 
 def _seeds(increment: Node, adjoint: Node) -> Iterable[tuple[Node, Node]]:

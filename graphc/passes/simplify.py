@@ -6,6 +6,7 @@ nothing is reassociated, and `0 * x` stays, because `x` may be NaN.
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -121,8 +122,19 @@ def _joined_sum(node: Node) -> Node | None:
         return None
     if all(filled_with(part) != 0 for part in a.operands + b.operands):
         return None
-    axis, spans = a.op.axis, pairwise(sorted({*a.op.edges(a.operands), *a.op.edges(b.operands)}))
-    return concat([slice_axis(a, axis, *span) + slice_axis(b, axis, *span) for span in spans], axis)
+    edges = {x: a.op.edges(x.operands) for x in (a, b)}
+    spans = pairwise(sorted({*edges[a], *edges[b]}))
+    sums = [_in_part(a, edges[a], *span) + _in_part(b, edges[b], *span) for span in spans]
+    return concat(sums, a.op.axis)
+
+
+def _in_part(joined: Node, edges: Sequence[int], start: int, stop: int) -> Node:
+    """A slice of a `Concat` with these `edges`, taken from one part alone if that holds it all."""
+    assert isinstance(joined.op, Concat)
+    axis, number = joined.op.axis, bisect_right(edges, start, hi=len(edges) - 1) - 1
+    if stop > edges[number + 1]:
+        return slice_axis(joined, axis, start, stop)
+    return slice_axis(joined.operands[number], axis, start - edges[number], stop - edges[number])
 
 
 def _broadcast(node: Node, op: Broadcast) -> Node | None:
@@ -163,9 +175,7 @@ def _transpose(node: Node, op: Transpose) -> Node | None:
 def _slice(node: Node, op: Slice) -> Node | None:
     (x,) = node.operands
     if isinstance(x.op, Concat) and x.op.axis == op.axis:
-        for part, (start, stop) in zip(x.operands, pairwise(x.op.edges(x.operands)), strict=True):
-            if start <= op.start and op.stop <= stop:
-                return slice_axis(part, op.axis, op.start - start, op.stop - start)
+        return _in_part(x, x.op.edges(x.operands), op.start, op.stop)
     return None
 
 

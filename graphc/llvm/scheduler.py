@@ -40,6 +40,7 @@ from graphc.llvm.inlining import stored_nodes
 from graphc.llvm.layouts import choose_layouts, reshaped_in_place, row_padding
 from graphc.llvm.pairs import by_example
 from graphc.llvm.passing import update_in_passing
+from graphc.llvm.scatters import widen_scatters
 from graphc.llvm.sizes import ROWS_PER_EXAMPLE, Sizes
 from graphc.llvm.sparsity import likely_zeros
 from graphc.llvm.statements import (
@@ -102,7 +103,7 @@ class _Scheduler:
             commits[new] = old[axes_for(value.shape)]
         kept.update(flags)
         before, after = update_touched_rows(*self.fuser.finish(kept, commits))
-        before, after = update_in_passing(before, after, kept)
+        before, after = update_in_passing(list(widen_scatters(before)), after, kept)
         halts = [Halt(flags)] if flags else []
         self.schedule.statements = [*group_loops(before), *halts, *after]
 

@@ -34,7 +34,7 @@ def as_array(data: Any, what: str) -> Array:
         array = _from_tensor(data, what)
     elif isinstance(data, list | tuple):
         array = _from_items(data, what)
-    elif np.ma.is_masked(data):
+    elif "numpy.ma" in sys.modules and np.ma.is_masked(data):
         raise InputError(f"{what} has masked entries. Fill them, or drop those examples.")
     else:
         try:
@@ -68,6 +68,8 @@ def _from_tensor(tensor: Any, what: str) -> Array:
 
 def _holds_masks(items: Sequence[Any]) -> bool:
     """NumPy would drop a mask without a word, at any depth of lists."""
+    if "numpy.ma" not in sys.modules:  # whoever holds a masked array has imported it
+        return False
     for _ in range(MAX_RANK + 1):
         kinds = set(map(type, items))
         if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):

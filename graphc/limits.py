@@ -9,6 +9,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+if sys.platform == "linux":
+    import resource
+
 MAX_OPERATIONS = 250_000
 """Primitive ops in one composition, with nested ones written out. A dense layer has about six."""
 
@@ -36,8 +39,6 @@ def memory_limit() -> int:
     page = os.sysconf("SC_PAGE_SIZE")
     room = os.sysconf("SC_PHYS_PAGES") * page
     if sys.platform == "linux":
-        import resource
-
         with open("/proc/self/statm", "rb", buffering=0) as file:
             mapped, resident, shared, _, _, data, _ = (int(n) * page for n in file.read().split())
         room = min(room, _cgroup_limit() - (resident - shared))  # the system can drop shared pages

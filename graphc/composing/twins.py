@@ -11,9 +11,11 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 
 from graphc.errors import InputError
+from graphc.interrupts import keeping_interrupts
 from graphc.model import Model, Origin, Variable
 
 
+@keeping_interrupts()  # NumPy imports `random` on first use
 def generator(seed: int, name: str) -> np.random.Generator:
     """For the initial weights of the layer called `name`."""
     digest = hashlib.sha256(name.encode(errors="replace")).digest()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
@@ -57,11 +57,15 @@ class Op:
         return type(self).__name__.lower()
 
     def __call__(self, *operands: Node) -> Node:
-        key = (self, operands)
+        key = (self, *map(id, operands))  # a live node keeps its operands, and so their ids
         with _interning:
-            node = _nodes.get(key)
-            if node is None:
-                node = _nodes[key] = Node(self, operands)
+            while _dropped:
+                if _nodes.get((dropped := _dropped.pop()).key) is dropped:
+                    del _nodes[dropped.key]
+            known = _nodes.get(key)
+            if (node := known() if known else None) is None:
+                entry = _Entry(node := Node(self, operands), _dropped.append)
+                entry.key, _nodes[key] = key, entry
         return node
 
     def infer(self, *operands: Node) -> Type:
@@ -166,8 +170,18 @@ ELEMENTWISE: dict[str, Callable[..., Node]] = {}
 """The builder of each elementwise op, by name. `elementwise.py` fills it."""
 
 _CLOSED: frozenset[Node] = frozenset()
-_nodes: weakref.WeakValueDictionary[tuple[Op, tuple[Node, ...]], Node]
-_nodes = weakref.WeakValueDictionary()
+
+
+class _Entry(weakref.ref[Node]):
+    """A node in the table of all nodes. `WeakValueDictionary`'s callback could swallow a Ctrl-C."""
+
+    __slots__ = ("key",)
+    key: Hashable
+
+
+_nodes: dict[Hashable, _Entry] = {}
+_dropped: list[_Entry] = []
+"""The entries of nodes that have died, which the next call of an op removes."""
 _interning = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from another thread
     os.register_at_fork(

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from graphc.errors import GraphcError
+from graphc.interrupts import WeakKeys
 from graphc.model import Variable
 
 _learners: dict[Variable, object] = {}
-_turns: weakref.WeakKeyDictionary[Variable, threading.RLock] = weakref.WeakKeyDictionary()
+_turns: WeakKeys[Variable, threading.RLock] = WeakKeys()
 
 
 def claim(learner: object, variables: Mapping[str, Variable]) -> None:

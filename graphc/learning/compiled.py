@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphc.errors import BackendError, InputError
+from graphc.interrupts import keeping_interrupts
 from graphc.ir.arrays import fixed_size
 from graphc.ir.example import NOISE_KEY
 from graphc.ir.graph import walk
@@ -38,6 +39,7 @@ assert isinstance(NOISE_KEY.op, Placeholder)
 NOISE = NOISE_KEY.op.name
 
 
+@keeping_interrupts()
 def _executable(program: Program, backend: Backend) -> Executable:
     if backend.mode is ExecutionMode.NUMPY:
         return InterpretedProgram(prepare(program, differentiate=True))

@@ -6,6 +6,8 @@ import sys
 import time
 from typing import Any, Self
 
+from graphc.interrupts import keeping_interrupts
+
 QUIET_SECONDS = 1.0
 
 
@@ -29,7 +31,9 @@ class Progress:
 
     def __exit__(self, *exception: object) -> None:
         if self._bar is not None:
-            self._bar.close()
+            with keeping_interrupts():  # a bar has a finalizer
+                self._bar.close()
+                self._bar = None
 
     @property
     def visible(self) -> bool:
@@ -41,8 +45,12 @@ class Progress:
         if not self.visible:
             return
         if self._bar is None:
-            from tqdm.auto import tqdm
-
-            self._bar = tqdm(total=self._total, initial=done, unit=self._unit, dynamic_ncols=True)
+            self._open(done)
         self._bar.set_postfix_str(note, refresh=False)
         self._bar.update(done - self._bar.n)
+
+    @keeping_interrupts()
+    def _open(self, done: int) -> None:
+        from tqdm.auto import tqdm
+
+        self._bar = tqdm(total=self._total, initial=done, unit=self._unit, dynamic_ncols=True)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -24,20 +25,18 @@ _ADDRESSING = {"codemodel": "large", "reloc": "static"}
 """Whole 64-bit addresses. The JIT maps code and constants apart, at any distance from each other
 and from the C library, and aborts the process if a shorter address does not reach."""
 _library_numbers = itertools.count()
-_dropped: list[object] = []
+_trackers: dict[weakref.ref[Library], Any] = {}
+"""What keeps each library's code loaded. Dropping one calls llvmlite, which needs shelter."""
 
 
 class Library:
     """The addresses of functions, by name. Once it is dropped, the next `load` frees the code."""
 
-    def __init__(self, tracker: Any) -> None:
-        self._tracker, self._dropped = tracker, _dropped
+    def __init__(self, addresses: dict[str, int]) -> None:
+        self._addresses = addresses
 
     def __getitem__(self, name: str) -> int:
-        return int(self._tracker[name])
-
-    def __del__(self) -> None:
-        self._dropped.append(self._tracker)  # freeing calls llvmlite, which needs shelter
+        return self._addresses[name]
 
 
 @cache
@@ -124,15 +123,19 @@ def assembly(module: Module) -> str:
 
 
 @sheltered
-def load(module: Module, names: Iterable[str]) -> Library:
-    _dropped.clear()
+def load(module: Module, names: Sequence[str]) -> Library:
+    for dropped in [library for library in _trackers if library() is None]:
+        del _trackers[dropped]
     compiler = llvmlite.__version__, llvm.llvm_version_info, _ADDRESSING, module.target
     key = hashlib.sha256(f"{compiler}\n{module}".encode()).hexdigest()
     code = disk_cache.fetch(key)
     if code is None:
         code = object_code(module)
         disk_cache.keep(key, code)
-    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name in names:
-        library.export_symbol(name)
-    return Library(library.link(_engine(), f"graphc{next(_library_numbers)}"))
+        builder.export_symbol(name)
+    tracker = builder.link(_engine(), f"graphc{next(_library_numbers)}")
+    library = Library({name: int(tracker[name]) for name in names})
+    _trackers[weakref.ref(library)] = tracker
+    return library

@@ -6,13 +6,14 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, fx
 
 from graphc.errors import BackendError
+from graphc.interrupts import keeping_interrupts
 from graphc.ir.node import Node
 from graphc.torch.lowering import Host, Key
 
@@ -51,6 +52,8 @@ class _Built(NamedTuple):
 
 
 _latest: list[_Built] = []
+_owners: dict[int, tuple[CodeType, weakref.ref[Compiled]]] = {}
+"""Of the code that Dynamo holds results for. The next compilation frees those of dead owners."""
 
 
 def _inductor(graph: fx.GraphModule, examples: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
@@ -120,8 +123,10 @@ class Compiled:
         forward = type(self._module).forward
         own = FunctionType(forward.__code__.replace(), dict(forward.__globals__))
         # Its results refer back to the code, in a cycle that the garbage collector cannot see.
-        forget = torch._dynamo.eval_frame.remove_from_cache
-        weakref.finalize(self, forget, own.__code__).atexit = False
+        for key, (code, owner) in list(_owners.items()):
+            if owner() is None and _owners.pop(key, None) is not None:
+                torch._dynamo.eval_frame.remove_from_cache(code)
+        _owners[id(own.__code__)] = own.__code__, weakref.ref(self)
         return torch.compile(own, fullgraph=True, dynamic=False, backend=_inductor)
 
     def __call__(self, device: torch.device, *given: Any) -> Sequence[Tensor]:
@@ -156,6 +161,7 @@ class Compiled:
                 self._direct[form] = _repeated(_latest.pop(), tensors, results)
         return results
 
+    @keeping_interrupts()
     def _recorded(self, device: torch.device, given: Sequence[Any]) -> Module:
         """The torch ops of one call, its gradient's too, to be replayed without autograd.
 
@@ -173,6 +179,7 @@ class Compiled:
         module.recompile()
         return lambda _, *arguments: module.forward(*arguments)
 
+    @keeping_interrupts()
     def _through_dynamo(self, device: torch.device, arguments: list[Tensor]) -> Sequence[Tensor]:
         try:
             return self._function(None, device, *arguments)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.fx.experimental.symbolic_shapes  # or autograd would, in a step, and lose a Ctrl-C
 from torch import Tensor, fx
 
 from graphc.ir.arrays import Broadcast, Reshape, Slice, Transpose

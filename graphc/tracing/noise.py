@@ -8,8 +8,8 @@ the order in which that one composition was built.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
+from graphc.interrupts import WeakKeys
 from graphc.ir.elementwise import bit_xor, shift_right
 from graphc.ir.example import NOISE_KEY
 from graphc.ir.graph import fresh_tag, walk
@@ -33,14 +33,14 @@ class Unnumbered(Op):
 
 
 # By model, what each node became, or None if it holds no draw. It keeps numbering linear.
-_numbered: WeakKeyDictionary[Model, WeakKeyDictionary[Node, Node | None]] = WeakKeyDictionary()
+_numbered: WeakKeys[Model, WeakKeys[Node, Node | None]] = WeakKeys()
 
 
 def numbered(root: Node, model: Model) -> Node:
     """`root`, with the numbers that its draws have in `model`."""
     if isinstance(root.op, Constant):
         return root
-    known = _numbered.setdefault(model, WeakKeyDictionary())
+    known = _numbered.setdefault(model, WeakKeys())
     for node in walk([root], lambda node: () if node in known else node.operands):
         if node in known:
             continue
@@ -49,7 +49,7 @@ def numbered(root: Node, model: Model) -> Node:
             new = constant(model.draws, "int64")
         else:
             new = node.with_operands([known[x] or x for x in node.operands])
-        known[node] = None if new is node else new
+        known.setdefault(node, None if new is node else new)
     return known[root] or root
 
 

@@ -188,8 +188,8 @@ def test_a_dropped_model_frees_its_code(monkeypatch):
     del net
     gc.collect()
     assert not any(library() for library in libraries)
-    assert len(jit._dropped) >= 2
-    assert doubled() == 2 and len(jit._dropped) <= 1
+    loaded = len(jit._trackers)
+    assert doubled() == 2 and len(jit._trackers) <= loaded - 1
 
 
 def test_a_step_too_large_for_the_machine_is_refused(monkeypatch):

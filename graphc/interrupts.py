@@ -1,0 +1,56 @@
+"""Keeps Ctrl-C from being lost.
+
+Python runs a signal's handler in whatever Python code comes next. If that is a finalizer or a weak
+reference's callback, the `KeyboardInterrupt` is printed and dropped. So graphc has no such code of
+its own, and guards its calls of libraries that do.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+@contextmanager
+def keeping_interrupts() -> Iterator[None]:
+    """Raises, at its end, any `KeyboardInterrupt` that a finalizer dropped. Imports run some."""
+    if threading.current_thread() is not threading.main_thread():  # which alone handles signals
+        yield
+        return
+    dropped: list[sys.UnraisableHookArgs] = []
+    report = sys.unraisablehook
+    try:
+        sys.unraisablehook = dropped.append
+        yield
+    finally:
+        sys.unraisablehook = report
+        for event in dropped:
+            if isinstance(event.exc_value, KeyboardInterrupt):
+                raise event.exc_value
+            report(event)
+
+
+class WeakKeys(Generic[K, V]):
+    """A few methods of `weakref.WeakKeyDictionary`, with a callback that is not Python code."""
+
+    def __init__(self) -> None:
+        self._values: dict[weakref.ref[K], V] = {}
+
+    def __contains__(self, key: K) -> bool:
+        return weakref.ref(key) in self._values
+
+    def __getitem__(self, key: K) -> V:
+        return self._values[weakref.ref(key)]
+
+    def setdefault(self, key: K, value: V) -> V:
+        return self._values.setdefault(weakref.ref(key, self._values.pop), value)
+
+    def clear(self) -> None:
+        self._values.clear()

@@ -22,7 +22,7 @@ from graphc.errors import InputError
 from graphc.ir.node import Array
 from graphc.learning.optimizers import optimizer_state, restore_optimizer
 from graphc.learning.runnable import Runnable
-from graphc.model import Model
+from graphc.model import Model, Variable, at_one_step
 from graphc.nn.layer import Layer
 from graphc.ops.arguments import is_integer
 from graphc.tables import Columns
@@ -146,9 +146,10 @@ class Composition(Runnable):
 
     def reset_state(self) -> None:
         """Restore each state's first value. Batch norm's statistics stay."""
-        for variable in self._model.variables.values():
-            if variable.initial is not None:
-                variable.assign(variable.initial)
+        with Variable.lock:
+            for variable in self._model.variables.values():
+                if variable.initial is not None:
+                    variable.assign(variable.initial)
 
     def select(self, inputs: Names = None, outputs: Names = None) -> Composition:
         """The part that computes `outputs` from `inputs`.
@@ -163,7 +164,7 @@ class Composition(Runnable):
     def state_dict(self) -> dict[str, Array]:
         """Copies of the weights and states, by name."""
         self._model.reveal()
-        return {name: variable.array.copy() for name, variable in self._model.variables.items()}
+        return {name: array.copy() for name, array in self._model.arrays().items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Copy in arrays or tensors. Without `strict`, names may be missing or unknown."""
@@ -201,7 +202,8 @@ class Composition(Runnable):
     def __getstate__(self) -> bytes:
         from graphc.saving.checkpoint import encode
 
-        return encode(self._checkpoint())
+        with at_one_step(self._model.variables.values()):
+            return encode(self._checkpoint())
 
     def __setstate__(self, state: bytes) -> None:
         from graphc.saving import checkpoint, files
@@ -210,6 +212,10 @@ class Composition(Runnable):
             self._resume(checkpoint.decode(state))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Composition:
+        with at_one_step(self._model.variables.values()):
+            return self._twin(memo)
+
+    def _twin(self, memo: dict[int, Any]) -> Composition:
         """Nodes are immutable, so only the tables that hold them are copied."""
         old, saved = self._model, self._checkpoint()
         model = replace(

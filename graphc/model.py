@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -24,6 +27,9 @@ class Variable:
     _versions: ClassVar = itertools.count(1)
     latest: ClassVar[int] = 0
     """Changes whenever any variable does, so that a hot path can skip checking each one."""
+    lock: ClassVar = threading.RLock()
+    """Held to assign or to read several variables, so that no thread sees half of a step."""
+    _fetch: Callable[[], None] | None
 
     def __init__(self, array: Array, *, trainable: bool = False, resets: bool = False) -> None:
         self.trainable = trainable
@@ -31,15 +37,46 @@ class Variable:
         """What `reset_state` restores, if it touches this variable."""
         self.assign(array)
 
+    @property
+    def array(self) -> Array:
+        if fetch := self._fetch:
+            fetch()
+        return self._array
+
     def assign(self, array: Array) -> None:
         """Take over `array`. Arrays are replaced, never changed in place."""
-        self.array = array
+        self._array, self._fetch = array, None
         self.version = Variable.latest = next(Variable._versions)
 
+    def defer(self, fetch: Callable[[], None]) -> None:
+        """A backend holds a newer array, which `fetch` will assign if anyone reads this one."""
+        self._fetch = fetch
+        self.version = Variable.latest = next(Variable._versions)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"array": self.array, "trainable": self.trainable, "initial": self.initial}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A version from another process could pass for one of ours."""
-        vars(self).update(state)
-        self.assign(self.array)
+        self.trainable, self.initial = state["trainable"], state["initial"]
+        self.assign(state["array"])
+
+
+@contextmanager
+def at_one_step(variables: Iterable[Variable]) -> Iterator[None]:
+    """Inside, these variables, their moments and their counters stand at one finished step."""
+    with Variable.lock:
+        for variable in variables:
+            if variable._fetch:
+                variable._fetch()
+        yield
+
+
+if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from another thread
+    os.register_at_fork(
+        before=Variable.lock.acquire,
+        after_in_parent=Variable.lock.release,
+        after_in_child=Variable.lock.release,
+    )
 
 
 class Origin:
@@ -162,6 +199,11 @@ class Model:
     @runs.setter
     def runs(self, count: int) -> None:
         self.position.runs = count
+
+    def arrays(self) -> dict[str, Array]:
+        """The weights and states of one finished step, by name. They must not be changed."""
+        with Variable.lock:
+            return {name: variable.array for name, variable in self.variables.items()}
 
     def learns(self, variable: Variable) -> bool:
         """Whether it is a weight that this model's gradients may change."""

@@ -14,7 +14,7 @@ from graphc.ir.leaves import constant, numpy_dtype
 from graphc.ir.node import Array, DType, Node, is_float
 from graphc.ir.printer import SHORT_DTYPES
 from graphc.model import Model
-from graphc.tracing.blame import shape_error, trace_error
+from graphc.tracing.blame import shape_error, trace_error, users_line
 from graphc.tracing.dtypes import KINDS, converted, widest
 from graphc.tracing.noise import numbered
 from graphc.tracing.scopes import captured
@@ -258,6 +258,7 @@ def apply(build: Callable[..., Node], *values: Value) -> Value:
     model = owner(values)
     node = build(*(captured(node_in(value, model)) for value in values))
     check_size(node.shape)
+    node.site = users_line()
     return Value(node, model)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from graphc.coercion import as_array
 from graphc.errors import InputError
 from graphc.ir.node import Array
-from graphc.model import Model
+from graphc.model import Model, Variable
 
 _OPTIONAL = "num_batches_tracked"  # PyTorch loads a batch norm without it too
 
@@ -31,8 +31,9 @@ def load_weights(model: Model, weights: Mapping[str, Any], *, strict: bool) -> N
         for name, variable in model.variables.items()
         if name in weights
     }
-    for variable, array in arrays.items():
-        variable.assign(array)
+    with Variable.lock:
+        for variable, array in arrays.items():
+            variable.assign(array)
 
 
 def _converted(name: str, data: Any, current: Array) -> Array:

@@ -84,7 +84,7 @@ class Op:
 class Node:
     """Made by calling an op. Arithmetic operators build elementwise nodes; `==` is identity."""
 
-    __slots__ = ("__weakref__", "dtype", "free", "op", "operands", "shape")
+    __slots__ = ("__weakref__", "dtype", "free", "op", "operands", "shape", "site")
 
     def __init__(self, op: Op, operands: tuple[Node, ...]) -> None:
         self.op = op
@@ -100,6 +100,8 @@ class Node:
             free = free - {operands[0]}
         self.free: frozenset[Node] = free
         """The binders that the node depends on: the regions that it must stand inside."""
+        self.site: str | None = None
+        """The user's line that made it last, for messages. It has no bearing on its meaning."""
 
     @property
     def type(self) -> Type:
@@ -111,7 +113,11 @@ class Node:
 
     def with_operands(self, operands: Sequence[Node]) -> Node:
         new = tuple(operands)
-        return self if new == self.operands else self.op(*new)
+        if new == self.operands:
+            return self
+        node = self.op(*new)
+        node.site = self.site or node.site
+        return node
 
     def __repr__(self) -> str:
         dims = ", ".join(str(dim) if isinstance(dim, int) else "?" for dim in self.shape)

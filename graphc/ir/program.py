@@ -75,6 +75,12 @@ class Column(NamedTuple):
     source: Array
     rows: slice | Array = slice(None)
 
+    def part(self, start: int, stop: int) -> Column:
+        if not isinstance(self.rows, slice):
+            return Column(self.source, self.rows[start:stop])
+        rows = range(len(self.source))[self.rows][start:stop]
+        return Column(self.source, slice(rows.start, rows.stop, rows.step))
+
     def take(self, dtype: str | np.dtype[Any]) -> Array:
         """The rows, aligned and contiguous. Nothing is copied where they already are."""
         if isinstance(self.rows, slice):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -198,17 +198,21 @@ class Runner:
         self._updated = compiled.updated
         self._versions: dict[str, int] = {}
 
-    def load(self, variables: Mapping[str, Variable]) -> None:
-        """Write those that have changed."""
+    def load(self, variables: Mapping[str, Variable]) -> dict[str, Array]:
+        """Write those that have changed, and return what was written."""
         known = self._versions
-        changed = {
-            name: version
-            for name in self._needed
-            if (version := variables[name].version) != known.get(name)
-        }
-        if changed:
-            self.session.write({name: variables[name].array for name in changed})
-            known.update(changed)
+        with Variable.lock:
+            changed = {
+                name: variables[name].array
+                for name in self._needed
+                if variables[name].version != known.get(name)
+            }
+            if not changed:
+                return changed
+            versions = {name: variables[name].version for name in changed}
+        self.session.write(changed)
+        known.update(versions)
+        return changed
 
     def run(self, block: Block, outputs: Mapping[str, Array]) -> None:
         try:
@@ -223,11 +227,22 @@ class Runner:
         """Read back what the steps changed."""
         self.assign(variables, self.session.read(self._updated))
 
-    def assign(self, variables: Mapping[str, Variable], arrays: Mapping[str, Array]) -> None:
-        """Of arrays read from the session. A variable that has changed since is left as it is."""
+    def held(self, variables: Mapping[str, Variable]) -> list[str]:
+        """Those that the steps change, except for any that was assigned since it was loaded."""
         known = self._versions
-        for name, array in arrays.items():
+        return [name for name in self._updated if variables[name].version == known.get(name)]
+
+    def assign(self, variables: Mapping[str, Variable], arrays: Mapping[str, Array]) -> None:
+        """Give the `held` variables the arrays that were read from the session."""
+        with Variable.lock:
+            for name in self.held(variables):
+                variable = variables[name]
+                variable.assign(arrays[name])
+                self._versions[name] = variable.version
+
+    def defer(self, variables: Mapping[str, Variable], fetch: Callable[[], None]) -> None:
+        """Leave the `held` variables in the session until someone reads one."""
+        for name in self.held(variables):
             variable = variables[name]
-            if variable.version == known.get(name):
-                variable.assign(array)
-                known[name] = variable.version
+            variable.defer(fetch)
+            self._versions[name] = variable.version

@@ -1,27 +1,76 @@
-"""Finds the data to blame when a loss or a weight is not finite."""
+"""Says why a loss or a weight is not finite, in terms of what the user wrote."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from graphc.ir.node import Array
+from graphc.ir.graph import walk
+from graphc.ir.leaves import Placeholder
+from graphc.ir.node import Array, Node
+from graphc.learning.culprits import Culprit, find_culprit
 from graphc.learning.data import Dataset
-from graphc.learning.schedule import Steps
+from graphc.learning.journal import Failure, Snapshot
+from graphc.learning.learner import Learner
+from graphc.learning.query import Query
 from graphc.ragged import Ragged, segment_of
 
-REMEDY = (
+_TOO_STEEP = (
     "Lower the learning rate, set `max_grad_norm`, or look for a log, a root or a division at or "
     "beyond the edge of its domain."
 )
+_UNMASKED = (
+    "Remove it or fill it in. To skip it, replace it with `gx.where` before any arithmetic: "
+    "masking the result leaves it in the gradient."
+)
 
 
-def is_finite(array: Array) -> bool:
-    return 0 not in np.isfinite(array).tobytes()  # far quicker than `all` on a small array
+def spoiled_variable(learner: Learner, failure: Failure) -> str:
+    """What a message calls the first variable that the step left not finite."""
+    name = min(failure.spoiled, key=lambda x: x not in learner.parameters)
+    if moment := learner.compiled.plan.moments.get(name):
+        return f"the optimizer's {moment[1]} for {moment[0]!r}"
+    return f"the {'weight' if name in learner.parameters else 'statistic'} {name!r}"
 
 
-def bad_step(steps: Steps, step: int) -> str:
-    examples = steps.indices[slice(*steps.bounds[step : step + 2])]
-    return bad_data(steps.schedule.data, examples, steps.schedule.first_example)
+def diagnosis(learner: Learner, failure: Failure, before: Snapshot) -> str:
+    """Sentences on where the failed step's first NaN or infinity arose, and on the remedy."""
+    step, moments = failure.step, learner.compiled.plan.moments
+    weights = {moments[name][0] if name in moments else name for name in failure.spoiled}
+    culprit = find_culprit(learner, failure, before, weights)
+    if culprit is None:
+        found = bad_data(step.schedule.data, step.indices, step.schedule.first_example)
+        return f"{found} Remove it or fill it in." if found else _TOO_STEEP
+    example = ""
+    if culprit.example is not None or len(step.indices) == 1:
+        example = f"example {step.indices[culprit.example or 0] + step.schedule.first_example}"
+    return _sentences(learner.query, step.schedule.data, culprit, example)
+
+
+def _sentences(query: Query, data: Dataset, culprit: Culprit, example: str) -> str:
+    op, number, place = culprit.node.op, culprit.number, _place(query, culprit.user)
+    if not isinstance(op, Placeholder):
+        part = "the derivative of " if culprit.in_derivative else ""
+        whose = example and f" for {example}"
+        return f"The first {number}{whose} arose in {part}{place}. {_TOO_STEEP}"
+    for field in data.fields:
+        if field.column == op.name:
+            whose = example and f" of {example}"
+            return f"The {field.label}{whose} holds {number}, which reached {place}. {_UNMASKED}"
+    return f"{op.name!r} holds {number}, which reached {place}. Give it finite values."
+
+
+def _place(query: Query, node: Node) -> str:
+    """An op of the query's loss, with the user's line and the first named node that needs it."""
+    nodes = query.model.nodes
+    named = zip(nodes, query.specialized(list(nodes.values())), strict=True)
+    inside = next((f"node {name!r}" for name, x in named if node in walk([x])), "the loss")
+    assert query.loss is not None
+    later, site = {node}, node.site
+    for x in walk([query.loss]):  # an op that a pass has made has no line, but its readers do
+        if site is None and not later.isdisjoint(x.operands):
+            later.add(x)
+            site = x.site
+    return f"`{node.op.label}` in {inside}" + (f" ({site})" if site else "")
 
 
 def bad_data(data: Dataset, examples: Array, first_example: int) -> str:

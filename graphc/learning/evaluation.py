@@ -20,7 +20,7 @@ from graphc.learning.programs import LOSS, TRIAL_LOSSES, Forward, gradient_name
 from graphc.learning.progress import Progress
 from graphc.learning.query import Query
 from graphc.learning.schedule import Schedule, Steps
-from graphc.model import Model, Variable
+from graphc.model import Model, Variable, at_one_step
 from graphc.ragged import Ragged
 
 
@@ -132,8 +132,10 @@ def gradients(
     """Of all the examples as one minibatch, with the noise that the next epoch would draw."""
     if not data.count:
         raise InputError("there are no examples to take gradients on.")
-    step = Schedule(data, data.count, cache.model.seed, cache.model.epochs).steps(0, 1)
-    return loss_and_gradients(cache.model, differentiate(cache, query, step, backend, reduction))
+    model = cache.model
+    with at_one_step(model.variables.values()):
+        step = Schedule(data, data.count, model.seed, model.epochs).steps(0, 1)
+    return loss_and_gradients(model, differentiate(cache, query, step, backend, reduction))
 
 
 def differentiate(

@@ -67,6 +67,8 @@ class Learner:
             variable = model.variables[parameter]
             self.variables[name] = optimizer._slot(parameter, variable).moment(kind, variable)
         self.updated = {name: self.variables[name] for name in self.compiled.updated}
+        self.watched = [name for name, x in self.updated.items() if x.initial is None]
+        """What must stay finite: weights, moments and statistics. A state may hold anything."""
 
     @property
     def is_current(self) -> bool:

@@ -15,7 +15,7 @@ from graphc.attributes import Strict
 from graphc.errors import InputError
 from graphc.ir.elementwise import maximum, sqrt
 from graphc.ir.node import Array, Node
-from graphc.model import Model, Variable
+from graphc.model import Model, Variable, at_one_step
 
 Lookup: TypeAlias = Callable[[str], Node]
 Coefficients: TypeAlias = dict[str, float | Array]
@@ -91,6 +91,10 @@ class Optimizer(Strict):
 
     def _can_set(self, name: str) -> bool:
         return self._is_setting(name) or super()._can_set(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        with at_one_step(self._slots):
+            return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -61,8 +61,9 @@ class Query:
         }
         lengths = specialize(list(derived), model.dtype, training)
         self._derived = dict(zip(derived.values(), lengths, strict=True))
-        renamed = substitute(roots, {dim: axis_size(axis) for dim, axis in derived.items()})
-        nodes = specialize(renamed, model.dtype, training)
+        self._axes = {dim: axis_size(axis) for dim, axis in derived.items()}
+        self._training = training
+        nodes = self.specialized(roots)
 
         # A target's label only meets a comparison, so a check on the host is all that it needs.
         self._screens = find_screens(nodes)
@@ -81,6 +82,10 @@ class Query:
         self._required = required_inputs(model, [*nodes, *lengths])
         self.minibatch_size = _default_minibatch_size(nodes)
         """A good size where the caller chooses none."""
+
+    def specialized(self, roots: Sequence[Node]) -> list[Node]:
+        """Nodes of the model, in this query's precision, phase and axes."""
+        return specialize(substitute(roots, self._axes), self.model.dtype, self._training)
 
     def dataset(
         self, inputs: Mapping[str, Examples], targets: Mapping[str, Examples], count: int = 0

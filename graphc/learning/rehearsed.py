@@ -19,8 +19,8 @@ from graphc.learning import claims
 from graphc.learning.call_forms import Sightings
 from graphc.learning.compiled import BLOCK_SECONDS, NOISE, Pace
 from graphc.learning.data import Dataset
-from graphc.learning.divergence import is_finite
 from graphc.learning.history import History
+from graphc.learning.journal import are_finite
 from graphc.learning.learner import Learner
 from graphc.learning.optimizers import Coefficients
 from graphc.learning.options import ExecutionMode, LearningScale
@@ -28,6 +28,7 @@ from graphc.learning.programs import LOSS
 from graphc.learning.query import read_pair
 from graphc.learning.recording import SpanMeans
 from graphc.learning.schedule import Schedule, Steps
+from graphc.model import Variable
 from graphc.ragged import Ragged, rows_of
 
 ByName: TypeAlias = dict[str, Array]
@@ -119,9 +120,8 @@ class Rehearsal:
         if losses is None:
             return None
         learned = runner.session.read(learner.updated)
-        for name in learner.parameters:
-            if not is_finite(learned[name]):
-                return None
+        if not are_finite([learned[name] for name in learner.watched]):
+            return None
         epochs = learner.query.model.epochs + learner.options.epochs
         try:
             self._publish(learned, earlier, epochs)
@@ -159,9 +159,10 @@ class Rehearsal:
 
     def _publish(self, learned: Mapping[str, Array], earlier: list[int], epochs: int) -> None:
         learner = self._learner
-        self._runner.assign(learner.variables, learned)
-        learner.set_counts(earlier, self._count)
-        learner.query.model.epochs = epochs
+        with Variable.lock:
+            self._runner.assign(learner.variables, learned)
+            learner.set_counts(earlier, self._count)
+            learner.query.model.epochs = epochs
 
 
 class BoundRehearsal(Rehearsal):

@@ -96,9 +96,9 @@ class Steps(NamedTuple):
 class Schedule:
     """`epochs` passes over some data in minibatches, with `repeats` steps on each.
 
-    `counter` keys the first pass's order and noise. `first_example` is the number of examples that
-    came before, where the data is one minibatch of a longer stream. Data is `volatile` if it may
-    be changed between any two blocks.
+    `counter` keys the first pass's order and noise. `first_example` and `first_minibatch` count
+    what came before, where the data is one minibatch of a longer stream. Data is `volatile` if it
+    may be changed between any two blocks.
     """
 
     def __init__(
@@ -112,6 +112,7 @@ class Schedule:
         repeats: int = 1,
         shuffle: bool = False,
         first_example: int = 0,
+        first_minibatch: int = 0,
         volatile: bool = False,
     ) -> None:
         self.data = data
@@ -120,7 +121,7 @@ class Schedule:
         self.counter = counter
         self.repeats = repeats
         self.shuffle = shuffle
-        self.first_example = first_example
+        self.first_example, self.first_minibatch = first_example, first_minibatch
         self.volatile = volatile
         self.minibatches = -(-data.count // self.size)
         self.epoch_steps = self.minibatches * repeats
@@ -140,6 +141,10 @@ class Schedule:
             return steps
         bounds, visits = rows_of(bounds, steps.numbers // self.repeats - first)
         return Steps(self, start, stop, bounds, steps.indices[visits])
+
+    def epochs_begun(self, steps: int) -> int:
+        """The counter after that many steps. An epoch that has begun has used its order."""
+        return self.counter - (-steps // self.epoch_steps)
 
     def _visited(self, minibatches: Count) -> Count:
         """How many examples that many minibatches hold."""

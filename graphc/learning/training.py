@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from graphc.ir.node import Array
 from graphc.learning.cache import Cache
 from graphc.learning.compiled import Pace
 from graphc.learning.data import Dataset
-from graphc.learning.divergence import REMEDY, bad_data, bad_step, is_finite
+from graphc.learning.divergence import bad_data, diagnosis, spoiled_variable
 from graphc.learning.evaluation import compile_run, example_losses, run_size
 from graphc.learning.futility import nothing_to_learn
 from graphc.learning.history import Event, History, Results
@@ -29,6 +30,7 @@ from graphc.learning.recording import Recorder, block_examples, example_totals
 from graphc.learning.schedule import Schedule, Steps
 from graphc.learning.stepper import Stepper
 
+T = TypeVar("T")
 _WITHIN_EPOCHS = frozenset(
     {BEFORE_MINIBATCH, Scale.OPTIMIZATION_STEP, Scale.TRIAL, Scale.MINIBATCH}
 )
@@ -66,7 +68,7 @@ class Training:
         self.whole: Steps | None = None
         """All the steps, if one block took them."""
         self._steps = 0
-        self._epoch = self._minibatch = 0
+        self._first_epoch = self._epoch = self._minibatch = 0
         self._latest: tuple[Steps, Mapping[str, Array]] | None = None
         self._stopped = False
         self._best, self._stale_epochs = math.inf, 0
@@ -79,7 +81,9 @@ class Training:
         query, size = self._lesson.query, self._lesson.size
         return Stepper(Learner(self._cache, query, optimizer, self._options, size))
 
-    def _scheduled(self, data: Dataset, epochs: int, counter: int, first: int = 0) -> Schedule:
+    def _scheduled(
+        self, data: Dataset, epochs: int, counter: int, first: int = 0, number: int = 0
+    ) -> Schedule:
         return Schedule(
             data,
             data.count if self._lesson.data is None else self._options.minibatch_size,
@@ -89,6 +93,7 @@ class Training:
             repeats=self._options.repeats,
             shuffle=self._options.shuffle,
             first_example=first,
+            first_minibatch=number,
             volatile=not _WITHIN_EPOCHS.isdisjoint(self._options.callbacks),
         )
 
@@ -98,11 +103,12 @@ class Training:
         try:
             self._stepper.open()
             owner.optimizer = self.learner.optimizer
+            self._first_epoch = self._cache.model.epochs  # another call may have ended meanwhile
             with self._bar:
                 if self._schedule is None:
                     self._follow_minibatches()
                 else:
-                    self._schedule.counter = self._cache.model.epochs  # another call may have ended
+                    self._schedule.counter = self._first_epoch
                     self._follow(self._schedule)
         finally:
             try:
@@ -110,19 +116,19 @@ class Training:
             except KeyboardInterrupt:  # half of the weights must not be left behind
                 self._stepper.close()
                 raise
+        self._raise_failure()
         self._recorder.close(Scale.EPOCH)
         self._recorder.close(Scale.RUN)
         if self._steps:
-            self._check_weights()
             self._arrive(Scale.RUN)
         return self._recorder.history
 
     def _follow_minibatches(self) -> None:
-        first_epoch = self._cache.model.epochs
-        for epoch in range(self._options.epochs):
-            for number, (first, data) in enumerate(self._lesson.minibatches()):
-                self._epoch, self._minibatch = epoch, number
-                self._follow(self._scheduled(data, 1, first_epoch + epoch, first))
+        for epoch in range(self._first_epoch, self._first_epoch + self._options.epochs):
+            stream = enumerate(self._lesson.minibatches())
+            while minibatch := self._call_out(partial(next, stream, None)):
+                number, (first, data) = minibatch
+                self._follow(self._scheduled(data, 1, epoch, first, number))
                 if self._stopped:
                     if not self._lesson.is_last(number):
                         return
@@ -167,7 +173,7 @@ class Training:
         optimizer = self._owner.optimizer
         if learner.query is lesson.query and learner.optimizer is optimizer and learner.is_current:
             return False
-        self._stepper.publish()
+        self._publish()
         successor = self._new_stepper(optimizer)
         self._stepper.close()
         self._stepper = successor
@@ -186,50 +192,42 @@ class Training:
         return schedule.length
 
     def _locate(self, schedule: Schedule, step: int) -> None:
-        if schedule is self._schedule:
-            self._epoch, self._minibatch = divmod(step // schedule.repeats, schedule.minibatches)
+        epoch, minibatch = divmod(step // schedule.repeats, schedule.minibatches)
+        self._epoch = schedule.counter + epoch - self._first_epoch
+        self._minibatch = schedule.first_minibatch + minibatch
 
     def _take(self, steps: Steps) -> None:
-        stepper, schedule, before = self._stepper, steps.schedule, self._stepper.taken
+        stepper, before = self._stepper, self._stepper.taken
         try:
             outputs = stepper.take(steps)
         finally:
-            completed = stepper.taken - before
-            if completed:  # an epoch that has begun has used its order and its noise
-                epochs = -(-(steps.start + completed) // schedule.epoch_steps)
-                self._cache.model.epochs = schedule.counter + epochs
+            if completed := stepper.taken - before:
                 self._cache.model.name_columns(self._lesson.new_columns)
         self._steps += completed
-        if steps.start + completed < steps.stop:
+        if stepper.failure and not stepper.failure.spoiled:
             stepper.compiled.raise_fault(steps, completed, outputs)
-            raise self._divergence(steps, completed, outputs)
+            self._raise_failure(outputs[LOSS][completed])
+        self._raise_failure()
         self._recorder.add(steps, outputs, self._lesson.outputs)
         self._latest = steps, outputs
         if self._bar.visible:
             totals = example_totals(outputs[LOSS], steps.bounds, self._options.reduction)
             self._bar.show(self._steps, f"loss={totals.sum() / steps.bounds[-1]:.4g}")
 
-    def _divergence(self, steps: Steps, step: int, outputs: Mapping[str, Array]) -> DivergenceError:
-        self._locate(steps.schedule, steps.start + step)
-        # Behind `tanh`, say, an infinity spoils its own step's gradients but not its loss.
-        before = bad_step(steps, step - 1) if step else self._bad_latest_step()
-        cause = bad_step(steps, step) or before
-        return DivergenceError(
-            f"the loss is {outputs[LOSS][step]} at step {self._steps} (epoch {self._epoch}, "
-            f"minibatch {self._minibatch}), which was not applied. " + (cause or REMEDY)
-        )
-
-    def _check_weights(self) -> None:
-        for name, weight in self.learner.parameters.items():
-            if not is_finite(weight.array):
-                problem = f"the weight {name!r} is not finite after step {self._steps - 1}."
-                raise DivergenceError(f"{problem} {self._bad_latest_step() or REMEDY}")
-
-    def _bad_latest_step(self) -> str:
-        if self._latest is None:
-            return ""
-        steps, _ = self._latest
-        return bad_step(steps, steps.stop - steps.start - 1)
+    def _raise_failure(self, loss: float | None = None) -> None:
+        """Raise if a step has spoiled a variable, or has halted on this `loss`."""
+        stepper = self._stepper
+        if (failure := stepper.failure) is None:
+            return
+        before = stepper.journal.snapshot
+        self._locate(failure.step.schedule, failure.step.start)
+        number = self._steps - (stepper.taken - before.taken)
+        step = f"step {number} (epoch {self._epoch}, minibatch {self._minibatch})"
+        problem = f"the loss is {loss} at {step}, which was not applied."
+        if failure.spoiled:
+            spoiled = spoiled_variable(self.learner, failure)
+            problem = f"{spoiled} is not finite after {step}, which was undone."
+        raise DivergenceError(f"{problem} {diagnosis(self.learner, failure, before)}")
 
     def _end_epoch(self) -> None:
         options, watched = self._options, self._recorder.spans[Scale.EPOCH].latest
@@ -247,7 +245,9 @@ class Training:
     def _validate(self) -> float:
         query, data = self._lesson.validation()
         compiled = compile_run(self._cache, query, run_size(query, None), self._options.backend)
-        losses = example_losses(compiled, query, data, self._stepper.snapshot(compiled.variables))
+        variables = self._stepper.variables()
+        self._raise_failure()
+        losses = example_losses(compiled, query, data, variables)
         bad = np.flatnonzero(~np.isfinite(losses))
         if len(bad):
             raise DivergenceError(
@@ -262,7 +262,7 @@ class Training:
         steps, outputs = self._latest
         sync = self._options.sync
         if sync.get("parameters") == scale:
-            self._stepper.publish()
+            self._publish()
         if sync.get("values") == scale:
             self._sync_values(steps, outputs)
         if scale not in self._options.callbacks:
@@ -283,10 +283,20 @@ class Training:
             self._values[field.name] = copy.deepcopy(block_examples(field, steps, outputs)[last])
 
     def _call(self, moment: str, loss: float | None) -> None:
-        if "parameters" not in self._options.sync:
-            self._stepper.publish()
+        if self._stepper.journal.is_small:  # then no callback need hear of a step that is undone
+            self._stepper.journal.check(self._stepper.taken)
+            self._raise_failure()
         event = Event(self._epoch, self._minibatch, loss, self._recorder.history, self._stop)
-        self._options.callbacks[moment](event)
+        self._call_out(partial(self._options.callbacks[moment], event))
+
+    def _call_out(self, user_code: Callable[[], T]) -> T:
+        result = self._stepper.call_out(user_code)
+        self._raise_failure()
+        return result
+
+    def _publish(self) -> None:
+        self._stepper.publish()
+        self._raise_failure()
 
     def _stop(self) -> None:
         self._stopped = True

@@ -177,7 +177,7 @@ class TorchSession:
             else:
                 assert op.axis is not None
                 ends = block.bounds[op.axis][first : stop + 1]
-                column = _part(block.data[op.name], int(ends[0]), int(ends[-1]))
+                column = block.data[op.name].part(int(ends[0]), int(ends[-1]))
                 if isinstance(key, Host):
                     series[key] = np.split(column.take(op.dtype), ends[1:-1] - ends[0])
                 else:
@@ -210,10 +210,3 @@ class TorchSession:
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
-
-
-def _part(column: Column, start: int, stop: int) -> Column:
-    if not isinstance(column.rows, slice):
-        return Column(column.source, column.rows[start:stop])
-    rows = range(len(column.source))[column.rows][start:stop]
-    return Column(column.source, slice(rows.start, rows.stop, rows.step))

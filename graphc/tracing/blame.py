@@ -12,13 +12,16 @@ from graphc.errors import ShapeError, TraceError
 _LIBRARIES = tuple(os.path.dirname(x) + os.sep for x in (os.path.dirname(__file__), np.__file__))
 
 
-def _located(message: str) -> str:
+def users_line() -> str | None:
+    """The innermost call that is not the library's own, as "model.py:14"."""
     frame = inspect.currentframe()
     while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
-    if frame is None:
-        return message
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}: {message}"
+    return frame and f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def _located(message: str) -> str:
+    return f"{line}: {message}" if (line := users_line()) else message
 
 
 def shape_error(problem: str, remedy: str) -> ShapeError:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from graphc.errors import BackendError
-from graphc.ir.node import is_float
 from graphc.model import Model, Variable
 from graphc.torch.module.graphs import Graphs
 
@@ -39,10 +38,10 @@ class CompositionModule(nn.Module):
         self._first_states: dict[str, Tensor] = {}
         updated = self._graphs.updated
         made: dict[Variable, Tensor] = {}
-        for name, variable in model.variables.items():
-            tensor = torch.tensor(variable.array, device="cpu")
+        for name, array in model.arrays().items():
+            variable, tensor = model.variables[name], torch.tensor(array, device="cpu")
             is_state = variable.initial is not None or name in updated
-            if not is_state and is_float(variable.array.dtype.name):  # type: ignore[arg-type]
+            if not is_state and tensor.is_floating_point():
                 tensor = nn.Parameter(tensor, model.learns(variable))
             self._place(name, made.setdefault(variable, tensor))
             if variable.initial is not None:

@@ -88,6 +88,13 @@ class Capture(Op):
         return _outer_value(*operands)
 
 
+def unmarked(node: Node) -> Node:
+    """What `node` computes, without the names and captures round it."""
+    while isinstance(node.op, Named | Capture):
+        node = node.operands[-1]
+    return node
+
+
 @dataclass(frozen=True)
 class Carry(Op):
     """`(scope, initial)`: the region's carry number `position`, as this step finds it."""

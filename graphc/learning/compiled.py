@@ -22,7 +22,6 @@ from graphc.ir.program import Block, Column, Executable, Program
 from graphc.learning.options import Backend, ExecutionMode
 from graphc.learning.programs import FAULT, Plan
 from graphc.learning.schedule import Schedule, Steps
-from graphc.learning.screening import out_of_range
 from graphc.model import Variable
 from graphc.passes import prepare
 from graphc.ragged import rows_of
@@ -142,8 +141,8 @@ class Compiled:
             rows = slice(*steps.bounds[step : step + 2])
             faults, examples = outputs[FAULT][rows], steps.indices[rows]
             for i in np.flatnonzero(faults)[:1]:
-                number = int(examples[i]) + steps.schedule.first_example
-                raise InputError(out_of_range(self.plan.checks[faults[i] - 1], number))
+                data, first = steps.schedule.data, steps.schedule.first_example
+                raise InputError(self.plan.checks.explain(faults[i], data, int(examples[i]), first))
 
 
 class Pace:

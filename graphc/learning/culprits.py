@@ -20,6 +20,7 @@ from graphc.ir.graph import walk
 from graphc.ir.leaves import EXAMPLES, axis_size, constant
 from graphc.ir.node import Array, Node, Op, Type, is_float
 from graphc.ir.program import Gradient, Output, Program, placeholders
+from graphc.learning.checks import Faults
 from graphc.learning.compiled import Compiled
 from graphc.learning.journal import Failure, Snapshot
 from graphc.learning.learner import Learner
@@ -138,7 +139,7 @@ def find_culprit(
     total = reduce(_ProbingBatcher(log, len(failure.step.indices)).rows(loss), "sum")
     roots = [total, *(Gradient()(total, weight) for weight in weights)]
     program = Program({str(i): Output(root) for i, root in enumerate(roots)})
-    compiled = Compiled(Plan(program, []), Backend(ExecutionMode.NUMPY, None))
+    compiled = Compiled(Plan(program, Faults([], [])), Backend(ExecutionMode.NUMPY, None))
     scalars = {name: values[0] for name, values in failure.block.scalars.items()}
     block = compiled.block(failure.step, scalars)
     if learner.options.team == ALONE:  # the journal has the data as it was

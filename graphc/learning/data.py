@@ -162,10 +162,14 @@ class Dataset:
             if changed.any():
                 where = tuple(np.argwhere(changed)[0])
                 wanted = "0 or 1" if field.dtype.kind == "b" else "whole numbers within int64"
-                raise InputError(
-                    f"{field.label} must hold {wanted}, but example "
-                    f"{self.example_of(field, start + int(where[0]))} has {part[where]}."
-                )
+                row = start + int(where[0])
+                number = self.example_of(field, row)
+                found = f"example {number} has {part[where]}"
+                if field.axis != EXAMPLES:
+                    found += f" in row {row - self.offsets[field.axis][number]}"
+                if np.isnan(part[where]):
+                    found += ". Leave out the trials that are NaN, or give them a code of their own"
+                raise InputError(f"{field.label} must hold {wanted}, but {found}.")
 
 
 def _dense_rows(field: Field, examples: Examples) -> Array:

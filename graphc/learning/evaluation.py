@@ -15,6 +15,7 @@ from graphc.learning.claims import in_turn
 from graphc.learning.compiled import Compiled, Pace
 from graphc.learning.data import Dataset, Field
 from graphc.learning.history import Results, split
+from graphc.learning.objective import Objective
 from graphc.learning.options import Backend
 from graphc.learning.programs import LOSS, TRIAL_LOSSES, Forward, gradient_name
 from graphc.learning.progress import Progress
@@ -127,7 +128,12 @@ def example_losses(
 
 
 def gradients(
-    cache: Cache, query: Query, data: Dataset, backend: Backend, reduction: str
+    cache: Cache,
+    query: Query,
+    objective: Objective,
+    data: Dataset,
+    backend: Backend,
+    reduction: str,
 ) -> tuple[float, dict[str, Array]]:
     """Of all the examples as one minibatch, with the noise that the next epoch would draw."""
     if not data.count:
@@ -135,11 +141,12 @@ def gradients(
     model = cache.model
     with at_one_step(model.variables.values()):
         step = Schedule(data, data.count, model.seed, model.epochs).steps(0, 1)
-    return loss_and_gradients(model, differentiate(cache, query, step, backend, reduction))
+    outputs = differentiate(cache, query, objective, step, backend, reduction)
+    return loss_and_gradients(model, outputs)
 
 
 def differentiate(
-    cache: Cache, query: Query, step: Steps, backend: Backend, reduction: str
+    cache: Cache, query: Query, objective: Objective, step: Steps, backend: Backend, reduction: str
 ) -> dict[str, Array]:
     """The outputs of one step of learning without its update."""
 
@@ -150,7 +157,7 @@ def differentiate(
     compiled = cache.get((query, reduction, backend), compile_gradients)
     runner, block = compiled.acquire(), compiled.block(step, {})
     outputs = compiled.allocate(block, {})
-    runner.load(cache.model.variables)
+    runner.load({**cache.model.variables, **objective.variables})
     runner.run(block, outputs)
     compiled.raise_fault(step, 0, outputs)
     compiled.release(runner)

@@ -30,7 +30,9 @@ def nothing_to_learn(query: Query) -> InputError:
     assert query.loss is not None
     variables = query.model.variables
     read = placeholders([query.loss], "variable")
-    trainable = {node: name for name, node in read.items() if variables[name].trainable}
+    trainable = {
+        node: name for name, x in variables.items() if x.trainable and (node := read.get(name))
+    }
     if trainable:
         cause = (
             f"It depends on {_listed(list(trainable.values()))} only through "

@@ -11,7 +11,8 @@ from graphc.coercion import is_iterable, is_tensor
 from graphc.errors import InputError
 from graphc.learning.cache import Cache
 from graphc.learning.data import Dataset, Examples
-from graphc.learning.objective import Loss, trace_objective
+from graphc.learning.guards import Guarded
+from graphc.learning.objective import Loss, Objective, trace_objective
 from graphc.learning.options import LearnOptions
 from graphc.learning.query import (
     Query,
@@ -47,6 +48,13 @@ class Lesson:
         self._cache, self._model, self._options = cache, cache.model, options
         self._inputs, self._targets, self._loss = inputs, targets, loss
         self._outputs, self._bare_targets = outputs, outputs()
+        self._may_change = bool(options.callbacks) or (
+            targets is None and not isinstance(inputs, list | tuple)
+        )
+        """Whether the user's code runs between steps, and so may change what the loss reads."""
+        watched = loss if self._may_change else None
+        self._training_loss: Guarded[Objective] = Guarded(watched)
+        self._validation_loss: Guarded[Objective] = Guarded(watched)
         self._begun: Iterator[Any] | None = None
         self.new_columns: dict[str, Columns] = {}
         """The column names that the model is to keep once it has taken a step."""
@@ -89,10 +97,11 @@ class Lesson:
             retained = available(cache, (*wanted, *self._outputs()), given)
         if options.sync.get("values"):
             synced = available(cache, tuple(cache.model.nodes), given)
+        self.objective = self._objective()
         self.query = query_for(
             cache,
             dict.fromkeys([*retained, *synced]),
-            trace_objective(cache, self._loss, wanted),
+            self.objective,
             training=True,
             update_state=options.update_state,
             repeated=options.repeats > 1,
@@ -102,10 +111,18 @@ class Lesson:
         self._revision = self._model.revision
         return _filled(self.query.dataset(given, wanted), "to learn from")
 
-    @property
-    def is_current(self) -> bool:
-        """False once a callback has changed the graph or the list of outputs."""
-        return self._revision == self._model.revision or not self._options.callbacks
+    def _objective(self) -> Objective:
+        return self._training_loss.get(
+            self._model.revision, lambda: trace_objective(self._cache, self._loss, self._pair[1])
+        )
+
+    def catch_up(self) -> bool:
+        """Take the numbers that the loss now reads. False if more has changed, so `refresh`."""
+        if not self._may_change:
+            return True
+        before, self.objective = self.objective, self._objective()
+        is_same_graph = self._revision == self._model.revision or not self._options.callbacks
+        return is_same_graph and (self.objective is before or self.objective == before)
 
     def refresh(self) -> Dataset:
         """Read the graph and the data again. Of a stream, that is its latest minibatch."""
@@ -122,20 +139,22 @@ class Lesson:
             )
         return self.data
 
-    def validation(self) -> tuple[Query, Dataset]:
-        if self._validation is None or self._options.callbacks:
+    def validation(self) -> tuple[Query, Dataset, Objective]:
+        if self._validation is None or self._may_change:
             self._validation = self._read_validation()
         return self._validation
 
-    def _read_validation(self) -> tuple[Query, Dataset]:
+    def _read_validation(self) -> tuple[Query, Dataset, Objective]:
         cache, loss = self._cache, self._loss
         try:
             given, wanted = self._read(self._held_out, "it")
             if isinstance(loss, Mapping):
                 loss = {name: fn for name, fn in loss.items() if name in wanted}
-            objective = trace_objective(cache, loss, wanted)
+            objective = self._validation_loss.get(
+                (self._model.revision, *wanted), lambda: trace_objective(cache, loss, wanted)
+            )
             query = query_for(cache, (), objective, update_state=self._options.update_state)
-            return query, _filled(query.dataset(given, wanted), "in it")
+            return query, _filled(query.dataset(given, wanted), "in it"), objective
         except InputError as error:
             raise InputError(f"in `validation`: {error}") from None
 

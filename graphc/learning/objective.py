@@ -2,34 +2,50 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from graphc.arguments import unknown
 from graphc.errors import InputError, ShapeError
-from graphc.ir.arrays import fixed_size, reshape
+from graphc.ir.arrays import reshape
 from graphc.ir.elementwise import cast
-from graphc.ir.graph import walk
 from graphc.ir.leaves import placeholder
-from graphc.ir.node import Node, Type
-from graphc.ir.printer import format_graph
+from graphc.ir.node import Dim, Node, Type
+from graphc.learning.broadcasts import pairings
 from graphc.learning.cache import Cache
 from graphc.learning.data import Examples
-from graphc.model import Model
+from graphc.learning.loss_constants import with_variables
+from graphc.model import Model, Variable
 from graphc.nn import losses
 from graphc.ragged import Ragged
 from graphc.tracing.dtypes import KINDS
+from graphc.tracing.sizes import format_shape
 from graphc.value import Value
 
 LossFunction: TypeAlias = Callable[[Value, Value], Value]
 Loss: TypeAlias = str | LossFunction | Mapping[str, str | LossFunction]
 
 
-class Objective(NamedTuple):
+@dataclass(frozen=True)
+class Objective:
+    """Equal ones share their compiled programs, whatever their `variables` hold."""
+
     loss: Node
     targets: tuple[tuple[str, Node], ...]
+    variables: Mapping[str, Variable] = field(default_factory=dict, compare=False)
+    """What the loss reads beside the model's own: the numbers in it that have ever changed."""
+
+
+class _Term(NamedTuple):
+    """The loss of one target."""
+
+    name: str
+    function: LossFunction
+    type: Type
 
 
 def trace_objective(cache: Cache, loss: Loss, targets: Mapping[str, Examples | None]) -> Objective:
@@ -38,18 +54,19 @@ def trace_objective(cache: Cache, loss: Loss, targets: Mapping[str, Examples | N
         raise InputError("there are no targets. Pass them as a dict by node.")
     model, functions = cache.model, _functions(loss, targets)
     terms = tuple(
-        (name, fn, _target_type(name, model.nodes[name], fn, targets[name]))
+        _Term(name, fn, _target_type(name, model.nodes[name], fn, targets[name]))
         for name, fn in functions.items()
     )
     if all(fn in losses.BY_NAME.values() for fn in functions.values()):
-        return cache.get(terms, lambda: _trace(model, terms))
+        return cache.get(terms, lambda: Objective(*_trace(model, terms, targets)))
     # Users' functions are traced every time: a new one may do the same, an old one something new.
     draws = model.draws
     try:
-        objective = _trace(model, terms)
+        total, placeholders = _trace(model, terms, targets)
     finally:
         model.draws = draws  # noise in a loss takes the same numbers in every call
-    return cache.get(_identity(model, objective), lambda: objective)
+    total, variables = with_variables(cache, total)
+    return Objective(total, placeholders, variables)
 
 
 def _functions(loss: Loss, targets: Mapping[str, object]) -> dict[str, LossFunction]:
@@ -107,32 +124,61 @@ def _rank(data: Examples) -> int:
     return data.values.ndim if isinstance(data, Ragged) else data.ndim - 1
 
 
-def _trace(model: Model, terms: tuple[tuple[str, LossFunction, Type], ...]) -> Objective:
-    targets, parts = [], []
-    for name, fn, type_ in terms:
-        target = placeholder("data", f"target:{name}", *type_)
-        part = fn(Value(model.nodes[name], model), Value(target, model))
-        if not isinstance(part, Value) or part._model is not model:
-            raise InputError(
-                f"the loss of {name!r} must be computed from its two arguments with graphc's ops, "
-                f"but it returned {part!r}."
-            )
-        if any(isinstance(dim, Node) for dim in part._node.shape) or (
-            fixed_size(part._node.shape) != 1
-        ):
-            raise ShapeError(
-                f"the loss of {name!r} must be a scalar for one example, but has shape "
-                f"{part.shape}. Reduce it with gx.sum or gx.mean."
-            )
-        targets.append((name, target))
-        parts.append(cast(reshape(part._node, ()), "float"))
-    return Objective(functools.reduce(operator.add, parts), tuple(targets))
+def _trace(
+    model: Model, terms: Sequence[_Term], data: Mapping[str, Examples | None]
+) -> tuple[Node, tuple[tuple[str, Node], ...]]:
+    """The sum of the terms, and each one's target."""
+    targets = {name: placeholder("data", f"target:{name}", *type_) for name, _, type_ in terms}
+    parts = [_aligned_loss(model, term, targets[term.name], data[term.name]) for term in terms]
+    return functools.reduce(operator.add, parts), tuple(targets.items())
 
 
-def _identity(model: Model, objective: Objective) -> Hashable:
-    """Equal graphs are one node, unless they hold control flow, whose binders are always new."""
-    named = set(model.nodes.values())
-    traced = walk([objective.loss], lambda node: () if node in named else node.operands)
-    if any(node.op.binder for node in traced):
-        return format_graph({"loss": objective.loss}), objective.targets
-    return objective
+def _aligned_loss(model: Model, term: _Term, target: Node, data: Examples | None) -> Node:
+    """One term, unless it pairs all of the output's rows with all of the target's by accident."""
+    output = model.nodes[term.name]
+    alike = _lookalikes(output, target, data)
+    loss = _called(model, term, target)
+    found = list(pairings(loss, [output, target], alike))
+    if found and data is not None and _rank(data) < target.rank:
+        # The target got the output's last axis of size 1, which this function may not expect.
+        with contextlib.suppress(ShapeError, InputError):
+            as_given = _called(model, term, reshape(target, target.shape[:-1]))
+            if all(x.is_deliberate for x in pairings(as_given, [output, target], alike)):
+                return as_given
+    for *shapes, _ in (x for x in found if not x.is_deliberate):
+        left, right, result = map(format_shape, shapes)
+        raise InputError(
+            f"the loss of {term.name!r} broadcasts {left} with {right} to {result}, which pairs "
+            f"every row with every other. The output is {format_shape(output.shape)} and the "
+            f"target {format_shape(target.shape)}. Drop the axis of size 1, as with `[..., 0]`; "
+            "if all pairs are meant, say so with `None`, as in `a[None, :] - b`."
+        )
+    return loss
+
+
+def _lookalikes(output: Node, target: Node, data: Examples | None) -> dict[Dim, Dim]:
+    """The target's rows as the output's, where one is ragged, the other not, and they may match."""
+    if not (output.shape and target.shape):
+        return {}
+    rows, own = output.shape[0], target.shape[0]
+    if isinstance(data, Ragged):
+        may_match = isinstance(rows, int) and len(data) > 1 and (data.lengths == rows).all()
+    else:
+        may_match = isinstance(rows, Node) and target.rank == output.rank + 1
+    return {own: rows} if may_match else {}
+
+
+def _called(model: Model, term: _Term, target: Node) -> Node:
+    name = term.name
+    part = term.function(Value(model.nodes[name], model), Value(target, model))
+    if not isinstance(part, Value) or part._model is not model:
+        raise InputError(
+            f"the loss of {name!r} must be computed from its two arguments with graphc's ops, "
+            f"but it returned {part!r}."
+        )
+    if any(dim != 1 for dim in part._node.shape):
+        raise ShapeError(
+            f"the loss of {name!r} must be a scalar for one example, but has shape "
+            f"{part.shape}. Reduce it with gx.sum or gx.mean."
+        )
+    return cast(reshape(part._node, ()), "float")

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from graphc.ir.arrays import filled_with, reduce
 from graphc.ir.elementwise import absolute, cast, minimum, sqrt
-from graphc.ir.example import Checked
 from graphc.ir.leaves import EXAMPLES, Placeholder, as_node, placeholder
 from graphc.ir.node import Node
 from graphc.ir.program import Gradient, Output, Program
+from graphc.learning.checks import Faults
 from graphc.learning.futility import has_slope
 from graphc.learning.optimizers import Optimizer
 from graphc.learning.query import Query
@@ -39,7 +39,7 @@ def coefficient_name(group: int, coefficient: str) -> str:
 
 class Plan(NamedTuple):
     program: Program
-    checks: list[Checked]
+    checks: Faults
     """What the numbers in the output `FAULT` stand for."""
     moments: Mapping[str, tuple[str, str]] = {}
     """The parameter and the kind of each variable that belongs to the optimizer."""
@@ -60,7 +60,7 @@ class Forward:
             for field, node in query.results.items()
         }
         self._states = {state: batcher.shared(new) for state, new in query.states.items()}
-        self._checks = batcher.checks
+        self._checks = Faults(batcher.checks, query.checks)
         self._faulted = None
         if (fault := batcher.fault()) is not None and filled_with(fault) != 0:
             self._outputs[FAULT] = Output(fault, EXAMPLES)

@@ -15,13 +15,13 @@ from graphc.ir.leaves import EXAMPLES, Placeholder, axis_size
 from graphc.ir.node import Node
 from graphc.ir.program import placeholders
 from graphc.learning.cache import Cache
+from graphc.learning.checks import find_checks
 from graphc.learning.data import Dataset, Examples, Field, as_examples, by_name
 from graphc.learning.labels import Labels
 from graphc.learning.objective import Objective
-from graphc.learning.screening import find_screens
+from graphc.learning.screening import screened
 from graphc.learning.updates import next_states
 from graphc.model import Model
-from graphc.nn.losses import LABEL_CHECK
 from graphc.passes import specialize
 from graphc.ragged import offsets_of
 from graphc.tables import Columns
@@ -65,13 +65,9 @@ class Query:
         self._training = training
         nodes = self.specialized(roots)
 
-        # A target's label only meets a comparison, so a check on the host is all that it needs.
-        self._screens = find_screens(nodes)
-        columns = {f"target:{name}" for name in targets}
-        labels = [
-            x.checked for x in self._screens if x.checked.op == LABEL_CHECK and x.column in columns
-        ]
-        nodes = substitute(nodes, {label: label.operands[0] for label in labels})
+        nodes, self.screens = screened(nodes)
+        self.checks = find_checks(nodes)
+        """Those that are left to the steps."""
 
         new = dict(zip(roots, nodes, strict=True))
         self.loss = new[objective.loss] if objective else None
@@ -101,7 +97,7 @@ class Query:
         self.measure_axes(data)
         for field in self.targets:
             data.add(field, targets[field.name])
-        for screen in self._screens:
+        for screen in self.screens:
             screen.apply(data)
         return data
 

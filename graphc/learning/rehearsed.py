@@ -175,7 +175,7 @@ class BoundRehearsal(Rehearsal):
         self._fields = [(field, field.column) for field in data.fields]
         is_float = all(field.dtype.kind == "f" for field in data.fields)
         self._has_few_checks = is_float and not learner.query.derives_axes
-        """Whether shapes and offsets are all that there is to check."""
+        """Whether shapes, offsets and bounds are all that there is to check."""
         self._scalars: Coefficients = {}
         """What the bound block's scalars were last set to."""
         growth = max(Pace(compiled, steps.schedule).fitting_steps() / self._count, 1)
@@ -237,4 +237,7 @@ class BoundRehearsal(Rehearsal):
             if x.shape[1:] != field.shape and (x.ndim, field.shape) != (1, (1,)):
                 return None
             columns[name] = x
+        for screen in self._learner.query.screens:
+            if not screen.passes_at_a_glance(columns):
+                return None
         return columns, offsets

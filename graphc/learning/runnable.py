@@ -198,7 +198,7 @@ class Runnable(Strict):
         objective = trace_objective(self._cache, loss, wanted)
         query = query_for(self._cache, (), objective, training=True)
         data = query.dataset(given, wanted)
-        return evaluation.gradients(self._cache, query, data, where, reduction)
+        return evaluation.gradients(self._cache, query, objective, data, where, reduction)
 
     def learn(
         self,

@@ -79,7 +79,9 @@ class Training:
 
     def _new_stepper(self, optimizer: Optimizer) -> Stepper:
         query, size = self._lesson.query, self._lesson.size
-        return Stepper(Learner(self._cache, query, optimizer, self._options, size))
+        learner = Learner(self._cache, query, optimizer, self._options, size)
+        learner.variables.update(self._lesson.objective.variables)
+        return Stepper(learner)
 
     def _scheduled(
         self, data: Dataset, epochs: int, counter: int, first: int = 0, number: int = 0
@@ -168,10 +170,11 @@ class Training:
         # Lists are joined and labels are checked, which takes too long to do for every step.
         begins_epoch = schedule is self._schedule and step % schedule.epoch_steps == 0
         was_called = callbacks if step else BEFORE_MINIBATCH in callbacks
-        if (begins_epoch and was_called) or not lesson.is_current:
+        if (begins_epoch and was_called) or not lesson.catch_up():
             schedule.data = lesson.refresh()
         optimizer = self._owner.optimizer
         if learner.query is lesson.query and learner.optimizer is optimizer and learner.is_current:
+            learner.variables.update(lesson.objective.variables)
             return False
         self._publish()
         successor = self._new_stepper(optimizer)
@@ -243,9 +246,9 @@ class Training:
                 self._stopped |= self._stale_epochs >= options.patience
 
     def _validate(self) -> float:
-        query, data = self._lesson.validation()
+        query, data, objective = self._lesson.validation()
         compiled = compile_run(self._cache, query, run_size(query, None), self._options.backend)
-        variables = self._stepper.variables()
+        variables = {**self._stepper.variables(), **objective.variables}
         self._raise_failure()
         losses = example_losses(compiled, query, data, variables)
         bad = np.flatnonzero(~np.isfinite(losses))

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from graphc import ops
-from graphc.ir.example import Checked
+from graphc.ir.elementwise import is_a
+from graphc.ir.example import Checked, unmarked
 from graphc.ir.leaves import as_node
-from graphc.value import Value, apply
+from graphc.ir.node import is_float
+from graphc.nn import domains
+from graphc.tracing.blame import input_error
+from graphc.value import Value, apply, asarray, describe
 
 __all__ = [
     "binary_cross_entropy",
@@ -43,20 +48,28 @@ def l1(output: Value, target: Value) -> Value:
 
 def binary_cross_entropy(output: Value, target: Value) -> Value:
     """Of probabilities, averaged over elements. It and its slope stay finite at 0 and 1."""
-    p = ops.stop_gradient(output)
+    output = asarray(output)
+    if not is_a(unmarked(output._node), "sigmoid"):
+        output = domains.BINARY_OUTPUTS.checked(output)
+    target = domains.BINARY_TARGETS.checked(asarray(target))
+    given = ops.stop_gradient(output)
+    p = ops.minimum(ops.maximum(given, 0), 1)
     log_p, log_q = ops.maximum(ops.log(p), -100), ops.maximum(ops.log1p(-p), -100)
     slope = ops.stop_gradient((p - target) / ops.maximum(p * (1 - p), _LEAST_VARIANCE))
-    return ops.mean((target - 1) * log_q - target * log_p + slope * (output - p))
+    return ops.mean((target - 1) * log_q - target * log_p + slope * (output - given))
 
 
 def poisson_nll(output: Value, target: Value) -> Value:
     """Of the logs of rates, against counts, averaged over elements."""
-    return ops.mean(ops.exp(output) - target * output)
+    return ops.mean(ops.exp(output) - _times_log(domains.COUNTS.checked(asarray(target)), output))
 
 
 def cross_entropy(output: Value, target: Value) -> Value:
     """`nll` of logits."""
-    return nll(ops.log_softmax(output), target)
+    target, logs = asarray(target), ops.log_softmax(output)
+    if target.ndim == logs.ndim:  # a row that counts for nothing may have no possible class
+        logs = ops.where(output == -math.inf, -math.inf, logs)
+    return nll(logs, target)
 
 
 def nll(output: Value, target: Value) -> Value:
@@ -64,8 +77,18 @@ def nll(output: Value, target: Value) -> Value:
 
     The target is probabilities or, with one axis fewer, class indices.
     """
+    target = asarray(target)
+    if output.shape[-1:] == (1,):
+        raise input_error(
+            f"the output {describe(output)} has a single class on its last axis, so there is "
+            "nothing to tell apart",
+            "Give it an element for each class, or pass the one logit through `gx.sigmoid` and "
+            "use `binary_cross_entropy`",
+        )
     if target.ndim == output.ndim:
-        return -ops.mean(ops.sum(target * output, axis=-1))
+        return -ops.mean(ops.sum(_times_log(_probabilities(output, target), output), axis=-1))
+    if is_float(target._node.dtype):
+        target = domains.CLASS_INDICES.checked(target)
     classes = as_node(output._node.shape[-1])
     label = apply(lambda index: LABEL_CHECK(index, classes), ops.astype(target, "int64"))
     is_label = ops.arange(output.shape[-1]) == label[..., None]
@@ -74,8 +97,25 @@ def nll(output: Value, target: Value) -> Value:
 
 def kl_div(output: Value, target: Value) -> Value:
     """Of log-probabilities from probabilities over the last axis, averaged over the other axes."""
-    terms = ops.where(target == 0, 0, target * (ops.log(target) - output))
-    return ops.mean(ops.sum(terms, axis=-1))
+    target = _probabilities(output, asarray(target))
+    log_ratio = output - ops.log(ops.where(target <= 0, 1, target))
+    return -ops.mean(ops.sum(_times_log(ops.relu(target), log_ratio), axis=-1))
+
+
+def _probabilities(output: Value, target: Value) -> Value:
+    """`target`, as those of the output's classes."""
+    if target.shape[-1:] != output.shape[-1:]:
+        raise input_error(
+            f"the target {describe(target)} has no probability for each class of the output "
+            f"{describe(output)}",
+            "Class indices have no axis for the classes, and `kl_div` takes them as `gx.one_hot`",
+        )
+    return domains.PROBABILITIES.checked(target)
+
+
+def _times_log(weight: Value, log: Value) -> Value:
+    """`weight * log`, where the log of 0 with a weight of 0 gives 0. A NaN stays NaN."""
+    return weight * ops.where((weight == 0) & (log == -math.inf), 0, log)
 
 
 BY_NAME: dict[str, Callable[[Value, Value], Value]] = {

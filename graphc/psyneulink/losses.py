@@ -13,6 +13,7 @@ import torch
 
 from graphc import ops
 from graphc.composition import Composition
+from graphc.errors import InputError
 from graphc.ir.node import Array
 from graphc.learning.objective import LossFunction
 from graphc.nn import losses
@@ -96,8 +97,11 @@ class _Probe(NamedTuple):
         loss, reduction = candidate
         function = losses.BY_NAME[loss] if isinstance(loss, str) else loss
         net, data = Composition(dtype="float64"), {"output": self.outputs, "target": self.targets}
-        net.node("loss", function(*(net.input(name, x.shape[1]) for name, x in data.items())))
-        each = net.run(data, execution_mode="numpy")["loss"]
+        try:
+            net.node("loss", function(*(net.input(name, x.shape[1]) for name, x in data.items())))
+            each = net.run(data, execution_mode="numpy")["loss"]
+        except InputError:  # the probe lies outside this loss's domain
+            return False
         total = each.sum() if reduction == "sum" else each.mean()
         return math.isclose(total, self.loss, rel_tol=1e-10)
 

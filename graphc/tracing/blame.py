@@ -7,7 +7,7 @@ import os
 
 import numpy as np
 
-from graphc.errors import ShapeError, TraceError
+from graphc.errors import InputError, ShapeError, TraceError
 
 _LIBRARIES = tuple(os.path.dirname(x) + os.sep for x in (os.path.dirname(__file__), np.__file__))
 
@@ -30,3 +30,7 @@ def shape_error(problem: str, remedy: str) -> ShapeError:
 
 def trace_error(problem: str, remedy: str) -> TraceError:
     return TraceError(_located(f"{problem}.\n{remedy}."))
+
+
+def input_error(problem: str, remedy: str) -> InputError:
+    return InputError(_located(f"{problem}.\n{remedy}."))

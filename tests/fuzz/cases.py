@@ -91,7 +91,7 @@ def _as_result(w, x):
 def _objective(w, x):
     if x.ragged or not x.elements or w.one_in(2):
         return wave, Input((), "floats")
-    if x.rank and w.one_in(2):
+    if x.rank and x.shape[-1] > 1 and w.one_in(2):
         return "cross_entropy", Input(x.shape[:-1], range(x.shape[-1]))
     return w.choose("mse", "l1"), Input(x.shape, "floats")
 

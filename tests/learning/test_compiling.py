@@ -60,7 +60,7 @@ def test_a_loss_with_control_flow_and_noise_is_compiled_once(programs):
 
 
 def test_what_is_not_retained_is_not_an_output(programs):
-    mlp().learn(*data(), loss="cross_entropy", execution_mode="numpy")
+    mlp().learn(data()[0], np.full((7, 2), 0.5), loss="cross_entropy", execution_mode="numpy")
     mlp().learn(data()[0], np.zeros(7), loss="cross_entropy", execution_mode="numpy")
     assert [list(program.outputs) for program in programs] == [["loss"], ["loss"]]
 

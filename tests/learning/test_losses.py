@@ -39,7 +39,7 @@ def classes_first(loss):
         ("cross_entropy", REAL[0], SPARSE, classes_first(F.cross_entropy)),
         ("cross_entropy", [[1e4, -np.inf, 0]], [2], F.cross_entropy),
         ("nll", REAL[0], LABELS, classes_first(F.nll_loss)),
-        ("nll", *REAL, lambda x, y: -(x * y).sum(-1).mean()),
+        ("nll", REAL[0], PROBABLE[1], lambda x, y: -(x * y).sum(-1).mean()),
         ("kl_div", REAL[0], SPARSE, lambda x, y: F.kl_div(x, y, reduction="sum") / 15),
     ],
 )

@@ -26,8 +26,8 @@ from graphc.ir.leaves import (
 )
 from graphc.ir.node import Node, is_float
 from graphc.ir.program import Output, Program, placeholders
+from graphc.learning.checks import describe_failure
 from graphc.learning.query import required_inputs
-from graphc.learning.screening import out_of_range
 from graphc.learning.updates import next_states
 from graphc.model import Model, Variable
 from graphc.passes import Batcher, prepare, specialize
@@ -114,7 +114,7 @@ class Forward:
         elif not fault.is_meta:
             plain = torch.func.debug_unwrap(fault)  # under vmap: those of all the mapped calls
             for place in plain.nonzero()[:1].tolist():
-                raise InputError(out_of_range(self._checks[plain[tuple(place)] - 1], place[-1]))
+                raise InputError(describe_failure(self._checks[plain[tuple(place)] - 1], place[-1]))
 
 
 def _axis_name(name: str, node: Node) -> str:

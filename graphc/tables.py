@@ -15,13 +15,9 @@ Columns: TypeAlias = tuple[str | int, ...]
 """The labels of a table's columns, in a form that can be saved."""
 
 
-def table_types() -> tuple[type, ...]:
-    pandas = sys.modules.get("pandas")  # whoever holds a table has imported it
-    return () if pandas is None else (pandas.DataFrame, pandas.Series)
-
-
 def is_table(data: object) -> bool:
-    return isinstance(data, table_types())
+    pandas = sys.modules.get("pandas")  # whoever holds a table has imported it
+    return pandas is not None and isinstance(data, (pandas.DataFrame, pandas.Series))
 
 
 def as_columns(index: Any) -> Columns:
@@ -30,6 +26,8 @@ def as_columns(index: Any) -> Columns:
 
 
 def _plain(label: Hashable) -> str | int:
+    if type(label) is str:
+        return label
     if isinstance(label, tuple):
         return str(tuple(map(_plain, label)))
     is_whole = isinstance(label, numbers.Integral) and not isinstance(label, bool)

@@ -16,7 +16,7 @@ from graphc.ir.program import Borrow, Borrower
 from graphc.learning.claims import in_turn
 from graphc.learning.compiled import NOISE, Compiled
 from graphc.learning.data import Dataset, Field
-from graphc.learning.labels import Labels
+from graphc.learning.labels import Labels, is_unlabelled
 from graphc.learning.query import Query
 from graphc.learning.schedule import Schedule, lone_noise_key
 from graphc.model import Variable
@@ -82,8 +82,10 @@ class BoundStep:
         for name, (field, room, axis) in self._inputs.items():
             try:
                 if type(x := given[name]) is not np.ndarray:
-                    labels = labels or Labels(self._model)
-                    x = as_array(labels.removed(name, x, has_examples=axis == EXAMPLES), name)
+                    if not is_unlabelled(x, room.ndim):
+                        labels = labels or Labels(self._model)
+                        x = labels.removed(name, x, has_examples=axis == EXAMPLES)
+                    x = as_array(x, name)
             except (KeyError, InputError):
                 return None
             if axis is not None and x.ndim:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphc.ir.node import Array
+from graphc.learning.labels import is_unlabelled
 from graphc.learning.options import ExecutionMode, LearningScale
 from graphc.ragged import Ragged
 
@@ -55,7 +56,7 @@ def _data_form(arguments: Iterable[Any]) -> Hashable | None:
         kind = type(data)
         if kind is np.ndarray and not data.dtype.hasobject:
             form += data.dtype, data.shape[:1], data.ndim, data.flags.contiguous
-        elif kind is Ragged and data._index is None and not data._columns:
+        elif kind is Ragged and is_unlabelled(data, data.values.ndim + 1):
             form += kind, len(data), data.values.ndim
         elif kind is list and set(map(type, data)) == {np.ndarray} and _shows_rank(data[0]):
             form += kind, len(data), data[0].ndim

@@ -8,14 +8,29 @@ from typing import Any
 
 import numpy as np
 
+from graphc.coercion import as_array, is_tensor
 from graphc.errors import InputError
 from graphc.ir.leaves import EXAMPLES
 from graphc.ir.node import Array
 from graphc.model import Model
 from graphc.ragged import Ragged
-from graphc.tables import Columns, as_columns, first_misplaced, is_table, listed, table_types
+from graphc.tables import Columns, as_columns, first_misplaced, is_table, listed
 
 _BY_POSITION = "To go by position, pass `.to_numpy()`."
+_BARE = frozenset({np.ndarray, float, int, bool})
+_BARE_ROWS = _BARE | {list, tuple}
+
+
+def is_unlabelled(data: Any, rank: int) -> bool:
+    """A quick test that passes the commonest data of `rank` axes, and never pandas data."""
+    kind = type(data)
+    if kind is np.ndarray:
+        return not data.dtype.hasobject
+    if kind is Ragged:
+        return data._index is None and not data._columns
+    if kind is list or kind is tuple:
+        return rank < 2 or (_BARE_ROWS if rank == 2 else _BARE).issuperset(map(type, data))
+    return kind in _BARE or is_tensor(data)
 
 
 class Labels:
@@ -35,11 +50,11 @@ class Labels:
 
     def removed(self, name: str, data: Any, *, has_examples: bool = True) -> Any:
         """`data` for an input or a node, with arrays in place of its tables."""
-        if type(data) is np.ndarray and not data.dtype.hasobject:
-            return data
         model = self._model
         is_input = name in model.inputs
         shape = (model.inputs if is_input else model.nodes)[name].shape
+        if is_unlabelled(data, len(shape) + has_examples):
+            return data
         self._name, self._has_examples = name, has_examples
         self._label = f"{'input' if is_input else 'target'} {name!r}"
         axes = (EXAMPLES, *shape) if has_examples else shape
@@ -49,16 +64,19 @@ class Labels:
         """What lies at the indices `place` of the data, and spans `axes`."""
         if is_table(data):
             data = self._table(data, axes, place)
-        if len(axes) < 2 or not _may_hold_tables(data, len(axes)):
+        if len(axes) < 2 or is_unlabelled(data, len(axes)) or not _is_sequence(data):
             return data
         return [self._part(item, axes[1:], (*place, i)) for i, item in enumerate(data)]
 
     def _table(self, table: Any, axes: Sequence[Hashable], place: tuple[int, ...]) -> Array:
-        array, indexes, who = np.asarray(table), table.axes, self._who(place)
+        array: Array = table.to_numpy()
+        indexes, who = table.axes, self._who(place)
         if len(indexes) == len(axes) and isinstance(axes[-1], int):
             # Numbers and dates on a series are more often the times of a window than names.
             if table.ndim == 2 or self._known() or isinstance(next(iter(table.index), 0), str):
-                array = array[..., self._order(as_columns(indexes.pop()), axes[-1], who)]
+                columns = as_columns(indexes.pop())
+                order = self._order(columns, axes[-1], who)
+                array = _as_numbers(array, columns, who)[..., order]
             else:
                 self._line_up(self._name, table.index, who, with_first_only=True)
         for index, axis in zip(indexes, axes, strict=False):
@@ -121,27 +139,28 @@ class Labels:
             others.append((index, who))
 
 
-def _may_hold_tables(data: Any, rank: int) -> bool:
-    """Whether it is a sequence with a table among its items, or with room for one further in."""
-    tables = table_types()
-    is_objects = isinstance(data, np.ndarray) and data.dtype.hasobject and data.ndim == 1
-    if not tables or not (is_objects or isinstance(data, tuple | MutableSequence)):
-        return False
-    holders = (*tables, list, tuple) if rank > 2 else tables
-    return any(issubclass(kind, holders) for kind in set(map(type, data)))
+def _as_numbers(array: Array, columns: Columns, who: str) -> Array:
+    """A frame of mixed dtypes comes as objects. Column by column, an error can name one."""
+    if array.ndim == 1 or not (array.dtype.hasobject and array.size):
+        return array
+    parts = [as_array(array[:, i], f"column {x!r} of {who}") for i, x in enumerate(columns)]
+    if any(part.ndim > 1 for part in parts):
+        return array
+    return np.stack(parts, axis=1)
+
+
+def _is_sequence(data: Any) -> bool:
+    """Whether its items may be tables."""
+    if isinstance(data, np.ndarray):
+        return data.dtype.hasobject and data.ndim == 1 and not np.ma.is_masked(data)
+    return isinstance(data, tuple | MutableSequence)
 
 
 def _permutation(given: Columns, known: Columns, who: str) -> list[int]:
     missing, unknown = Counter(known) - Counter(given), Counter(given) - Counter(known)
     if missing or unknown:
-        problems = [
-            f"{verb} {listed(tuple(columns))}"
-            for verb, columns in [
-                ("lacks the columns", missing),
-                ("has the extra columns", unknown),
-            ]
-            if columns
-        ]
+        faults = {"lacks the columns": missing, "has the extra columns": unknown}
+        problems = [f"{fault} {listed(tuple(x))}" for fault, x in faults.items() if x]
         raise InputError(
             f"{who} {' and '.join(problems)}. `learn` saw {listed(known)}: choose or rename the "
             f"columns to match. {_BY_POSITION}"

@@ -362,3 +362,13 @@ def test_pandas_is_not_needed():
         "assert net.columns and 'pandas' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_columns_of_mixed_dtypes():
+    net, table = linear(), pd.DataFrame({"a": [True, False], "b": pd.Categorical([2, 5])})
+    close(net.learn(table, [1, -5], **STILL).losses, [0, 0])
+    close(result(net, table[["b", "a"]]), [1, -5])
+    with pytest.raises(gx.InputError, match=r"column 'b' of input 'x' must hold real.*not str"):
+        net.run(table.assign(b=["left", "right"]))
+    with pytest.raises(gx.InputError, match=r"item 1 of column 'b' of input 'x'.*NAType"):
+        net.run(table.assign(b=pd.array([1, None])))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -17,10 +17,10 @@ from graphc.learning.data import Dataset, Field
 from graphc.learning.history import Results, split
 from graphc.learning.objective import Objective
 from graphc.learning.options import Backend
-from graphc.learning.programs import LOSS, TRIAL_LOSSES, Forward, gradient_name
+from graphc.learning.programs import FAULT, LOSS, TRIAL_LOSSES, Forward, gradient_name
 from graphc.learning.progress import Progress
 from graphc.learning.query import Query
-from graphc.learning.schedule import Schedule, Steps
+from graphc.learning.schedule import Schedule, Steps, UnevenSchedule
 from graphc.model import Model, Variable, at_one_step
 from graphc.ragged import Ragged
 
@@ -33,14 +33,29 @@ def compile_run(cache: Cache, query: Query, size: int, backend: Backend) -> Comp
 
 
 def run_size(query: Query, minibatch_size: int | None) -> int:
-    return minibatch_size or (1 if query.states else query.minibatch_size)
+    """The most examples in a step of `run`."""
+    return minibatch_size or (1 if query.states else query.footprint.minibatch_size)
+
+
+def _run_schedule(query: Query, data: Dataset, size: int | None, counter: int) -> Schedule:
+    """Minibatches of `size`, or without one, as large as is useful and fits in memory."""
+    most, seed = run_size(query, size), query.model.seed
+    for statistics in query.statistics if data.count else ():
+        statistics.check(data, most)
+    if size or query.states:
+        return Schedule(data, most, seed, counter)
+    cuts = query.footprint.cuts(data, most)
+    if query.statistics:  # they need two examples
+        inner = cuts[1:-1]
+        cuts = np.unique([0, *(inner - inner % 2)[inner < data.count - 1], data.count])
+    return UnevenSchedule(data, cuts, seed, counter)
 
 
 def run(
     compiled: Compiled,
     query: Query,
     data: Dataset,
-    size: int,
+    size: int | None,
     *,
     batched_results: bool = False,
     progress: bool | None = False,
@@ -52,12 +67,12 @@ def run(
         _counted(model) as counter,
         Progress(progress, data.count, "example") as bar,
     ):
-        schedule = Schedule(data, size, model.seed, counter)
+        schedule = _run_schedule(query, data, size, counter)
         into = {field.column: (field.axis, array) for field, array in rows.items()}
         _evaluate(compiled, schedule, model.variables, into, bar)
     results: Results = {field.name: _examples(field, x, data) for field, x in rows.items()}
     if batched_results:
-        bounds = np.append(np.arange(0, data.count, size), data.count)
+        bounds = schedule.steps(0, schedule.length).bounds if data.count else np.zeros(1, np.int64)
         return {name: split(examples, bounds) for name, examples in results.items()}
     return results
 
@@ -121,7 +136,7 @@ def example_losses(
     """Each example's loss, as the next `run` would find it. The states stay as they are."""
     model = query.model
     losses = np.empty(data.count, model.dtype)
-    schedule = Schedule(data, run_size(query, None), model.seed, model.runs)
+    schedule = _run_schedule(query, data, None, model.runs)
     variables = {**variables, **{x: Variable(variables[x].array) for x in compiled.updated}}
     _evaluate(compiled, schedule, variables, {TRIAL_LOSSES: (EXAMPLES, losses)}, Progress(False))
     return losses
@@ -138,30 +153,46 @@ def gradients(
     """Of all the examples as one minibatch, with the noise that the next epoch would draw."""
     if not data.count:
         raise InputError("there are no examples to take gradients on.")
-    model = cache.model
+    model, whole = cache.model, np.array([0, data.count], np.int64)
+    cuts = whole if query.statistics else query.footprint.cuts(data, data.count)
     with at_one_step(model.variables.values()):
-        step = Schedule(data, data.count, model.seed, model.epochs).steps(0, 1)
-    outputs = differentiate(cache, query, objective, step, backend, reduction)
-    return loss_and_gradients(model, outputs)
+        schedule = UnevenSchedule(data, cuts, model.seed, model.epochs)
+    steps = (schedule.steps(i, i + 1) for i in range(schedule.length))
+    parts = differentiate(cache, query, objective, steps, backend, reduction)
+    if schedule.length == 1:
+        return loss_and_gradients(model, *parts)
+    totals: dict[str, Array] = {}
+    for count, outputs in zip(np.diff(cuts).tolist(), parts, strict=True):
+        outputs.pop(FAULT, None)
+        share = count / data.count if reduction == "mean" else 1
+        totals = {name: totals.get(name, 0) + share * x for name, x in outputs.items()}
+    return loss_and_gradients(model, totals)
 
 
 def differentiate(
-    cache: Cache, query: Query, objective: Objective, step: Steps, backend: Backend, reduction: str
-) -> dict[str, Array]:
-    """The outputs of one step of learning without its update."""
+    cache: Cache,
+    query: Query,
+    objective: Objective,
+    steps: Iterable[Steps],
+    backend: Backend,
+    reduction: str,
+) -> Iterator[dict[str, Array]]:
+    """The outputs of each of these steps of learning, without its update."""
 
     def compile_gradients() -> Compiled:
-        forward = Forward(query, query.minibatch_size, differentiable=True)
+        forward = Forward(query, query.footprint.minibatch_size, differentiable=True)
         return Compiled(forward.differentiating(reduction), backend)
 
     compiled = cache.get((query, reduction, backend), compile_gradients)
-    runner, block = compiled.acquire(), compiled.block(step, {})
-    outputs = compiled.allocate(block, {})
+    runner = compiled.acquire()
     runner.load({**cache.model.variables, **objective.variables})
-    runner.run(block, outputs)
-    compiled.raise_fault(step, 0, outputs)
+    for step in steps:
+        block = compiled.block(step, {})
+        outputs = compiled.allocate(block, {})
+        runner.run(block, outputs)
+        compiled.raise_fault(step, 0, outputs)
+        yield outputs
     compiled.release(runner)
-    return outputs
 
 
 def loss_and_gradients(

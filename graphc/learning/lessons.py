@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from graphc.coercion import is_iterable, is_tensor
 from graphc.errors import InputError
 from graphc.learning.cache import Cache
 from graphc.learning.data import Dataset, Examples
+from graphc.learning.evaluation import run_size
 from graphc.learning.guards import Guarded
 from graphc.learning.objective import Loss, Objective, trace_objective
 from graphc.learning.options import LearnOptions
@@ -27,6 +29,8 @@ from graphc.tables import Columns
 
 Pair: TypeAlias = tuple[dict[str, Examples], dict[str, Examples]]
 """Inputs and targets, by name."""
+
+_LOOK_AHEAD = 64
 
 
 class Lesson:
@@ -56,6 +60,7 @@ class Lesson:
         self._training_loss: Guarded[Objective] = Guarded(watched)
         self._validation_loss: Guarded[Objective] = Guarded(watched)
         self._begun: Iterator[Any] | None = None
+        self._checked: list[tuple[int, Dataset]] | None = None
         self.new_columns: dict[str, Columns] = {}
         """The column names that the model is to keep once it has taken a step."""
         if targets is None:
@@ -74,12 +79,14 @@ class Lesson:
         self.data = None if targets is None else data
         if self.data is None:  # later minibatches may be of any size
             size, minibatches = max(2, data.count), operator.length_hint(inputs)
+            self._check_statistics_ahead()
         else:
             size, minibatches = options.minibatch_size, -(-data.count // options.minibatch_size)
+            for statistics in self.query.statistics:
+                statistics.check(data, size)
         steps = options.epochs * minibatches * options.repeats
         self.size = tuned_size(cache, self.query, options.backend, size, steps)
         """What the program is compiled for."""
-        self._checked: list[tuple[int, Dataset]] | None = None
         if self.data is None and isinstance(inputs, list | tuple):
             checked = list(self.minibatches())
             self._checked = None if options.callbacks else checked
@@ -154,7 +161,10 @@ class Lesson:
                 (self._model.revision, *wanted), lambda: trace_objective(cache, loss, wanted)
             )
             query = query_for(cache, (), objective, update_state=self._options.update_state)
-            return query, _filled(query.dataset(given, wanted), "in it"), objective
+            data = _filled(query.dataset(given, wanted), "in it")
+            for statistics in query.statistics:
+                statistics.check(data, run_size(query, None))
+            return query, data, objective
         except InputError as error:
             raise InputError(f"in `validation`: {error}") from None
 
@@ -177,6 +187,24 @@ class Lesson:
             first += data.count
         if not first:
             raise InputError("the iterable gave no minibatches when it was read again.")
+
+    def _check_statistics_ahead(self) -> None:
+        """Read the stream until each batch norm has met two rows, as most do at once."""
+        waiting, stream, read = self.query.statistics, self._begun, []
+        if not waiting:
+            return
+        assert stream is not None
+        most = None if isinstance(self._inputs, list | tuple) else _LOOK_AHEAD
+        for _, data in itertools.islice(self.minibatches(), most):
+            waiting = [x for x in waiting if not x.has_rows(data, data.count)]
+            read.append(copy.deepcopy(self._pair))  # a generator may reuse its arrays
+            if not waiting:
+                break
+        for statistics in waiting:
+            if len(read) > 1:
+                raise statistics.error("minibatches of 2 or more examples")
+            statistics.check(data, max(2, data.count))
+        self._begun = itertools.chain(read, stream)
 
     def is_last(self, number: int) -> bool:
         """Whether the stream is known to end with this minibatch, without reading on."""

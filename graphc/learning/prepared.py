@@ -87,7 +87,7 @@ def prepare_one(query: Query, compiled: Compiled, data: Dataset) -> BoundStep | 
 
 def prepare_few(query: Query, compiled: Compiled, data: Dataset, size: int) -> BoundStep | None:
     """For `run` in minibatches of `size`."""
-    if data.offsets or NOISE in compiled.columns or not _gains(query, compiled):
+    if data.offsets or query.statistics or NOISE in compiled.columns or not _gains(query, compiled):
         return None
     most = min(size, _rows_with_room([*data.fields, *query.results])[EXAMPLES])
     is_small = 0 < data.count <= most

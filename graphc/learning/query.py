@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphc.errors import InputError
-from graphc.ir.arrays import fixed_size
-from graphc.ir.graph import substitute, walk
+from graphc.ir.graph import substitute
 from graphc.ir.interpreter import Interpreter
 from graphc.ir.leaves import EXAMPLES, Placeholder, axis_size
 from graphc.ir.node import Node
@@ -17,9 +16,11 @@ from graphc.ir.program import placeholders
 from graphc.learning.cache import Cache
 from graphc.learning.checks import find_checks
 from graphc.learning.data import Dataset, Examples, Field, as_examples, by_name
+from graphc.learning.footprint import Footprint
 from graphc.learning.labels import Labels
 from graphc.learning.objective import Objective
 from graphc.learning.screening import screened
+from graphc.learning.statistics import find_statistics
 from graphc.learning.updates import next_states
 from graphc.model import Model
 from graphc.passes import specialize
@@ -76,8 +77,9 @@ class Query:
         self.states = {new[state]: new[value] for state, value in states.items()}
         self.inputs = {name: _field("input", name, x, model) for name, x in model.inputs.items()}
         self._required = required_inputs(model, [*nodes, *lengths])
-        self.minibatch_size = _default_minibatch_size(nodes)
-        """A good size where the caller chooses none."""
+        self.footprint = Footprint(nodes)
+        self.statistics = find_statistics(model, nodes, training)
+        """Without any, no example's results depend on the rest of its minibatch."""
 
     def specialized(self, roots: Sequence[Node]) -> list[Node]:
         """Nodes of the model, in this query's precision, phase and axes."""
@@ -168,16 +170,3 @@ def _field(kind: str, name: str, node: Node, model: Model) -> Field:
         assert isinstance(node.shape[0].op, Placeholder)
         axis = node.shape[0].op.name
     return Field(kind, name, dtype, tuple(d for d in node.shape if isinstance(d, int)), axis)
-
-
-def _default_minibatch_size(roots: Sequence[Node]) -> int:
-    """The power of two that gives the widest value about half a million elements."""
-    typical_length, widest = 32, 1
-    varying: set[Node] = set()
-    for node in walk(roots):
-        is_data = isinstance(node.op, Placeholder) and node.op.role == "data"
-        if is_data or not varying.isdisjoint(node.operands):
-            varying.add(node)
-            ragged_axes = sum(isinstance(dim, Node) for dim in node.shape)
-            widest = max(widest, fixed_size(node.shape) * typical_length**ragged_axes)
-    return 1 << min(12, max(4, (2**19 // widest).bit_length() - 1))

@@ -112,7 +112,7 @@ class Runnable(Strict):
     ) -> Results:
         """Compute `outputs` for every example: a dict of arrays, or of `Ragged`, by node.
 
-        Without a `minibatch_size` it chooses one, which is 1 where state is updated.
+        Without a `minibatch_size`, minibatches are as large as fit well, or 1 where state changes.
         `batched_results` gives a list by minibatch for each node.
         """
         if outputs is not None:
@@ -128,13 +128,12 @@ class Runnable(Strict):
         data = query.dataset(read_inputs(self._model, inputs), {})
         tuned = size and tuned_size(self._cache, query, where, size, data.count // size)
         compiled = compile_run(self._cache, query, run_size(query, tuned), where)
-        size = run_size(query, size)
         results = evaluation.run(
             compiled, query, data, size, batched_results=batched_results, progress=progress
         )
         if is_plain:
             options = outputs, minibatch_size, bool(update_state), execution_mode, device
-            prepare = partial(prepare_few, query, compiled, data, size)
+            prepare = partial(prepare_few, query, compiled, data, run_size(query, size))
             self._prepared_runs.note(options, inputs, self._model.revision, prepare)
         return results
 

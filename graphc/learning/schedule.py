@@ -175,3 +175,16 @@ class Schedule:
             ranked.sort(axis=1)
             self._permuted = epochs, (ranked & low_bits).view(np.int64).ravel()
         return self._permuted[1]
+
+
+class UnevenSchedule(Schedule):
+    """One pass in order, in the minibatches that the offsets in `cuts` mark."""
+
+    def __init__(self, data: Dataset, cuts: Array, seed: int, counter: int) -> None:
+        super().__init__(data, data.count, seed, counter)
+        self._cuts = cuts
+        self.minibatches = self.epoch_steps = self.length = len(cuts) - 1
+
+    def steps(self, start: int, stop: int) -> Steps:
+        begin, end = self._cuts.item(start), self._cuts.item(stop)
+        return Steps(self, start, stop, self._cuts[start : stop + 1] - begin, slice(begin, end))

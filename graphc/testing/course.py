@@ -118,13 +118,13 @@ class Course:
             names = available(cache, tuple(self.net.nodes), self._given)
             query = query_for(cache, names, self._objective, training=True)
             query.measure_axes(step.schedule.data)
-            outputs = evaluation.differentiate(
-                cache, query, self._objective, step, where, reduction
+            (outputs,) = evaluation.differentiate(
+                cache, query, self._objective, [step], where, reduction
             )
             return {x.name: rows(block_examples(x, step, outputs)) for x in query.results}
 
-        outputs = evaluation.differentiate(
-            cache, self.query, self._objective, step, where, reduction
+        (outputs,) = evaluation.differentiate(
+            cache, self.query, self._objective, [step], where, reduction
         )
         return Probe(*evaluation.loss_and_gradients(cache.model, outputs), nodes)
 

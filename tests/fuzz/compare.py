@@ -73,7 +73,8 @@ class Check:
                 seen = {"losses": np.asarray(history.losses, self.case.dtype)}
                 seen |= {name: _flat(x) for name, x in history.outputs.items()}
         except (gx.InputError, gx.DivergenceError) as error:
-            if isinstance(error, gx.InputError) and "may fail" not in self.case.traits:
+            may_fail = "may fail" in self.case.traits or "needs two rows" in str(error)
+            if isinstance(error, gx.InputError) and not may_fail:
                 raise
             seen = {repr(error): np.zeros(0)}
         return seen | net.state_dict()

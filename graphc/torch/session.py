@@ -38,6 +38,11 @@ def _masked_updates(program: Program) -> dict[Node, Node]:
     return updates | {_HALTED: halted, _APPLIED: _APPLIED + cast(~halted, "int64")}
 
 
+def _has_graphs(compiled: bool, device: torch.device) -> bool:
+    """Only the compiled mode replays its steps: "torch-eager" is there to be followed op by op."""
+    return compiled and device.type == "cuda"
+
+
 class TorchProgram:
     """An `Executable` for a program whose gradients have not been expanded."""
 
@@ -56,7 +61,7 @@ class TorchProgram:
             op = node_of(key).op
             if isinstance(op, Placeholder) and op.role != "variable":
                 self.fed[key] = op
-        self.is_replayed = compiled and device.type == "cuda" and self.plan.only_launches
+        self.is_replayed = _has_graphs(compiled, device) and self.plan.only_launches
         is_ragged = bool(program.placeholders("size").keys() - {EXAMPLES})
         is_plain = not is_ragged and not self.plan.has_loops
         self.span = _REPLAYED_TOGETHER if self.is_replayed and is_plain else 1

@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
+import math
 import operator
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
-from torch.autograd.function import BackwardCFunction
 from torch.export import Dim, ExportedProgram
-from torch.utils import _pytree as pytree
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from graphc.errors import InputError, TraceError
-from graphc.ir.graph import walk
+from graphc.torch.importer.blame import failure
+from graphc.torch.importer.decompositions import decompositions
+from graphc.torch.importer.examples import open_axes, per_example
+from graphc.torch.importer.original import Original
+from graphc.torch.importer.watcher import tensors_in
+from graphc.torch.importer.weights import PLAIN_AVERAGE
 
 aten = torch.ops.aten
-_KEPT_WHOLE = (
-    aten.linear.default,
-    aten.softplus.default,
-    aten.linalg_vector_norm.default,
-    aten.logsumexp.default,
-)
-"""Their decompositions are slower, or have gradients that are NaN where the op's are not."""
+_LARGEST_TRIAL = 1 << 22
+"""The most elements that a tensor may have when an unusual number of examples is tried."""
 
 
 @torch.library.custom_op("graphc::stop_gradient", mutates_args=())
@@ -63,76 +60,50 @@ def example_inputs(module: nn.Module, batch: Any) -> dict[str, Tensor]:
     return inputs
 
 
-def export_both_modes(
-    module: nn.Module, inputs: Mapping[str, Tensor]
-) -> tuple[ExportedProgram, ExportedProgram]:
-    """The module as it learns and as it runs: one object twice if they are the same.
+class Trace(NamedTuple):
+    """A module as it learns and as it runs: one program twice if they are the same."""
 
-    In a module that is in training mode, parts that were put in evaluation mode stay so.
-    """
+    learning: ExportedProgram
+    running: ExportedProgram
+    unusual_sizes: set[int]
+    """Numbers of examples at which the module takes a path other than the traced one."""
+
+    def nodes(self) -> list[fx.Node]:
+        return [*self.learning.graph.nodes, *self.running.graph.nodes]
+
+
+def capture(original: Original, inputs: Mapping[str, Tensor]) -> Trace:
     try:
-        with warnings.catch_warnings(), torch.random.fork_rng([]), torch.enable_grad():
-            warnings.simplefilter("ignore")
-            twin = copy.deepcopy(module)
-            for part in twin.modules():
-                if getattr(part, "momentum", 0) is None:
-                    part.momentum = 0.1  # type: ignore[assignment]  # `Weights` reads the original's
-            twin = twin if twin.training else twin.train()
-            _refuse_custom_gradients(twin, inputs)
-            learning = _export(twin, inputs)
-            running = _export(twin.eval(), inputs)
-            if _is_same(learning, running):
-                learning = _decomposed(learning)
-                return learning, learning
-            return _decomposed(learning), _decomposed(running)
+        learning, running = (_export(original, inputs, training) for training in (True, False))
+        sizes = _unusual_sizes(learning) | _unusual_sizes(running)
+        if _is_same(learning, running):
+            learning = _decomposed(learning)
+            return Trace(learning, learning, sizes)
+        return Trace(_decomposed(learning), _decomposed(running), sizes)
     except TraceError:
         raise
-    except Exception as error:  # the module's own code may raise anything
-        cause = str(error).strip().partition("\n")[0]
-        raise TraceError(
-            f"torch.export cannot capture {type(module).__name__} ({type(error).__name__}: "
-            f"{cause}). It must run on `example_batch`, and never branch on a tensor's values; "
-            "write such parts with `gx.cond` or `gx.while_loop`."
+    except Exception as error:
+        raise failure(
+            error,
+            f"{type(original.module).__name__} runs, but torch.export cannot capture it",
+            "It must never branch on a tensor's values, or turn them into Python's or NumPy's; "
+            "write such parts with `gx.cond` or `gx.while_loop`",
         ) from error
 
 
-def _arguments(
-    module: nn.Module, inputs: Mapping[str, Tensor]
-) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
-    """By keyword if `forward` knows the names, and else in order. Copies, which it may change."""
-    copies = {name: tensor.clone() for name, tensor in inputs.items()}
-    parameters = inspect.signature(module.forward).parameters.values()
-    names = {x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)}
-    takes_only_keywords = {x.kind for x in parameters} == {inspect.Parameter.VAR_KEYWORD}
-    if names.issuperset(copies) or takes_only_keywords:
-        return (), copies
-    return tuple(copies.values()), {}
-
-
-def _refuse_custom_gradients(module: nn.Module, inputs: Mapping[str, Tensor]) -> None:
-    """Export keeps only the forward half of an `autograd.Function`."""
-    args, kwargs = _arguments(module, inputs)
-    results = pytree.tree_leaves(module(*args, **kwargs))
-    roots: list[Any] = [x.grad_fn for x in results if isinstance(x, Tensor) and x.grad_fn]
-
-    def earlier(step: Any) -> list[Any]:
-        return [function for function, _ in step.next_functions if function]
-
-    for step in walk(roots, earlier):
-        if isinstance(step, BackwardCFunction):
-            raise TraceError(
-                f"the autograd.Function {type(step).__name__.removesuffix('Backward')} has a "
-                "gradient of its own, which cannot be imported. Write it with ordinary ops and "
-                "`detach`, as in `x + (y - x).detach()`."
-            )
-
-
-def _export(module: nn.Module, inputs: Mapping[str, Tensor]) -> ExportedProgram:
-    args, kwargs = _arguments(module, inputs)
-    shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+def _export(original: Original, inputs: Mapping[str, Tensor], training: bool) -> ExportedProgram:
+    module, (args, kwargs) = original.module, original.arguments(inputs)
+    shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
     for tensor in (*args, *kwargs.values()):
         shapes[tensor] = {0: Dim.AUTO}
-    export = partial(torch.export.export, module, args, kwargs, dynamic_shapes=shapes)  # type: ignore[arg-type]
+
+    def export(*, strict: bool) -> ExportedProgram:
+        original.reset(training=training)
+        for part in module.modules():
+            if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.momentum is None:
+                part.momentum = PLAIN_AVERAGE  # or it would read its count in Python
+        return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=strict)
+
     program = export(strict=False)
     if not program.range_constraints:
         # Python's `len(x)` fixes the number of examples, unless Dynamo does the tracing.
@@ -141,10 +112,28 @@ def _export(module: nn.Module, inputs: Mapping[str, Tensor]) -> ExportedProgram:
     return program
 
 
+def _unusual_sizes(program: ExportedProgram) -> set[int]:
+    """For each thing that the trace assumed of the number of examples, a number that breaks it."""
+    fakes = tensors_in([node.meta.get("val") for node in program.graph.nodes])
+    sizes: list[Any] = [x for fake in fakes for x in fake.shape if isinstance(x, torch.SymInt)]
+    if not sizes or free_unbacked_symbols(fakes):
+        return set()
+    most = _LARGEST_TRIAL // max([1, *(math.prod(per_example(x)) for x in fakes if open_axes(x))])
+    found = set()
+    for claim in {guard.expr for guard in sizes[0].node.shape_env.guards}:
+        numbers = [abs(int(x)) for x in claim.atoms() if x.is_Integer]
+        near = {n + step for n in (3, *numbers) for step in (-1, 0, 1)}
+        for n in sorted(near | {2**power for power in range(most.bit_length())}):
+            if 1 < n <= most and not claim.subs(dict.fromkeys(claim.free_symbols, n)):
+                found.add(n)
+                break
+    return found
+
+
 def _is_same(a: ExportedProgram, b: ExportedProgram) -> bool:
     def text(program: ExportedProgram) -> list[object]:
         parts = [x.code for x in program.graph_module.modules() if isinstance(x, fx.GraphModule)]
-        return [*parts, *(x.tolist() for x in program.constants.values() if isinstance(x, Tensor))]
+        return [*parts, *(x.tolist() for x in tensors_in(program.constants))]
 
     return text(a) == text(b)
 
@@ -153,10 +142,7 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
     for module in program.graph_module.modules():
         if isinstance(module, fx.GraphModule):
             _mark_stopped_gradients(module)
-    table = torch.export.default_decompositions()
-    for op in _KEPT_WHOLE:
-        table.pop(op, None)  # type: ignore[no-untyped-call]
-    decomposed: ExportedProgram = program.run_decompositions(table)
+    decomposed: ExportedProgram = program.run_decompositions(decompositions())
     return decomposed
 
 

@@ -20,6 +20,11 @@ from graphc.value import Value
 if TYPE_CHECKING:
     from graphc.torch.importer.weights import Weights
 
+HALF = (torch.float16, torch.bfloat16)
+_INTEGERS = (torch.uint8, torch.uint16, torch.uint32, torch.int8, torch.int16, torch.int32)
+DTYPES = {torch.bool, *_INTEGERS, torch.int64, *HALF, torch.float32, torch.float64}
+"""Those whose every value graphc can hold."""
+
 
 class Traced(NamedTuple):
     value: Value
@@ -57,9 +62,10 @@ def batch_axis(fake: Tensor) -> int | None:
 class Site:
     """One op of the exported graph."""
 
-    def __init__(self, node: fx.Node, weights: Weights) -> None:
+    def __init__(self, node: fx.Node, weights: Weights, *, fixes_noise: bool) -> None:
         self.node = node
         self.weights = weights
+        self.fixes_noise = fixes_noise
         self.name = getattr(node.target, "__name__", "").partition(".")[0]
 
     @property

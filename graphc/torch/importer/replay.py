@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from graphc import ops
+from graphc.errors import TraceError
 from graphc.ir.graph import walk
-from graphc.torch.importer.examples import Site, Traced, batch_axis, size_at, value_dtype
+from graphc.torch.importer.examples import (
+    DTYPES,
+    HALF,
+    Site,
+    Traced,
+    batch_axis,
+    size_at,
+    value_dtype,
+)
 from graphc.torch.importer.pointwise import POINTWISE
 from graphc.torch.importer.rules import RULES
+from graphc.torch.importer.watcher import tensors_in
 from graphc.value import Value, asarray
 
 _STORAGE_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
@@ -21,6 +33,7 @@ _RESHAPES = {"view", "_unsafe_view"}
 _SLICES = {"slice", "slice_scatter"}
 _TAKE_SIZES = {*_RESHAPES, *_SLICES, "expand", "repeat", "native_group_norm"}
 _KEEP_COUNTS = {*_RESHAPES, "expand", "unsqueeze", "clone", "alias", "_to_copy", "permute"}
+_MOVE_ENTRIES = {*_KEEP_COUNTS, "squeeze", "slice", "select", "cat", "index", "embedding"}
 
 
 def replay(
@@ -44,8 +57,10 @@ def replay(
 
 def _apply(site: Site, known: Mapping[fx.Node, Any]) -> Traced | list[Traced | None]:
     node, name = site.node, site.name
-    if (name not in RULES and name not in POINTWISE) or site.result.is_complex():
+    rule = partial(RULES[name], site) if name in RULES else POINTWISE.get(name)
+    if rule is None or site.result.is_complex():
         raise site.unsupported()
+    _check_dtype(site)
     operands = {x: known[x] for x in node.all_input_nodes if x in known}
     inner = site.inner(
         [(x.meta["val"], traced.inner) for x, traced in operands.items()],
@@ -62,9 +77,11 @@ def _apply(site: Site, known: Mapping[fx.Node, Any]) -> Traced | list[Traced | N
 
     options = {key: x for key, x in node.kwargs.items() if key not in _STORAGE_OPTIONS}
     args, kwargs = fx.node.map_arg((node.args, options), argument)  # type: ignore[arg-type]
-    found = (
-        RULES[name](site, *args, **kwargs) if name in RULES else POINTWISE[name](*args, **kwargs)
-    )
+    try:
+        inspect.signature(rule).bind(*args, **kwargs)
+    except TypeError:  # an option that the rule does not know
+        raise site.unsupported() from None
+    found = rule(*args, **kwargs)
     if name == "repeat" and inner is None and (axis := batch_axis(site.result)) is not None:
         inner = site.shape[axis]
 
@@ -76,6 +93,23 @@ def _apply(site: Site, known: Mapping[fx.Node, Any]) -> Traced | list[Traced | N
         return traced(found, site.result)
     pairs = zip(found, node.meta["val"], strict=False)
     return [None if value is None else traced(value, fake) for value, fake in pairs]
+
+
+def _check_dtype(site: Site) -> None:
+    """A narrow float may be moved about and widened, but nothing may be rounded to one."""
+    dtype = site.result.dtype
+    if site.node.target is torch.ops.aten.view.dtype and dtype != site.operand().dtype:
+        raise TraceError(
+            f"{site} reads the bits of {site.operand().dtype} as {dtype}, which graphc cannot. "
+            "To convert the values, use `to`."
+        )
+    given = {x.dtype for x in tensors_in([x.meta["val"] for x in site.node.all_input_nodes[:1]])}
+    is_exact = site.name in _MOVE_ENTRIES and given <= {dtype, torch.bool}
+    if dtype not in DTYPES or (dtype in HALF and not is_exact):
+        raise TraceError(
+            f"{site} rounds to {dtype}, and graphc computes in float32 or float64. Remove the "
+            "cast or the `autocast`, and give the example inputs in float32."
+        )
 
 
 def _gives_a_shape(number: fx.Node, site: Site) -> bool:

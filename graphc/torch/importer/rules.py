@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from graphc import ops, random
+from graphc import ops
 from graphc.ir.rows import gather
-from graphc.nn import Dropout
 from graphc.ops.indexing import checked
 from graphc.ops.products import linear
+from graphc.torch.importer import noise
 from graphc.torch.importer.examples import Site, batch_axis
 from graphc.value import Value, apply
 
@@ -202,8 +202,21 @@ def _variance(
     return ops.var(x, _axes(x, dim), keepdim, ddof=1 if correction is None else correction)
 
 
-def _variance_and_mean(site: Site, x: Value, dim: Dims = None, **options: Any) -> list[Value]:
-    return [_variance(site, x, dim, **options), ops.mean(x, _axes(x, dim)).reshape(site.shape)]
+def _root(x: Value, order: float = 2) -> Value:
+    """Its gradient at 0 is 0, as that of torch's norms is."""
+    nonzero = ops.where(x == 0, 1, x)
+    return ops.where(x == 0, 0, ops.sqrt(nonzero) if order == 2 else nonzero ** (1 / order))
+
+
+def _deviation(site: Site, x: Value, dim: Dims = None, **options: Any) -> Value:
+    return _root(_variance(site, x, dim, **options))
+
+
+def _with_mean(spread: Rule) -> Rule:
+    def rule(site: Site, x: Value, dim: Dims = None, **options: Any) -> list[Value]:
+        return [spread(site, x, dim, **options), ops.mean(x, _axes(x, dim)).reshape(site.shape)]
+
+    return rule
 
 
 def _trilinear(site: Site, *arguments: Any) -> Value:
@@ -225,9 +238,7 @@ def _norm(site: Site, x: Value, order: float = 2, dim: Dims = None, keepdim: boo
         return (ops.max if order > 0 else ops.min)(sizes, axes, keepdim)
     if order in (0, 1):
         return ops.sum(sizes if order else x != 0, axes, keepdim)
-    total = ops.sum(sizes**order, axes, keepdim)
-    nonzero = ops.where(total == 0, 1, total)  # the norm of zeros has the gradient 0
-    return ops.where(total == 0, 0, ops.sqrt(nonzero) if order == 2 else nonzero ** (1 / order))
+    return _root(ops.sum(sizes**order, axes, keepdim), order)
 
 
 def _softmax(op: Callable[..., Value]) -> Rule:
@@ -314,10 +325,10 @@ RULES: dict[str, Rule] = {
     ),
     "scalar_tensor": _filled,
     "arange": lambda site, *bounds: np.arange(*bounds),
-    **dict.fromkeys(("rand", "rand_like"), lambda site, _: random.uniform(site.shape)),
-    **dict.fromkeys(("randn", "randn_like"), lambda site, _: random.normal(site.shape)),
-    "bernoulli": lambda site, x, p=None: random.bernoulli(x if p is None else p, site.shape),
-    "native_dropout": lambda site, x, p, train: [x if train is False else Dropout(p)(x)],
+    **dict.fromkeys(("rand", "rand_like"), lambda site, _: noise.uniform(site)),
+    **dict.fromkeys(("randn", "randn_like"), lambda site, _: noise.normal(site)),
+    "bernoulli": lambda site, x, p=None: noise.bernoulli(site, x if p is None else p),
+    "native_dropout": noise.dropout,
     "sum": _reduction(ops.sum),
     "mean": _reduction(ops.mean),
     "amax": _reduction(ops.max),
@@ -329,7 +340,9 @@ RULES: dict[str, Rule] = {
     "argmax": lambda site, x, dim=None, keepdim=False: ops.argmax(x, dim, keepdim),
     "argmin": lambda site, x, dim=None, keepdim=False: ops.argmin(x, dim, keepdim),
     "var": _variance,
-    "var_mean": _variance_and_mean,
+    "std": _deviation,
+    "var_mean": _with_mean(_variance),
+    "std_mean": _with_mean(_deviation),
     "_trilinear": _trilinear,
     "prod": _product,
     "linalg_vector_norm": _norm,

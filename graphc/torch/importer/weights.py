@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
+from graphc import ops
 from graphc.composition import Composition
 from graphc.errors import TraceError
 from graphc.nn import BatchNorm
+from graphc.torch.importer.original import Original
+from graphc.torch.importer.watcher import storage
 from graphc.value import Value, asarray
+
+PLAIN_AVERAGE = -1.0
+"""Stands in a trace for a batch norm's `momentum=None`."""
 
 
 class _BatchNormOf(BatchNorm):
@@ -23,17 +30,13 @@ class _BatchNormOf(BatchNorm):
 
 
 class Weights:
-    def __init__(self, net: Composition, module: nn.Module, changed: Collection[str]) -> None:
+    def __init__(self, net: Composition, original: Original, changed: Collection[str]) -> None:
         """`changed` names the buffers that the module's `forward` assigns to."""
         self._net = net
-        self._module = module
+        self._original = original
+        tensors = original.weights
         self.values: dict[str, Value] = {}
         self._names: dict[Value, str] = {}
-        tensors = {
-            name: tensor
-            for name, tensor in module.state_dict(keep_vars=True).items()
-            if isinstance(tensor, Tensor)
-        }
         first_names: dict[Tensor, str] = {}
         for name, tensor in tensors.items():
             first_names.setdefault(tensor, name)
@@ -49,6 +52,22 @@ class Weights:
                 self.values[name] = net.parameter(name, tensor, trainable=tensor.requires_grad)
             self._names[self.values[name]] = first
 
+    def constant(self, tensor: Tensor) -> Value:
+        """What a trace takes for a constant may be a weight, or a view of one, held elsewhere."""
+        for name, weight in self._original.weights.items():
+            if storage(weight) is not storage(tensor) or weight.dtype != tensor.dtype:
+                continue
+            places = torch.full((weight.untyped_storage().nbytes() // weight.itemsize,), -1)
+            _laid_like(weight, places).copy_(torch.arange(weight.numel()).view(weight.shape))
+            picked, value = _laid_like(tensor, places), self.values[name]
+            if (picked >= 0).all():
+                if not picked.equal(_laid_like(weight, places)):
+                    value = value.reshape(-1)[picked.numpy()]
+                # Export detaches a parameter, but then the module does not hold the result.
+                is_detached = not tensor.requires_grad and tensor in self._original.snapshot.tensors
+                return ops.stop_gradient(value) if is_detached else value
+        return asarray(tensor)  # type: ignore[arg-type]
+
     def batch_norm(
         self,
         size: int,
@@ -57,7 +76,8 @@ class Weights:
         momentum: float,
         eps: float,
     ) -> BatchNorm:
-        layer = _BatchNormOf(size, eps, momentum, track_running_stats=running is not None)
+        rate = None if momentum == PLAIN_AVERAGE else momentum
+        layer = _BatchNormOf(size, eps, rate, track_running_stats=running is not None)
         self._net.add(f"batch norm {len(self._net._builder.layers)}", layer)
         layer.weight, layer.bias = affine
         if running is not None:
@@ -70,8 +90,6 @@ class Weights:
             mean, variance = (self._names[value] for value in running)
             counter = mean.removesuffix("running_mean") + "num_batches_tracked"
             layer.num_batches_tracked = self.values.get(counter, layer.num_batches_tracked)
-            owner = self._module.get_submodule(mean.rpartition(".")[0])
-            layer.momentum = None if getattr(owner, "momentum", 0) is None else momentum
             self._awaiting_update -= {mean, variance, counter}
         return layer
 
@@ -81,3 +99,7 @@ class Weights:
                 f"the module changes {sorted(self._awaiting_update)} as it runs, which only batch "
                 "norm may do. Keep such memory in `net.state`, and change it with `net.update`."
             )
+
+
+def _laid_like(tensor: Tensor, memory: Tensor) -> Tensor:
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -31,8 +31,11 @@ def own_nodes(loss: Node) -> list[Node]:
 
 def pairings(loss: Node, arguments: Sequence[Node], alike: Mapping[Dim, Dim]) -> Iterator[Pairing]:
     """In what a loss computes from its arguments. `alike` maps sizes to those that they may be."""
+    nodes = own_nodes(loss)
+    if all(node.rank < 2 for node in nodes):
+        return
     computed, placed = set(arguments), dict[Node, int]()
-    for node in own_nodes(loss):
+    for node in nodes:
         placed[node] = 0 if isinstance(node.op, Named) else _placed(node, placed)
         if not computed.isdisjoint(node.operands):
             computed.add(node)

@@ -25,9 +25,10 @@ Axes: TypeAlias = tuple[Node, ...]
 _TYPICAL_LENGTH = 32
 _USUAL_ELEMENTS = 1 << 19
 """In a step's widest value: enough to hide the cost of a step, and little enough for the caches."""
-_MOST_ELEMENTS = 1 << 21
-_INDEX_BYTES = 64
-"""What batching may add to an element, to say which example and which rows it belongs to."""
+_MOST_ELEMENTS = 1 << 23
+"""Far more than is usual, since a loop over long sequences is only quick on many at once."""
+_PAIR_ELEMENTS = 8
+"""What an element on two ragged axes counts as, with the indices of its example and its rows."""
 _SMALL_BYTES = 1 << 23
 """To ask the system whether there is room for less would show on a brief call."""
 
@@ -56,9 +57,12 @@ class Footprint:
                 shape = [*node.shape, *(rounds.get(scope, 1) for scope in node.free)]
                 sizes[_ragged(shape)].append(fixed_size(shape))
 
-        self._widest = {axes: max(found) for axes, found in sizes.items()}
+        self._widest = {
+            axes: max(found) * (_PAIR_ELEMENTS if len(axes) > 1 else 1)
+            for axes, found in sizes.items()
+        }
         values = max(sum(found) // max(1, *found) for found in sizes.values())
-        self._bytes_each = 8 * values + _INDEX_BYTES
+        self._bytes_each = 8 * (values + 1)
         """For each element of the widest values, if a backend keeps all the others too."""
         self._axes = list(dict.fromkeys(axis for axes in sizes for axis in axes))
         self._given, self._measure = placeholders(self._axes, "size"), Interpreter(self._axes)

@@ -23,6 +23,7 @@ W = np.array([[0.5, -0.25], [0.75, 1.0]])
 @pytest.fixture
 def little_room(monkeypatch):
     monkeypatch.setattr(footprint, "_MOST_ELEMENTS", ROOM)
+    monkeypatch.setattr(footprint, "_PAIR_ELEMENTS", 1)
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from graphc.learning.cache import Cache
 from graphc.learning.claims import in_turn
 from graphc.learning.compiled import Compiled, Pace
 from graphc.learning.data import Dataset, Field
+from graphc.learning.footprint import even_cuts
 from graphc.learning.history import Results, split
 from graphc.learning.objective import Objective
 from graphc.learning.options import Backend
@@ -153,8 +154,8 @@ def gradients(
     """Of all the examples as one minibatch, with the noise that the next epoch would draw."""
     if not data.count:
         raise InputError("there are no examples to take gradients on.")
-    model, whole = cache.model, np.array([0, data.count], np.int64)
-    cuts = whole if query.statistics else query.footprint.cuts(data, data.count)
+    model, count = cache.model, data.count
+    cuts = even_cuts(count, count) if query.statistics else query.footprint.cuts(data, count)
     with at_one_step(model.variables.values()):
         schedule = UnevenSchedule(data, cuts, model.seed, model.epochs)
     steps = (schedule.steps(i, i + 1) for i in range(schedule.length))
@@ -162,9 +163,9 @@ def gradients(
     if schedule.length == 1:
         return loss_and_gradients(model, *parts)
     totals: dict[str, Array] = {}
-    for count, outputs in zip(np.diff(cuts).tolist(), parts, strict=True):
+    for size, outputs in zip(np.diff(cuts).tolist(), parts, strict=True):
         outputs.pop(FAULT, None)
-        share = count / data.count if reduction == "mean" else 1
+        share = size / count if reduction == "mean" else 1
         totals = {name: totals.get(name, 0) + share * x for name, x in outputs.items()}
     return loss_and_gradients(model, totals)
 

@@ -66,6 +66,7 @@ class Footprint:
         """For each element of the widest values, if a backend keeps all the others too."""
         self._axes = list(dict.fromkeys(axis for axes in sizes for axis in axes))
         self._given, self._measure = placeholders(self._axes, "size"), Interpreter(self._axes)
+        self._is_derived = set(self._axes) != set(self._given.values())
         usual = 1 << min(12, max(4, (_USUAL_ELEMENTS // typical).bit_length() - 1))
         self.minibatch_size = max(2, min(usual, self._most // self._widest[()]))
         """A good size where the caller chooses none, for examples of a typical length."""
@@ -75,6 +76,8 @@ class Footprint:
         if not self._axes:
             each = self._widest[()]
             return even_cuts(data.count, max(1, min(size, self._room(each * data.count) // each)))
+        if data.count <= size and self._is_small(data):
+            return even_cuts(data.count, size)
         totals = np.zeros(data.count + 1)
         np.cumsum(self._elements(data), out=totals[1:])
         room, cuts = self._room(totals[-1]), [0]
@@ -82,6 +85,16 @@ class Footprint:
             fitting = int(totals.searchsorted(totals[start] + room, "right")) - 1
             cuts.append(max(start + 1, min(start + size, fitting)))
         return np.array(cuts, np.int64)
+
+    def _is_small(self, data: Dataset) -> bool:
+        """A quick bound, which takes all the examples for one long one."""
+        if self._is_derived:
+            return False
+        rows = {size: data.rows(axis) for axis, size in self._given.items()}
+        elements = 0
+        for axes, width in self._widest.items():
+            elements += width * (math.prod(map(rows.__getitem__, axes)) if axes else data.count)
+        return elements <= min(self._most, _SMALL_BYTES // self._bytes_each)
 
     def _elements(self, data: Dataset) -> Array:
         """Of each example, in floats, since a product of lengths may overflow."""
@@ -101,6 +114,8 @@ class Footprint:
 
 def even_cuts(count: int, size: int) -> Array:
     """Offsets that cut `count` examples into minibatches of `size`, with a short one last."""
+    if 0 < count <= size:
+        return np.array((0, count), np.int64)
     cuts = np.arange(0, count + size, size, dtype=np.int64)
     cuts[-1] = count
     return cuts

@@ -8,6 +8,8 @@ import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from graphc.coercion import is_iterable, is_tensor
 from graphc.errors import InputError
 from graphc.learning.cache import Cache
@@ -61,6 +63,7 @@ class Lesson:
         self._validation_loss: Guarded[Objective] = Guarded(watched)
         self._begun: Iterator[Any] | None = None
         self._checked: list[tuple[int, Dataset]] | None = None
+        self._in_place: list[Any] = []
         self.new_columns: dict[str, Columns] = {}
         """The column names that the model is to keep once it has taken a step."""
         if targets is None:
@@ -118,6 +121,25 @@ class Lesson:
         self._revision = self._model.revision
         return _filled(self.query.dataset(given, wanted), "to learn from")
 
+    @property
+    def is_read_in_place(self) -> bool:
+        """Whether steps see the caller's changes to the data with no `refresh`."""
+        parts, known = _parts(self._inputs, self._targets), self._in_place
+        return len(parts) == len(known) and all(map(operator.is_, parts, known))
+
+    def _parts_in_place(self, data: Dataset) -> list[Any]:
+        """What the caller gave, if steps read those very arrays and no value needs a check."""
+        if self.query.screens or self._options.backend.mode._uses_torch:  # a device has a copy
+            return []
+        parts = _parts(self._inputs, self._targets)
+        arrays = [x.values if type(x) is Ragged else x for x in parts if type(x) is not str]
+        if all(type(x) is np.ndarray for x in arrays) and all(
+            field.dtype.kind == "f" and np.may_share_memory(data.columns[field.column], x)
+            for field, x in zip(data.fields, arrays, strict=True)
+        ):
+            return parts
+        return []
+
     def _objective(self) -> Objective:
         return self._training_loss.get(
             self._model.revision, lambda: trace_objective(self._cache, self._loss, self._pair[1])
@@ -138,6 +160,7 @@ class Lesson:
         before = self.data.count, list(self._pair[1])
         self._pair = self._read((self._inputs, self._targets), "the data")
         self.data = self._trace()
+        self._in_place = self._parts_in_place(self.data)
         if (self.data.count, list(self._pair[1])) != before:
             raise InputError(
                 f"the data changed during `learn`, from {before[0]} examples of the targets "
@@ -232,6 +255,11 @@ def _check_stream(stream: Any, options: LearnOptions) -> None:
             f"an iterator or a generator can be read only once, not for {options.epochs} epochs. "
             "Pass a list, a DataLoader or another object that can be iterated again."
         )
+
+
+def _parts(*given: Any) -> list[Any]:
+    """The arguments, with a dict's names and values in its place."""
+    return [part for x in given for part in ((*x, *x.values()) if type(x) is dict else (x,))]
 
 
 def _filled(data: Dataset, where: str) -> Dataset:

@@ -96,7 +96,8 @@ class Training:
             shuffle=self._options.shuffle,
             first_example=first,
             first_minibatch=number,
-            volatile=not _WITHIN_EPOCHS.isdisjoint(self._options.callbacks),
+            volatile=self._options.backend.mode._uses_torch
+            and not _WITHIN_EPOCHS.isdisjoint(self._options.callbacks),
         )
 
     def run(self, owner: Owner) -> History:
@@ -170,7 +171,7 @@ class Training:
         # Lists are joined and labels are checked, which takes too long to do for every step.
         begins_epoch = schedule is self._schedule and step % schedule.epoch_steps == 0
         was_called = callbacks if step else BEFORE_MINIBATCH in callbacks
-        if (begins_epoch and was_called) or not lesson.catch_up():
+        if (begins_epoch and was_called and not lesson.is_read_in_place) or not lesson.catch_up():
             schedule.data = lesson.refresh()
         optimizer = self._owner.optimizer
         if learner.query is lesson.query and learner.optimizer is optimizer and learner.is_current:

@@ -212,6 +212,21 @@ def test_an_array_that_changes_within_an_epoch_counts(mode, dtype, monkeypatch):
     assert constant().learn([0, 0, 0], targets, **options).losses.tolist() == [1, 4, 9]
 
 
+@pytest.mark.parametrize("change", ["in place", "in the dict"])
+def test_arrays_that_change_after_many_epochs_count(mode, change):
+    targets = {"y": np.ones(1)}
+
+    def each_epoch(event):
+        if event.epoch == 2 and change == "in place":
+            targets["y"][0] = 5
+        elif event.epoch == 2:
+            targets["y"] = np.full(1, 5.0)
+
+    options = {"optimizer": gx.SGD(0), "epochs": 4, "callbacks": {"epoch": each_epoch}}
+    history = constant().learn(np.zeros(1), targets, execution_mode=mode, **options)
+    assert history.losses.tolist() == [1, 1, 1, 25]
+
+
 def test_a_list_of_minibatches_may_be_reordered(mode):
     pairs = [([0], [1]), ([0], [2])]
     options = {"epochs": 2, "callbacks": {"epoch": lambda event: pairs.reverse()}}

@@ -1,6 +1,7 @@
 """Checks one case: every way of computing it must agree with the interpreter."""
 
 import contextlib
+import re
 from collections import Counter
 from functools import cached_property
 from unittest import mock
@@ -19,6 +20,8 @@ CLOSE_ULPS = 32
 """Of an array's largest element. A larger difference must be explained by measured rounding."""
 TRIALS, MARGIN = 12, 4
 STEP = 1e-6
+FUTILE = "needs two rows|nothing to learn"
+"""Random programs may earn these refusals, and then every mode must give the same one."""
 
 
 def _flat(examples):
@@ -73,7 +76,7 @@ class Check:
                 seen = {"losses": np.asarray(history.losses, self.case.dtype)}
                 seen |= {name: _flat(x) for name, x in history.outputs.items()}
         except (gx.InputError, gx.DivergenceError) as error:
-            may_fail = "may fail" in self.case.traits or "needs two rows" in str(error)
+            may_fail = "may fail" in self.case.traits or re.search(FUTILE, str(error))
             if isinstance(error, gx.InputError) and not may_fail:
                 raise
             seen = {repr(error): np.zeros(0)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, ClassVar, TypeAlias
 
@@ -154,18 +155,23 @@ class History(Strict):
 
     _losses: Series
     _epoch_losses: Series
-    _validation_losses: Series
-    _outputs: Collected
-    _targets: Collected
+    _batched: bool
 
     def __init__(self, batched: bool = False) -> None:
-        vars(self).update(  # past the check of each name, which would show on a brief `learn`
-            _losses=Series(),
-            _epoch_losses=Series(),
-            _validation_losses=Series(),
-            _outputs=Collected(batched),
-            _targets=Collected(batched),
-        )
+        # To check each name, or to make the parts that few calls fill, would show on a brief one.
+        vars(self).update(_losses=Series(), _epoch_losses=Series(), _batched=batched)
+
+    @cached_property
+    def _validation_losses(self) -> Series:
+        return Series()
+
+    @cached_property
+    def _outputs(self) -> Collected:
+        return Collected(self._batched)
+
+    @cached_property
+    def _targets(self) -> Collected:
+        return Collected(self._batched)
 
     @property
     def losses(self) -> Array:

@@ -18,7 +18,7 @@ def from_psyneulink(comp: Any) -> tuple[Composition, dict[str, Any]]:
     `net` is in float64. Its inputs and nodes have the mechanisms' names, as `name:index` where a
     mechanism has several ports, and its weights have the projections'. It computes what `comp.run`
     does; a warning names each component that PsyNeuLink itself trains by another formula. What
-    cannot be carried over is refused with an `InputError` that names it.
+    cannot be carried over is refused, with one `InputError` that lists it all.
     """
     _require_psyneulink()
     from graphc.psyneulink.importer import translate

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 import psyneulink as pnl
 
 from graphc.errors import InputError
-from graphc.psyneulink.components import Component, Settings, refusal
+from graphc.psyneulink.components import Component, Settings
 
-_MECHANISMS = (pnl.ProcessingMechanism, pnl.TransferMechanism)
 _TEACHING_ROLES = (
     pnl.NodeRole.LEARNING,
     pnl.NodeRole.LEARNING_OBJECTIVE,
@@ -42,6 +40,20 @@ def is_memory(node: Component) -> bool:
     return type(node) is pnl.EMComposition
 
 
+def teachers(comp: Component) -> set[Component]:
+    """The nodes that learning added."""
+    return {node for role in _TEACHING_ROLES for node in comp.get_nodes_by_role(role)}
+
+
+def repeated_item(port: Component) -> int | None:
+    """Which item of its mechanism's value an output port holds, if that is all that it holds."""
+    spec = port._variable_spec
+    match spec[0] if isinstance(spec, list) and len(spec) == 1 else spec:
+        case (pnl.OWNER_VALUE, int(index)):
+            return index % len(port.owner.input_ports)
+    return None
+
+
 class Circuit:
     """What `comp.run` executes. The loss and target nodes that learning adds are left out."""
 
@@ -51,27 +63,31 @@ class Circuit:
         self.comp, self.settings = comp, Settings(comp)
         self.units: list[Component] = []
         """The mechanisms, and each episodic memory as a whole."""
-        self._compositions = [comp]
+        self.compositions: list[Component] = []
+        """`comp` and those nested in it, memories aside."""
         comp._analyze_graph()  # wires the interfaces, which `run` would do first too
-        for composition in self._compositions:
-            self._admit(composition)
+        self._admit(comp)
+        nests = [*self.compositions, *filter(is_memory, self.units)]
         self._owners = {
             mechanism: unit
             for unit in self.units
             for mechanism in (unit.nodes if is_memory(unit) else [unit])
         }
-        self._entrances = {x.input_CIM for x in self._compositions}
-        self._exits = {x.output_CIM for x in self._compositions}
-        self._projections = {p for x in self._compositions for p in x.projections}
-        self._feedback = {p for x in self._compositions for p in x.feedback_projections}
+        self._entrances = {x.input_CIM for x in nests}
+        self._exits = {x.output_CIM for x in nests}
+        self._projections = {p for x in nests for p in x.projections}
+        self.feedback = {p for x in self.compositions for p in x.feedback_projections}
 
+        self.joints: list[Component] = []
+        """The projections that only carry a value through an interface."""
         self.inputs: list[Component] = []
         """The input ports that data feeds."""
         self.links = {
             port: list(self._links(port)) for unit in self.units for port in self.input_ports(unit)
         }
         """What each input port sums."""
-        exits = (p for port in comp.output_CIM.input_ports for p in self._afferents(port))
+        exits = [p for port in comp.output_CIM.input_ports for p in self._afferents(port)]
+        self.joints += exits
         self.outputs = list(dict.fromkeys(self._origin(p.sender) for p in exits))
 
     @staticmethod
@@ -84,31 +100,17 @@ class Circuit:
         links = (link for port in self.input_ports(unit) for link in self.links[port])
         return [self._owners[link.sender.owner] for link in links]
 
-    def _admit(self, comp: Component) -> None:
-        if type(comp) is not pnl.AutodiffComposition and not is_memory(comp):
-            raise refusal(comp, "only AutodiffComposition and EMComposition are supported")
-        if comp.controller is not None:
-            raise refusal(comp.controller, "controllers are not supported")
-        if comp.full_sequence_mode:
-            raise refusal(comp, "`full_sequence_mode` is not supported; write it with `gx.scan`")
-        for node in comp.execute_in_additional_optimizations:
-            raise refusal(node, "`execute_in_additional_optimizations` is not supported")
-        if is_memory(comp):
-            self.units.append(comp)
+    def unit_of(self, mechanism: Component) -> Component:
+        return self._owners[mechanism]
+
+    def _admit(self, node: Component) -> None:
+        if is_memory(node) or not isinstance(node, pnl.Composition):
+            self.units.append(node)
             return
-        teaching = {node for role in _TEACHING_ROLES for node in comp.get_nodes_by_role(role)}
-        for node in comp.nodes:
-            if isinstance(node, pnl.Composition):
-                self._compositions.append(node)
-            elif node in teaching:
-                _check_teacher(node)
-            elif type(node) not in _MECHANISMS:
-                raise refusal(node, "only ProcessingMechanism and TransferMechanism are supported")
-            elif node in self.units:
-                raise refusal(node, "it belongs to more than one of the nested compositions")
-            else:
-                self.units.append(node)
-        _check_schedule(comp, teaching)
+        self.compositions.append(node)
+        for inner in node.nodes:
+            if inner not in teachers(node):
+                self._admit(inner)
 
     def _afferents(self, port: Component) -> list[Component]:
         """Mechanisms may also belong to other compositions, whose projections do not count."""
@@ -124,12 +126,10 @@ class Circuit:
         pending = self._afferents(port)
         for projection in pending:
             source = projection.sender.owner
-            if projection in self._feedback:
-                raise refusal(projection, "feedback is not supported; write it with `net.state`")
             if source not in self._entrances:
                 yield Link(projection, self._origin(projection.sender))
                 continue
-            self._check_passes_through(projection)
+            self.joints.append(projection)
             if source is self.comp.input_CIM:
                 self.inputs.append(port)
             else:
@@ -138,42 +138,11 @@ class Circuit:
     def _origin(self, port: Component) -> Component:
         while port.owner in self._exits:
             (projection,) = self._afferents(_other_side(port))
-            self._check_passes_through(projection)
+            self.joints.append(projection)
             port = projection.sender
         return port
-
-    def _check_passes_through(self, projection: Component) -> None:
-        matrix = self.settings.get(projection, "matrix")
-        if not np.array_equal(matrix, np.eye(len(matrix))):
-            raise refusal(projection, "it joins an interface, but its matrix is not the identity")
 
 
 def _other_side(port: Component) -> Component:
     """The input port of an interface mechanism that an output port repeats."""
     return port.owner._get_input_port_for_output_port(port)
-
-
-def _check_teacher(node: Component) -> None:
-    if isinstance(node, pnl.LearningMechanism) and type(node.function) is not pnl.BackPropagation:
-        raise refusal(node, "only learning by backpropagation is supported")
-
-
-def _check_schedule(comp: Component, teaching: set[Component]) -> None:
-    """Each node must run once in a trial, after its senders."""
-    for node in comp.get_nodes_by_role(pnl.NodeRole.CYCLE):
-        raise refusal(
-            node, "it lies on a cycle; write the recurrence with `gx.scan` or `net.state`"
-        )
-    for node, condition in comp.scheduler.conditions.conditions_basic.items():
-        if node not in teaching and not _is_default(condition):
-            raise refusal(node, f"its scheduling condition {condition} is not supported")
-    if type(comp.termination_processing[pnl.TimeScale.TRIAL]) is not pnl.AllHaveRun:
-        raise refusal(comp, "its condition for ending a trial is not supported")
-
-
-def _is_default(condition: Component) -> bool:
-    parts = condition.args if type(condition) is pnl.All else [condition]
-    return all(
-        type(part) is pnl.Always or (type(part) is pnl.EveryNCalls and part.args[1] == 1)
-        for part in parts
-    )

@@ -1,28 +1,33 @@
-"""Reading the parameters of PsyNeuLink's components, and refusing those that have no equal here."""
+"""Reading the parameters of PsyNeuLink's components."""
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import psyneulink as pnl
 
-from graphc.errors import InputError
 from graphc.ir.node import Array
 
 Component: TypeAlias = Any
 """A composition, mechanism, port, projection or function. PsyNeuLink ships no types."""
 
 
-def refusal(component: Component, reason: str) -> InputError:
-    return InputError(f"Cannot import the {type(component).__name__} {component.name!r}: {reason}.")
+class Blocker(NamedTuple):
+    """Something that keeps a composition from being imported."""
+
+    component: Component
+    reason: str
+
+    def __str__(self) -> str:
+        return f"the {type(self.component).__name__} {self.component.name!r}: {self.reason}"
 
 
 class Settings:
     """Parameters as one composition sees them.
 
-    PsyNeuLink keeps a value for each context. A composition's own starts as a copy of the default
-    one when it first runs.
+    PsyNeuLink keeps a value for each context. Whenever a composition runs, its own is copied from
+    the default one if it is missing or None.
     """
 
     def __init__(self, comp: Component) -> None:
@@ -30,7 +35,8 @@ class Settings:
         self._default = pnl.Context(execution_id=None)
 
     def context(self, component: Component, name: str) -> Any:
-        has_own = getattr(component.parameters, name)._has_value(self._own)
+        parameter = getattr(component.parameters, name)
+        has_own = parameter._has_value(self._own) and parameter.get(self._own) is not None
         return self._own if has_own else self._default
 
     def get(self, component: Component, name: str) -> Any:
@@ -41,10 +47,9 @@ class Settings:
         for context in (self._default, self._own):
             getattr(component.parameters, name).set(value.copy(), context, override=True)
 
-    def require(self, owner: Component, part: Component, /, **expected: Any) -> None:
-        """Refuse `owner` unless these parameters of `part`, or of itself, are as expected."""
-        for name, wanted in expected.items():
-            value = self.get(part, name)
-            if not np.all(np.asarray(value, object) == wanted):
-                whose = "its" if part is owner else f"its {type(part).__name__}'s"
-                raise refusal(owner, f"{whose} `{name}` is {value}, and only {wanted} is supported")
+    def matrix(self, projection: Component) -> Array:
+        """With its last update, which learning in Python mode leaves in the port."""
+        port = projection.parameter_ports["matrix"]
+        if port.mod_afferents and np.any(self.get(port.function, "increment")):
+            return np.asarray(self.get(port.function, "previous_value"), np.float64)
+        return np.asarray(self.get(projection, "matrix"), np.float64)

@@ -8,6 +8,7 @@ import torch
 from graphc.composition import Composition
 from graphc.errors import InputError
 from graphc.ir.node import Array
+from graphc.psyneulink.audit import foreign_parts, refuse
 from graphc.psyneulink.circuit import Circuit, is_memory, originals, weight_name
 from graphc.psyneulink.components import Component
 from graphc.psyneulink.memory import state_name
@@ -18,6 +19,7 @@ def write_back(net: Composition, comp: Component) -> None:
     if not isinstance(net, Composition):
         raise InputError(f"`to_psyneulink` takes a graphc composition first, not {net!r}.")
     circuit = Circuit(comp)
+    refuse(circuit, foreign_parts(circuit))
     fields = [(em, field) for em in filter(is_memory, circuit.units) for field in em.fields]
     projections = [link.projection for links in circuit.links.values() for link in links]
     projections += [field.weight_projection for _, field in fields if field.weight_node]

@@ -15,7 +15,7 @@ import psyneulink as pnl
 from graphc import ops
 from graphc.ir.node import Array
 from graphc.nn.memory import softmax_beyond
-from graphc.psyneulink.components import Component, Settings, refusal
+from graphc.psyneulink.components import Component, Settings
 from graphc.value import Value
 
 Parameter: TypeAlias = float | Array
@@ -98,7 +98,7 @@ def _is_first_maximum(x: Value) -> Value:
     return ops.equal(ops.arange(x.shape[0]), ops.argmax(x))
 
 
-_CHOICES: dict[str, Callable[[Value], Value]] = {
+CHOICES: dict[str, Callable[[Value], Value]] = {
     pnl.ALL: lambda p: p,
     pnl.ARG_MAX: lambda p: ops.where(_is_first_maximum(p), p, 0.0),
     pnl.ARG_MAX_INDICATOR: lambda p: ops.where(_is_first_maximum(p), 1.0, 0.0),
@@ -113,19 +113,15 @@ class SoftMax(NamedTuple):
     output: str
 
     @classmethod
-    def checked(cls, owner: Component, gain: Any, mask_threshold: Any, output: str) -> SoftMax:
-        if isinstance(gain, str):
-            raise refusal(owner, f"the softmax gain {gain!r} is not supported; give a number")
-        if output not in _CHOICES:
-            raise refusal(owner, f"the softmax output {output!r} is not supported")
+    def of(cls, gain: Any, mask_threshold: Any, output: str) -> SoftMax:
         threshold = None if mask_threshold is None else np.asarray(mask_threshold).item()
         return cls(np.asarray(gain).item(), threshold, output)
 
     def __call__(self, x: Value) -> Value:
         z = _scaled(x, self.gain)
         if self.mask_threshold is None:
-            return _CHOICES[self.output](ops.softmax(z))
-        return _CHOICES[self.output](softmax_beyond(z, self.mask_threshold))
+            return CHOICES[self.output](ops.softmax(z))
+        return CHOICES[self.output](softmax_beyond(z, self.mask_threshold))
 
     def disagreement(self) -> str | None:
         return None
@@ -133,7 +129,7 @@ class SoftMax(NamedTuple):
 
 Transfer: TypeAlias = _Linear | _Logistic | _Tanh | _ReLU | SoftMax
 
-_ELEMENTWISE: dict[type, type[_Linear | _Logistic | _Tanh | _ReLU]] = {
+ELEMENTWISE: dict[type, type[_Linear | _Logistic | _Tanh | _ReLU]] = {
     pnl.Linear: _Linear,
     pnl.Logistic: _Logistic,
     pnl.Tanh: _Tanh,
@@ -145,15 +141,8 @@ def transfer_function(mechanism: Component, port: int, settings: Settings) -> Tr
     """What a mechanism does to the value of one of its input ports."""
     function = mechanism.function
     if type(function) is pnl.SoftMax:
-        if len(mechanism.input_ports) > 1:
-            settings.require(mechanism, function, per_item=True)
-        return SoftMax.checked(mechanism, *(settings.get(function, x) for x in SoftMax._fields))
-    if (kind := _ELEMENTWISE.get(type(function))) is None:
-        raise refusal(
-            mechanism,
-            f"its function is {type(function).__name__}, and only Linear, Logistic, ReLU, Tanh "
-            "and SoftMax are supported",
-        )
+        return SoftMax.of(*(settings.get(function, name) for name in SoftMax._fields))
+    kind = ELEMENTWISE[type(function)]
 
     def parameter(name: str) -> Parameter:
         # PsyNeuLink broadcasts a parameter against all the ports at once.

@@ -17,7 +17,7 @@ from graphc.errors import InputError
 from graphc.ir.node import Array
 from graphc.learning.objective import LossFunction
 from graphc.nn import losses
-from graphc.psyneulink.components import Component, refusal
+from graphc.psyneulink.components import Component
 from graphc.value import Value
 
 
@@ -63,18 +63,11 @@ def is_always_zero(spec: Any) -> bool:
     return spec is pnl.Loss.CROSS_ENTROPY or type(spec) is torch.nn.CrossEntropyLoss
 
 
-def criterion(comp: Component, widths: Iterable[int]) -> Criterion:
-    """`widths` are those of the nodes that may have targets."""
-    spec = loss_spec(comp)
+def criterion(spec: Any, samples: Iterable[Component]) -> Criterion | None:
+    """None if no loss equals `spec`. `samples` are the ports that may have targets."""
     if isinstance(spec, torch.nn.Module):
-        found = _recognize(spec, set(widths))
-    else:
-        found = _BY_SPEC.get(spec)
-    if found is None:
-        raise refusal(
-            comp, f"its loss {spec} is not supported. Import it with another, then pass `loss=`"
-        )
-    return found
+        return _recognize(spec, {np.size(port.defaults.value) for port in samples})
+    return _BY_SPEC.get(spec)
 
 
 def _recognize(module: torch.nn.Module, widths: set[int]) -> Criterion | None:

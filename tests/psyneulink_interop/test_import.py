@@ -173,7 +173,7 @@ def test_the_constructors_minibatches_are_kept(option):
 
 
 @pytest.mark.parametrize("trained_in", ["PyTorch", "Python", "LLVMRun"])
-def test_a_trained_model_comes_without_its_teachers_or_one_calls_options(trained_in):
+def test_a_trained_model_comes_without_its_teachers_or_one_calls_rate(trained_in):
     chain = Chain()
     chain.comp.learn(
         by_trial(chain.inputs),
@@ -184,8 +184,10 @@ def test_a_trained_model_comes_without_its_teachers_or_one_calls_options(trained
     )
     net, options = import_silently(chain.comp)
     assert (net.inputs, net.outputs) == ([chain.input.name], [chain.output.name])
-    assert options.keys() == {"loss", "reduction", "optimizer"}
+    assert options["optimizations_per_minibatch"] == 2  # PsyNeuLink keeps this one for later calls
     assert (options["optimizer"].lr, options["optimizer"].rates) == (0.1, {})
+    if trained_in == "Python":  # which holds its last update back until the next trial
+        assert_runs_alike(net, chain.comp, chain.inputs)
     for projection in chain.projections:
         close(net.state_dict()[projection.name], matrix(projection, chain.comp), 0)
         assert not np.allclose(net.state_dict()[projection.name], projection.defaults.matrix)

@@ -142,6 +142,8 @@ HIDDEN = {
     "seed": (seeded, "seeds torch's generator"),
     "random": (lambda m, h: h * random.random(), "draws from `random`"),
     "numpy": (lambda m, h: h * np.random.rand(), "draws from `numpy.random`"),
+    "history": (lambda m, h: m.seen.append(h.detach()) or sum(m.seen), "reads `seen`"),
+    "generator": (lambda m, h: h + torch.randn(3, generator=m.generator), "reads `generator`"),
     "first call": (only_at_first, "on call 2"),
     "one example": (lambda m, h: h if h.shape[0] > 1 else -h, "with 1 examples"),
     "many examples": (lambda m, h: h if h.shape[0] < 500 else -h, "with 500 examples"),
@@ -152,9 +154,10 @@ HIDDEN = {
 
 @pytest.mark.parametrize(("fn", "cause"), HIDDEN.values(), ids=HIDDEN)
 def test_what_a_trace_would_not_show_is_refused(fn, cause):
-    module = after_fc(fn, n=0, seen=[], counter=itertools.count())
+    module = after_fc(fn, n=0, seen=[], counter=itertools.count(), generator=torch.Generator())
     refused(module, cause)
     assert (module.n, module.seen, next(module.counter)) == (0, [], 0)
+    assert module.generator.get_state().equal(torch.Generator().get_state())
 
 
 def test_hooks_that_change_gradients_are_refused():
@@ -205,6 +208,7 @@ def cached(m, h):
 HARMLESS = {
     "log": logged,
     "cache": cached,
+    "stash": lambda m, h: m.seen.append(h) or m.seen[-1] * 2,
     "detached copy": lambda m, h: h + h.detach().clone().mul_(0.5),
     "narrow mask": lambda m, h: h * (h > 0).half().double(),
     "ties": lambda m, h: torch.stack([h, h / 3 * 3], 1).max(1).values + (h - h).abs(),
@@ -216,6 +220,20 @@ HARMLESS = {
 @pytest.mark.parametrize("fn", HARMLESS.values(), ids=HARMLESS)
 def test_what_changes_no_result_imports(fn):
     assert_imports(after_fc(fn, n=0, seen=[], table=None), X)
+
+
+def test_a_hook_that_records_and_a_buffer_that_is_a_view_import():
+    module, seen = nn.Linear(3, 3).double(), []
+    module.register_forward_hook(lambda module, inputs, output: seen.append(output))
+    module.register_buffer("ones", torch.ones(1).double().expand(3))
+    net = gx.from_torch(module, X)
+    assert not seen
+    assert_close(net.run(X, execution_mode="numpy"), {"output": module(X)})
+
+
+def test_float64_that_a_float32_module_relies_on_is_refused():
+    module = Module(lambda m, x: ((x.double() + 1e9) - 1e9).float())
+    refused(module, r"partly in float64.*module.double\(\)", X.float())
 
 
 def test_float32_rounding_is_no_difference():
@@ -264,7 +282,15 @@ def test_dropout_that_is_always_on_is_on_in_run(mode):
     assert set(net.run(np.ones((1, 200)), execution_mode=mode)["output"].ravel()) == {0, 2}
 
 
-def test_noise_without_an_axis_of_examples_is_shared_by_them(mode):
-    net = gx.from_torch(Module(lambda m, x: x + torch.randn(2000)), torch.ones(2, 2000))
+@pytest.mark.parametrize(("noise", "spread"), [(torch.randn, 1), (torch.rand, 12**-0.5)])
+def test_noise_without_an_axis_of_examples_is_shared_by_them(mode, noise, spread):
+    net = gx.from_torch(Module(lambda m, x: x + noise(2000)), torch.ones(2, 2000))
     first, *rest = net.run(np.zeros((3, 2000)), execution_mode=mode)["output"]
-    assert (first == rest).all() and 0.9 < first.std() < 1.1
+    assert (first == rest).all() and 0.9 < first.std() / spread < 1.1
+
+
+def test_noisy_weights_learn_from_single_examples(mode):
+    module = Module(lambda m, x: x * (m.w + 1e-6 * torch.randn(1)), w=nn.Parameter(torch.zeros(1)))
+    net = gx.from_torch(module, torch.ones(2, 1))
+    net.learn([[1.0]], [[1.0]], optimizer=gx.SGD(0.1), execution_mode=mode)
+    np.testing.assert_allclose(net.state_dict()["w"], [0.2], atol=1e-5)

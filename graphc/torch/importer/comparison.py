@@ -24,6 +24,14 @@ from graphc.torch.importer.watcher import tensors_in
 Tensors = dict[str, Tensor]
 _SIZES = (3, 1, 4)
 _NUDGES = 8
+_UNTRACED = (
+    "The module does something that its trace does not show, such as branching on the number of "
+    "examples or of calls, or changing a gradient. Import its parts one by one to find where."
+)
+_NARROWED = (
+    "The module computes partly in float64, and its import all in float32. Import "
+    "`module.double()`, with float64 examples."
+)
 
 
 def compare(
@@ -32,7 +40,9 @@ def compare(
     """Raises unless `net`, whose noise must be fixed, does what the module does."""
     twin = net.to_torch().to(next(iter(inputs.values())).device)
     fakes = tensors_in([node.meta.get("val") for node in trace.nodes()])
-    is_double = net.dtype == "float64" and all(x.dtype != torch.float32 for x in fakes)
+    dtypes = {x.dtype for x in fakes}
+    is_double = net.dtype == "float64" and torch.float32 not in dtypes
+    is_narrowed = net.dtype == "float32" and torch.float64 in dtypes
     precision = torch.float64 if is_double else torch.float32
     for training in (True, False):
         sizes = [*_SIZES, *sorted(trace.unusual_sizes)]
@@ -43,9 +53,7 @@ def compare(
         if (difference := first.first_difference(sizes)) and second.first_difference(sizes):
             raise TraceError(
                 f"the import of {type(original.module).__name__} is not what the module computes: "
-                f"{difference}. The module does something that its trace does not show, such as "
-                "branching on the number of examples or of calls, or changing a gradient. Import "
-                "its parts one by one to find where."
+                f"{difference}. {_NARROWED if is_narrowed else _UNTRACED}"
             )
 
 
@@ -111,9 +119,10 @@ class _Trial:
         sides = [(self._ours, ours)]
         if excess and not any(_gaps(self._theirs(weights, examples), theirs).values()):
             sides.append((self._theirs, theirs))  # only if nothing but the nudge moves them
+        learned = {k: x for k, x in weights.items() if self._original.weights[k].requires_grad}
         for call, before in sides * _NUDGES:
             if excess:
-                moves = _gaps(call(self._nudged(weights), self._nudged(examples)), before)
+                moves = _gaps(call(weights | self._nudged(learned), self._nudged(examples)), before)
                 excess = {name: x for name, x in excess.items() if x > 4 * moves.get(name, 0)}
         return next((f"{name} differs by {gap:.3g}" for name, gap in excess.items()), None)
 
@@ -126,7 +135,8 @@ class _Trial:
     def _theirs(self, weights: Tensors, examples: Tensors) -> Tensors:
         """Empty if the module raises on these examples, and so has no result to match."""
         for name, x in self._original.weights.items():
-            x.data.copy_(weights[name])
+            if not x.equal(weights[name]):  # a constant may be a view that cannot be written to
+                x.data.copy_(weights[name])
         try:
             return self._outcome(self._original, self._original.weights, examples)
         except Exception:

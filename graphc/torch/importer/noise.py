@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,10 +27,9 @@ def _is_shared(site: Site) -> bool:
 def uniform(site: Site) -> Value:
     if site.fixes_noise:
         return ops.broadcast_to(_UNIFORM, site.shape)
-    draws = random.uniform(site.shape)
     if _is_shared(site):
-        return apply(Pool(), ops.astype(draws * 2**24, "int64")) % 2**24 / 2**24
-    return draws
+        return ops.minimum((1 + ops.erf(normal(site) / math.sqrt(2))) / 2, 1 - 2**-24)
+    return random.uniform(site.shape)
 
 
 def normal(site: Site) -> Value:
@@ -37,7 +37,7 @@ def normal(site: Site) -> Value:
         return ops.broadcast_to(_NORMAL, site.shape)
     draws = random.normal(site.shape)
     if _is_shared(site):
-        return apply(Pool(), draws) / ops.sqrt(apply(Pool(), asarray(1)))
+        return apply(Pool(), draws) / ops.sqrt(apply(Pool(), asarray(1.0)))
     return draws
 
 

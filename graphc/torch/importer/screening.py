@@ -16,7 +16,7 @@ from graphc.ir.graph import walk
 from graphc.torch.importer.blame import failure
 from graphc.torch.importer.original import Original
 from graphc.torch.importer.snapshot import Snapshot, global_generators
-from graphc.torch.importer.stand_in import StandIn, changing_state
+from graphc.torch.importer.stand_in import StandIn, changing_state, stand_in
 from graphc.torch.importer.watcher import Watcher, storage, tensors_in
 
 _STRAIGHT_THROUGH = "Write it with ordinary ops and `detach`, as in `x + (y - x).detach()`"
@@ -65,7 +65,7 @@ def _refuse_changing_state(
         return
     try:
         for slot in changes:
-            slot.assign(StandIn(slot.name))
+            slot.assign(stand_in(slot.name, slot.value))
         results = original(inputs)
     except TraceError:
         raise
@@ -134,8 +134,8 @@ def _refuse_other_gradients(
             )
         if storage(tensor) not in stores:
             raise TraceError(
-                f"{what} was computed from weights before the call, and would not follow them as "
-                "they learn. Compute it in `forward`, or `detach` it."
+                f"{what} was computed from weights beforehand, or in an earlier call, and would "
+                "not follow them as they learn. Compute it anew in each `forward`."
             )
 
 

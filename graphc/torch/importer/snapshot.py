@@ -35,6 +35,7 @@ class Slot(NamedTuple):
     """An attribute, a variable or an entry of a dict."""
 
     name: str
+    value: Any
     assign: Callable[[Any], object]
 
 
@@ -52,7 +53,7 @@ class _Table:
         self.saved = dict(read())
 
     def slot(self, key: Any) -> Slot:
-        return Slot(self.label(key), partial(self._put, key))
+        return Slot(self.label(key), self.read().get(key), partial(self._put, key))
 
     def restore(self) -> None:
         now = dict(self.read())
@@ -107,7 +108,7 @@ def _contents(x: Any) -> _Contents | None:
     if isinstance(x, np.random.Generator):
         return _pickled(lambda: x.bit_generator.state, partial(setattr, x.bit_generator, "state"))
     if isinstance(x, torch.Generator):
-        return _pickled(lambda: x.get_state().numpy(), lambda state: x.set_state(Tensor(state)))
+        return _pickled(lambda: x.get_state().numpy(), lambda s: x.set_state(torch.from_numpy(s)))
     return None
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from graphc import nn, ops, random
 from graphc.composition import Composition, load
 from graphc.control import cond, fold, scan, while_loop
+from graphc.driver.backends import ExecutionMode
 from graphc.errors import (
     BackendError,
     DivergenceError,
@@ -16,7 +17,7 @@ from graphc.errors import (
 )
 from graphc.learning.history import History
 from graphc.learning.optimizers import SGD, Adam, AdamW, Optimizer
-from graphc.learning.options import ExecutionMode, LearningScale
+from graphc.learning.options import LearningScale
 from graphc.llvm.threads import get_num_threads, set_num_threads
 from graphc.ops import (
     abs,

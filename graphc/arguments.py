@@ -6,7 +6,8 @@ import difflib
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from enum import StrEnum
+from typing import Any, Self, TypeAlias
 
 from graphc.errors import InputError
 from graphc.value import Value
@@ -23,6 +24,21 @@ def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
     listed = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
     hint = f" Did you mean {close[0]!r}?" if close else ""
     return InputError(f"unknown {what} {name!r}.{hint} The choices are: {listed or 'none'}.")
+
+
+class Choice(StrEnum):
+    """An option that may be given as its string, in any letter case."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        return cls.__members__.get(str(value).upper().replace("-", "_"))
+
+    @classmethod
+    def _parse(cls, value: Any, what: str) -> Self:
+        try:
+            return cls(value)
+        except ValueError:
+            raise unknown(what, value, [member.value for member in cls]) from None
 
 
 def whole(name: str, value: Any, least: int = 0) -> int:

@@ -21,10 +21,10 @@ from graphc.composing.weights import load_weights
 from graphc.errors import InputError
 from graphc.ir.node import Array
 from graphc.learning.optimizers import optimizer_state, restore_optimizer
-from graphc.learning.runnable import Runnable
 from graphc.model import Model, Variable, at_one_step
 from graphc.nn.layer import Layer
 from graphc.ops.arguments import is_integer
+from graphc.runnable import Runnable
 from graphc.tables import Columns
 from graphc.value import Value, ValueLike
 
@@ -187,6 +187,12 @@ class Composition(Runnable):
         from graphc.drawing import draw
 
         return draw(self._model, self.outputs, path)
+
+    def to_torch(self) -> Any:
+        """The batched `torch.nn.Module`, with a copy of the weights."""
+        from graphc.torch.module import to_torch
+
+        return to_torch(self._model, list(self._names(None)))
 
     def _checkpoint(self) -> Checkpoint:
         from graphc.saving.checkpoint import Checkpoint

@@ -3,6 +3,7 @@ import signal
 
 import pytest
 
+from graphc.driver.query import QUERIES
 from tests.default_device import default_torch_device
 
 MODES = ("numpy", "llvm", "torch-eager")
@@ -28,6 +29,18 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRAPHC_CACHE_DIR", os.fspath(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_programs():
+    """No test gets a program that another has compiled, perhaps with a part patched."""
+    QUERIES.clear()
+
+
+@pytest.fixture
+def unshared_programs(monkeypatch):
+    """Each composition compiles its own, for tests that change how code is made as they go."""
+    monkeypatch.setattr(QUERIES, "get", lambda graph, make: make())
 
 
 def pytest_addoption(parser):

@@ -19,7 +19,7 @@ from graphc.saving import files, graphs
 from tests import test_control, test_ops, test_ragged_ops
 from tests.helpers import as_data, close, rows, sample
 
-VERSION_1 = Path(__file__).parent / "data" / "version-1.safetensors"
+VERSION_1 = Path(__file__).parent / "samples" / "version-1.safetensors"
 RNG = np.random.default_rng(0)
 WORDS = [RNG.integers(5, size=n) for n in (3, 1, 0, 4, 2, 2, 5)]
 TARGETS = RNG.normal(size=(7, 2))

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import graphc as gx
-from tests.data.samples import INPUTS, LESSON, OPTIMIZERS, SEQUENCES, TARGETS, WEIGHT, X, Y
 from tests.helpers import close
+from tests.samples.samples import INPUTS, LESSON, OPTIMIZERS, SEQUENCES, TARGETS, WEIGHT, X, Y
 
-RELEASE = Path(__file__).parent / "data" / "0.1.0"
+RELEASE = Path(__file__).parent / "samples" / "0.1.0"
 OUTPUTS = X @ WEIGHT.T
 LOSSES = ((OUTPUTS - Y) ** 2).mean(axis=1)
 RUNNING_SUMS = [np.cumsum(rows @ WEIGHT.T, axis=0) for rows in SEQUENCES]

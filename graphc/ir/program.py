@@ -151,16 +151,5 @@ class Borrower(Protocol):
         """
 
 
-@runtime_checkable
-class Rerunner(Protocol):
-    """A session that can take a bound block again with some of its arrays replaced."""
-
-    def rerun(self, arrays: Mapping[str, Array]) -> int:
-        """The number of steps applied. `arrays`, by column or output, are like those bound.
-
-        The bounds may have grown, as far as the arrays have rows.
-        """
-
-
 class Executable(Protocol):
     def start(self) -> Session: ...

@@ -5,19 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from itertools import pairwise
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 
 from graphc.attributes import Strict
+from graphc.data.dataset import Examples, Results, split
 from graphc.errors import MissingExtraError
 from graphc.ir.node import Array
-from graphc.learning.data import Examples
 from graphc.ragged import Ragged, lengths_of, offsets_of
 
-Results: TypeAlias = dict[str, Any]
-"""By name: an array or a `Ragged`, or with `batched_results` a list of them."""
 _MOST_PIECES = 1024
 _NO_NUMBERS = np.empty(0)
 
@@ -134,10 +131,6 @@ class Collected:
             name: retained.minibatches if self._batched else retained.examples
             for name, retained in self._retained.items()
         }
-
-
-def split(examples: Examples, bounds: Array) -> list[Examples]:
-    return [examples[start:stop] for start, stop in pairwise(bounds.tolist())]
 
 
 def _concatenate(parts: list[Any]) -> Examples:

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphc.data.sampler import Steps
+from graphc.driver.compiled import Compiled
 from graphc.ir.node import Array
 from graphc.ir.program import Block, Column, Session
-from graphc.learning.compiled import Compiled
-from graphc.learning.schedule import Steps
 
 _SHARE_OF_TIME = 0.02
 """That checks may take. The rest of the time between two of them is what a fault can waste."""
@@ -31,9 +31,12 @@ _SMALL_BYTES = 1 << 16
 """Variables up to this size cost little more to check than to read."""
 
 
-def are_finite(arrays: Sequence[Array]) -> bool:
-    """For small arrays, of which NumPy would take far longer to check each in turn."""
-    return not arrays or 0 not in np.isfinite(np.concatenate(arrays, axis=None)).tobytes()
+def are_finite(arrays: Mapping[str, Array], names: Sequence[str]) -> bool:
+    """For small, contiguous arrays of one dtype, of which NumPy would check each far slower."""
+    if not names:
+        return True
+    joined = np.frombuffer(b"".join([arrays[name].data for name in names]), arrays[names[0]].dtype)
+    return 0 not in np.isfinite(joined).tobytes()
 
 
 def _is_spoiled(new: Array, old: Array) -> bool:
@@ -136,7 +139,7 @@ class Journal:
         if spoiled or halted:
             entry = self._entry_of(self.snapshot.taken)
             number = self.snapshot.taken - entry.first
-            step = entry.steps.schedule.steps(*(entry.steps.start + number + i for i in (0, 1)))
+            step = entry.steps.sampler.steps(*(entry.steps.start + number + i for i in (0, 1)))
             self.failure = Failure(step, self._part(entry.block, number, number + 1), spoiled)
         self._entries, self._detached, self._held_bytes = [], 0, 0
         self._put_off(time.perf_counter() - began)
@@ -151,11 +154,11 @@ class Journal:
                 given.update(entry.written)
         found = self._session.read(self._compiled.updated)
         spoiled = []
-        if not (self.is_small and are_finite([found[name] for name in self._watched])):
+        if not (self.is_small and are_finite(found, self._watched)):
             spoiled = [name for name in self._watched if _is_spoiled(found[name], given[name])]
         if not spoiled:
             entry = self._entry_of(taken - 1)
-            epochs = entry.steps.schedule.epochs_begun(entry.steps.start + taken - entry.first)
+            epochs = entry.steps.sampler.epochs_begun(entry.steps.start + taken - entry.first)
             self.snapshot = Snapshot(taken, given | found, epochs)
         return spoiled
 
@@ -179,7 +182,7 @@ class Journal:
             span = max(start - first, 0), min(stop - first, block.steps)
             if span[0] < span[1]:
                 part = self._part(block, *span)
-                session.run(part, self._compiled.allocate(part, {}))
+                session.run(part, self._compiled.allocate(part))
 
     def _entry_of(self, step: int) -> _Entry:
         return self._entries[bisect_right(self._entries, step, key=lambda x: x.first) - 1]

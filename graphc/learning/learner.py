@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from graphc.learning.cache import Cache
-from graphc.learning.compiled import Compiled
+from graphc.driver.batched import batched
 from graphc.learning.optimizers import Coefficients, Optimizer, Slot
-from graphc.learning.options import LearnOptions
-from graphc.learning.programs import MAX_GRAD_NORM, Forward, coefficient_name
-from graphc.learning.query import Query
+from graphc.learning.step import (
+    MAX_GRAD_NORM,
+    StepOptions,
+    coefficient_name,
+    learning_program,
+    moment_name,
+)
+from graphc.learning.task import Task
 from graphc.model import Model, Variable
 
 
@@ -22,7 +26,7 @@ class Group(NamedTuple):
 
 
 def group_parameters(
-    optimizer: Optimizer, model: Model, parameters: dict[str, Variable]
+    optimizer: Optimizer, model: Model, parameters: Iterable[str]
 ) -> tuple[dict[str, int], list[Group]]:
     """The number of each parameter's group, and the groups."""
     optimizer._check(model)
@@ -30,7 +34,8 @@ def group_parameters(
     members: dict[str, int] = {}
     groups: list[Group] = []
     names = model.variable_names()
-    for name, parameter in parameters.items():
+    for name in parameters:
+        parameter = model.variables[name]
         key, slot = optimizer._rate_key(names[parameter]), optimizer._slot(name, parameter)
         members[name] = number = numbers.setdefault((key, slot.steps), len(numbers))
         if number == len(groups):
@@ -39,35 +44,38 @@ def group_parameters(
     return members, groups
 
 
+def _is_watched(variable: Variable) -> bool:
+    return variable.initial is None and variable.array.dtype.kind == "f"
+
+
 class Learner:
-    def __init__(
-        self, cache: Cache, query: Query, optimizer: Optimizer, options: LearnOptions, size: int
-    ) -> None:
-        model = cache.model
-        shape = query, size, options.team
-        forward = cache.get(shape, lambda: Forward(*shape, differentiable=True))
-        self.parameters = {name: model.variables[name] for name in forward.parameters}
-        members, self._groups = group_parameters(optimizer, model, self.parameters)
-        self.query, self.options, self.optimizer = query, options, optimizer
-        self.can_learn = forward.can_learn
-        self._structure = self._optimizer_structure()
-        flags = {
-            "clipped": options.max_grad_norm is not None,
-            "trial_losses": options.needs_trial_losses,
-        }
-        key = options.reduction, self._structure[0], *members.values(), *flags.values()
-        self.compiled = cache.get(
-            (forward, options.backend, key),
-            lambda: Compiled(
-                forward.learning(options.reduction, optimizer, members, **flags), options.backend
-            ),
+    """A task's compiled step under one optimizer, and all of the `variables` that it reads."""
+
+    def __init__(self, task: Task, optimizer: Optimizer) -> None:
+        model, query, options = task.cache.model, task.query, task.options
+        self.model, self.query, self.options, self.optimizer = model, query, options, optimizer
+        self.batched = step = batched(query, task.size, options.team, differentiable=True)
+        groups, self._groups = group_parameters(optimizer, model, step.parameters)
+        self.structure = self._optimizer_structure()
+        is_clipped = options.max_grad_norm is not None
+        chosen = StepOptions(options.reduction, is_clipped, options.needs_trial_losses)
+        self.compiled = step.compiled(
+            (chosen, optimizer._formula(), *groups.values()),
+            lambda: learning_program(step, optimizer, groups, chosen),
+            options.backend,
         )
-        self.variables = dict(model.variables)
-        for name, (parameter, kind) in self.compiled.plan.moments.items():
-            variable = model.variables[parameter]
-            self.variables[name] = optimizer._slot(parameter, variable).moment(kind, variable)
+        self.variables = {**model.variables, **task.objective.variables}
+        self.moments: dict[str, tuple[str, str]] = {}
+        """The parameter and the kind of each variable that belongs to the optimizer."""
+        updated = set(self.compiled.updated)
+        for parameter in step.parameters:
+            weight = model.variables[parameter]
+            for kind in optimizer._moments:
+                if (name := moment_name(parameter, kind)) in updated:
+                    self.moments[name] = parameter, kind
+                    self.variables[name] = optimizer._slot(parameter, weight).moment(kind, weight)
         self.updated = {name: self.variables[name] for name in self.compiled.updated}
-        self.watched = [name for name, x in self.updated.items() if x.initial is None]
+        self.watched = [name for name, x in self.updated.items() if _is_watched(x)]
         """What must stay finite: weights, moments and statistics. A state may hold anything."""
 
     @property
@@ -77,7 +85,7 @@ class Learner:
             for slot in slots:
                 if slot.steps != slots[0].steps:
                     return False
-        return self._structure == self._optimizer_structure()
+        return self.structure == self._optimizer_structure()
 
     def _optimizer_structure(self) -> tuple[object, ...]:
         return self.optimizer._formula(), *self.optimizer.rates
@@ -89,7 +97,9 @@ class Learner:
         """How many steps each group has taken."""
         return [slots[0].steps for _, slots in self._groups]
 
-    def set_counts(self, earlier: Sequence[int], taken: int) -> None:
+    def set_counts(self, earlier: Sequence[int], taken: int, epochs: int) -> None:
+        """Each group has taken its `earlier` steps and `taken` more, in `epochs` in all."""
+        self.model.epochs = epochs
         for group, (_, slots) in enumerate(self._groups):
             for slot in slots:
                 slot.steps = earlier[group] + taken

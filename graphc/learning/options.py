@@ -1,43 +1,21 @@
-"""The options of `run` and `learn`, and their checks."""
+"""The options of `learn`, and their checks."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
-from enum import StrEnum
-from typing import Any, NamedTuple, Self, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-from graphc.arguments import unknown
-from graphc.errors import BackendError, InputError
-from graphc.learning.team import Team
-
-
-class _Choice(StrEnum):
-    @classmethod
-    def _missing_(cls, value: object) -> Self | None:
-        return cls.__members__.get(str(value).upper().replace("-", "_"))
-
-    @classmethod
-    def _parse(cls, value: Any, what: str) -> Self:
-        try:
-            return cls(value)
-        except ValueError:
-            raise unknown(what, value, [member.value for member in cls]) from None
+from graphc.arguments import Choice, amount, unknown, whole
+from graphc.data.dataset import Dataset
+from graphc.data.sampler import Sampler
+from graphc.driver.backends import Backend, ExecutionMode, checked_backend
+from graphc.driver.team import ALONE, Team
+from graphc.errors import InputError
 
 
-class ExecutionMode(_Choice):
-    """What does the arithmetic. Its string, in any letter case, serves as well."""
-
-    LLVM = "llvm"
-    TORCH = "torch"
-    TORCH_EAGER = "torch-eager"
-    NUMPY = "numpy"
-
-    @property
-    def _uses_torch(self) -> bool:
-        return self in (ExecutionMode.TORCH, ExecutionMode.TORCH_EAGER)
-
-
-class LearningScale(_Choice):
+class LearningScale(Choice):
     """The spans of learning, from the shortest to the longest. A trial is one example."""
 
     OPTIMIZATION_STEP = "optimization_step"
@@ -47,32 +25,12 @@ class LearningScale(_Choice):
     RUN = "run"
 
 
-class Backend(NamedTuple):
-    mode: ExecutionMode
-    device: str | None
-
-
-def backend(execution_mode: object, device: object) -> Backend:
-    mode = ExecutionMode._parse(execution_mode, "execution mode")
-    if mode._uses_torch:
-        return Backend(mode, None if device is None else _device_name(device))
-    if device is not None and str(device) != "cpu":
-        raise BackendError(
-            f"the {mode} mode runs on the CPU. For device={str(device)!r}, pass "
-            "execution_mode='torch' or 'torch-eager'."
-        )
-    return Backend(mode, None)
-
-
-def _device_name(device: object) -> str:
-    return f"cuda:{device}" if isinstance(device, int) else str(device)
-
-
 Scales: TypeAlias = Mapping[str, str | None]
 Callback: TypeAlias = Callable[[Any], object]
 BEFORE_MINIBATCH = "before_minibatch"
 SYNCED = ("parameters", "values")
 RETAINED = ("losses", "outputs", "targets")
+_RETAINED_BY_DEFAULT: Scales = {"losses": "minibatch", "outputs": None, "targets": None}
 
 
 def scales(option: str, given: Scales | None, keys: tuple[str, ...]) -> dict[str, str | None]:
@@ -110,10 +68,12 @@ def checked_reduction(reduction: str) -> str:
     return reduction
 
 
-class LearnOptions(NamedTuple):
+@dataclass
+class LearnOptions:
     """The checked options of one call of `learn`."""
 
     backend: Backend
+    team: Team
     reduction: str
     epochs: int
     minibatch_size: int
@@ -129,8 +89,82 @@ class LearnOptions(NamedTuple):
     callbacks: Mapping[str, Callback]
     update_state: bool
     progress: bool | None
-    team: Team
+
+    def __post_init__(self) -> None:
+        self.calls_within_epochs = bool(self.callbacks.keys() - {"epoch", "run"})
+        self._is_volatile = self.calls_within_epochs and self.backend.mode._uses_torch
 
     @property
     def needs_trial_losses(self) -> bool:
         return self.retain["losses"] == LearningScale.TRIAL or LearningScale.TRIAL in self.callbacks
+
+    @property
+    def may_be_bound(self) -> bool:
+        """Whether one native call could take all the steps, of which only the losses are wanted."""
+        is_watched = self.progress or self.patience is not None or self.sync.get("values")
+        is_plain = self.repeats == 1 and self.retain == _RETAINED_BY_DEFAULT
+        is_native = self.backend.mode is ExecutionMode.LLVM
+        return is_native and is_plain and not (is_watched or self.callbacks)
+
+    def sampler(self, data: Dataset, seed: int, counter: int) -> Sampler:
+        """For all of the epochs."""
+        return Sampler(
+            data,
+            self.minibatch_size,
+            seed,
+            counter,
+            epochs=self.epochs,
+            repeats=self.repeats,
+            shuffle=self.shuffle,
+            volatile=self._is_volatile,
+        )
+
+    def minibatch_sampler(
+        self, data: Dataset, seed: int, counter: int, first_example: int, number: int
+    ) -> Sampler:
+        """For one minibatch of a stream."""
+        return Sampler(
+            data,
+            data.count,
+            seed,
+            counter,
+            repeats=self.repeats,
+            first_example=first_example,
+            first_minibatch=number,
+            volatile=self._is_volatile,
+        )
+
+
+def checked_options(given: Mapping[str, Any], sync: Scales, retain: Scales) -> LearnOptions:
+    """From the arguments of `learn` by name, and the composition's own `sync` and `retain`."""
+    backend, team = checked_backend(given["execution_mode"], given["device"]), ALONE
+    if given["distributed"]:
+        from graphc.driver.distributed import join
+
+        backend, team = join(backend)
+    most_norm, patience = given["max_grad_norm"], given["patience"]
+    if most_norm is not None and most_norm != math.inf:
+        most_norm = amount("max_grad_norm", most_norm)
+    options = LearnOptions(
+        backend=backend,
+        team=team,
+        reduction=checked_reduction(given["reduction"]),
+        epochs=whole("epochs", given["epochs"], 0),
+        minibatch_size=whole("minibatch_size", given["minibatch_size"], 1),
+        repeats=whole("optimizations_per_minibatch", given["optimizations_per_minibatch"], 1),
+        shuffle=bool(given["shuffle"]),
+        max_grad_norm=most_norm,
+        patience=None if patience is None else whole("patience", patience, 0),
+        min_delta=amount("min_delta", given["min_delta"]),
+        sync={**sync, **scales("sync", given["sync"], SYNCED)},
+        retain={**_RETAINED_BY_DEFAULT, **retain, **scales("retain", given["retain"], RETAINED)},
+        batched_results=bool(given["batched_results"]),
+        callbacks=checked_callbacks(given["callbacks"]),
+        update_state=bool(given["update_state"]),
+        progress=given["progress"] if team.leads else False,
+    )
+    if options.min_delta and patience is None:
+        raise InputError(
+            "`min_delta` stops nothing unless `patience` is given. Give both, or neither."
+        )
+    return options

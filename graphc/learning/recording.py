@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from graphc.data.dataset import Examples, Field
+from graphc.data.sampler import Steps
+from graphc.driver.batched import LOSS, TRIAL_LOSSES
 from graphc.ir.leaves import EXAMPLES
 from graphc.ir.node import Array
-from graphc.learning.data import Examples, Field
 from graphc.learning.history import Collected, History
 from graphc.learning.options import LearningScale as Scale
 from graphc.learning.options import LearnOptions
-from graphc.learning.programs import LOSS, TRIAL_LOSSES
-from graphc.learning.schedule import Steps
 from graphc.ragged import Ragged, lengths_of, offsets_of, rows_of
 
 _NONE = np.empty(0)
@@ -102,19 +102,16 @@ def block_examples(field: Field, steps: Steps, outputs: Mapping[str, Array]) -> 
     """A node's value for each of the examples that a block visited."""
     if field.axis == EXAMPLES:
         return outputs[field.column]
-    lengths = steps.schedule.data.lengths(field.axis)[steps.examples]
+    lengths = steps.sampler.data.lengths(field.axis)[steps.examples]
     return Ragged(outputs[field.column], offsets_of(lengths))
 
 
 class Recorder:
     """`epoch_steps` is None where epochs end by `close`, as those of an iterable do."""
 
-    def __init__(
-        self, options: LearnOptions, epoch_steps: int | None, targets: Sequence[Field]
-    ) -> None:
+    def __init__(self, options: LearnOptions, epoch_steps: int | None) -> None:
         self.history = History(options.batched_results)
         self._retain = options.retain
-        self._targets = targets
         spans = {
             Scale.OPTIMIZATION_STEP: (1, None),
             Scale.MINIBATCH: (options.repeats, None),
@@ -127,7 +124,7 @@ class Recorder:
 
     def add(self, steps: Steps, outputs: Mapping[str, Array], nodes: Sequence[Field]) -> None:
         """`nodes` are those to retain."""
-        history, retain, data = self.history, self._retain, steps.schedule.data
+        history, retain, data = self.history, self._retain, steps.sampler.data
         for scale, spans in self.spans.items():
             self._keep(scale, spans.add(outputs[LOSS], steps.bounds))
         if retain["losses"] == Scale.TRIAL:
@@ -136,8 +133,13 @@ class Recorder:
             values = {x.name: block_examples(x, steps, outputs) for x in nodes}
             self._collect(history._outputs, retain["outputs"], steps, values)
         if retain["targets"]:
-            values = {x.name: data.pick(x, steps.examples) for x in self._targets}
+            values = {
+                x.name: data.pick(x, steps.examples) for x in data.fields if x.kind == "target"
+            }
             self._collect(history._targets, retain["targets"], steps, values)
+
+    def add_validation(self, loss: float) -> None:
+        self.history._validation_losses.extend(np.array([loss]))
 
     def close(self, scale: Scale) -> None:
         if scale in self.spans:
@@ -154,23 +156,23 @@ class Recorder:
     ) -> None:
         if scale == Scale.OPTIMIZATION_STEP:
             return collected.add(values, steps.bounds, None)
-        schedule, first = steps.schedule, steps.start
+        sampler, first = steps.sampler, steps.start
         if scale == Scale.RUN:
-            last_epoch = (steps.stop - 1) // schedule.epoch_steps
-            first = max(first, last_epoch * schedule.epoch_steps)
-            if self._epoch_of.get(collected) != schedule.counter + last_epoch:
-                self._epoch_of[collected] = schedule.counter + last_epoch
+            last_epoch = (steps.stop - 1) // sampler.epoch_steps
+            first = max(first, last_epoch * sampler.epoch_steps)
+            if self._epoch_of.get(collected) != sampler.counter + last_epoch:
+                self._epoch_of[collected] = sampler.counter + last_epoch
                 collected.clear()
         bounds, kept = _last_steps(steps, first - steps.start)
         places = None
-        if schedule.shuffle and scale in (Scale.EPOCH, Scale.RUN):
-            epochs = steps.for_examples(steps.numbers // schedule.epoch_steps)
-            places = (epochs * schedule.data.count + steps.indices)[kept]
+        if sampler.shuffle and scale in (Scale.EPOCH, Scale.RUN):
+            epochs = steps.for_examples(steps.numbers // sampler.epoch_steps)
+            places = (epochs * sampler.data.count + steps.indices)[kept]
         collected.add({name: x[kept] for name, x in values.items()}, bounds, places)
 
 
 def _last_steps(steps: Steps, first: int = 0) -> tuple[Array, slice | Array]:
     """The bounds and the visits of those steps, from `first` on, that end a minibatch."""
-    repeats = steps.schedule.repeats
+    repeats = steps.sampler.repeats
     first += -(steps.start + first + 1) % repeats
     return rows_of(steps.bounds, slice(first, None, repeats))

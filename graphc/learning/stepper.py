@@ -5,134 +5,163 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
+from graphc.data.sampler import Sampler, Steps
+from graphc.driver import claims
+from graphc.driver.batched import LOSS
+from graphc.driver.cache import ModelCache
+from graphc.driver.runner import Runner
+from graphc.driver.team import ALONE
+from graphc.driver.updates import LAST_STEP
 from graphc.ir.node import Array
-from graphc.learning import claims
-from graphc.learning.journal import Failure, Journal, Snapshot
+from graphc.learning.divergence import divergence_error
+from graphc.learning.journal import Journal, Snapshot
 from graphc.learning.learner import Learner
-from graphc.learning.schedule import Steps
-from graphc.learning.team import ALONE
-from graphc.learning.updates import LAST_STEP
 from graphc.model import Variable
 
 T = TypeVar("T")
 
 
 class Stepper:
-    """One session of a learner. `close` must follow `open`, however learning ends.
+    """The session of one call of `learn`. `close` must follow `open`, however learning ends.
 
-    The model is only ever given the variables of a step that has been checked.
+    The model is only ever given the variables of a step that has been checked. Every method but
+    `close` raises `DivergenceError` once a check has failed.
     """
 
-    def __init__(self, learner: Learner) -> None:
-        self.learner, self.compiled = learner, learner.compiled
-        self._variables, self._team = learner.variables, learner.options.team
-        self._model = learner.query.model
-        self._earlier: list[int] = []
-        self._runner = self.compiled.acquire()
+    def __init__(self, cache: ModelCache, learner: Learner) -> None:
+        self._cache, self._model, self._learner = cache, cache.model, learner
+        self._team = learner.options.team
+        self._is_lazy = "parameters" not in learner.options.sync
         self._counted, self._is_counting = 0, False
-        self._published = 0
-        self._is_paused = self._is_released = False
-        self.journal = self._new_journal()
-
-    def _new_journal(self) -> Journal:
-        arrays = {name: self._variables[name].array for name in self.compiled.variables}
-        start = Snapshot(0, arrays, self._model.epochs)
-        return Journal(self.compiled, self._runner.session, self.learner.watched, start)
+        self._is_open = self._is_paused = False
 
     @property
-    def taken(self) -> int:
-        """How many steps have been applied, wherever an interrupt has struck."""
+    def steps(self) -> int:
+        """How many have been applied, wherever an interrupt has struck."""
         return self._counted + (self._runner.session.completed if self._is_counting else 0)
 
-    @property
-    def failure(self) -> Failure | None:
-        return self.journal.failure
-
     def open(self) -> None:
-        claims.claim(self, self.learner.updated)
-        self._earlier = self.learner.counts()
-        self.journal = self._new_journal()  # another call may have ended meanwhile
-        self._team.require_same_start(self.compiled, self.journal.snapshot.arrays.values())
+        claims.claim(self, self._learner.updated)
+        self._first_epoch = self._model.epochs
+        self._start_session()
+
+    def _start_session(self) -> None:
+        learner, compiled = self._learner, self._learner.compiled
+        self._runner = Runner.acquire(self._cache, compiled)
+        self._published = self.steps
+        self._earlier = [count - self.steps for count in learner.counts()]
+        """With `steps`, how many each of the optimizer's groups has taken."""
+        arrays = {name: learner.variables[name].array for name in compiled.variables}
+        start = Snapshot(self.steps, arrays, self._model.epochs)
+        self._journal = Journal(compiled, self._runner.session, learner.watched, start)
+        self._is_open = True
+        self._team.require_same_start(compiled, arrays.values())
+
+    def switch_to(self, learner: Learner) -> None:
+        """Go on with another program."""
+        self.close()
+        self._learner = learner
+        claims.claim(self, learner.updated)
+        self._start_session()
 
     def close(self) -> None:
         """It may be called again, to finish what an interrupt has cut short."""
         try:
-            self._pause(False)
-            self._settle()
-            self.publish()
-            if not (self._is_released or self.failure):
-                self._is_released = True
-                self.compiled.release(self._runner)
+            if self._is_open:
+                self._resume()
+                self._counted, self._is_counting = self.steps, False
+                self._publish()
+                self._is_open = False
+                if not self._journal.failure:
+                    self._runner.release(self._cache)
         finally:
-            claims.give_up(self, self.learner.updated.values())
+            claims.give_up(self, self._learner.updated.values())
 
-    def _settle(self) -> None:
-        self._counted, self._is_counting = self.taken, False
-
-    def agreed(self, steps: Steps) -> Steps:
-        """As many of these steps as all processes will take."""
-        return self._team.agreed(steps, self.learner.rates())
+    def locate(self, sampler: Sampler, step: int) -> tuple[int, int]:
+        """The epoch of this call, and the minibatch, in which a sampler's step lies."""
+        epoch, minibatch = divmod(step // sampler.repeats, sampler.minibatches)
+        return sampler.counter + epoch - self._first_epoch, sampler.first_minibatch + minibatch
 
     def take(self, steps: Steps) -> dict[str, Array]:
-        """The block's outputs. `taken` says how far it got, even if this raises."""
-        before, count = self.taken, steps.stop - steps.start
-        scalars = self.learner.scalars(self._earlier, before, count)
-        if LAST_STEP in self.compiled.scalars:
+        """The outputs of one block."""
+        learner, runner, journal = self._learner, self._runner, self._journal
+        compiled, before, count = learner.compiled, self._counted, steps.stop - steps.start
+        scalars = learner.scalars(self._earlier, before, count)
+        if LAST_STEP in compiled.scalars:
             scalars[LAST_STEP] = steps.ends_minibatch
-        block = self._team.block(self.compiled, steps, scalars)
-        outputs = self.compiled.allocate(block, {})
-        self.journal.record(before, self._runner.load(self._variables), steps, block)
-        self._runner.session.rewind()
+        block = self._team.block(compiled, steps, scalars)
+        outputs = compiled.allocate(block)
+        journal.record(before, runner.load(learner.variables), steps, block)
+        runner.session.rewind()
         self._is_counting = True
-        self._runner.run(block, outputs)
-        self._settle()
-        halted = self.taken < before + count
+        runner.run(block, outputs)
+        self._counted, self._is_counting = self.steps, False
+        outputs, completed = self._team.gathered(compiled, steps, outputs), self._counted - before
         # A replay needs all processes, so none may leave the check to its own clock.
-        if halted or self.journal.is_due or self._team != ALONE:
-            self.journal.check(self.taken, halted=halted)
-        return self._team.gathered(self.compiled, steps, outputs)
+        if completed < count or journal.is_due or self._team is not ALONE:
+            journal.check(self._counted, halted=completed < count)
+            if journal.failure and not journal.failure.spoiled:
+                compiled.raise_fault(steps, completed, outputs)
+                self.raise_failure(outputs[LOSS][completed])
+            self.raise_failure()
+        return outputs
 
-    def call_out(self, user_code: Callable[[], T]) -> T:
-        """Run code that may change the data, and that may read the weights unless `sync` rules."""
-        self.journal.detach(self.taken)
-        try:
-            self._pause(True)
-            return user_code()
-        finally:
-            self._pause(False)
+    def raise_failure(self, loss: float | None = None) -> None:
+        """Raise if a step has spoiled a variable, or has halted on this `loss`."""
+        if failure := self._journal.failure:
+            place = self.locate(failure.step.sampler, failure.step.start)
+            raise divergence_error(self._learner, failure, self._journal.snapshot, place, loss)
 
-    def _pause(self, is_paused: bool) -> None:
-        with Variable.lock:
-            self._is_paused = is_paused and "parameters" not in self.learner.options.sync
-            if self._is_paused and self._published != self.taken:
-                self._runner.defer(self._variables, self._fetch)
-
-    def _fetch(self) -> None:
-        with Variable.lock:  # so that the steps cannot go on while another thread is in here
-            if self._is_paused:
-                self.publish()
-
-    def publish(self) -> None:
-        """Give the model and the optimizer the variables of the last good step."""
-        if self._published == self.taken:
-            return
-        snapshot = self._checked()
-        with Variable.lock:
-            if self.failure:  # whatever callbacks have assigned since is undone with the steps
-                for name, variable in self.learner.updated.items():
-                    variable.assign(snapshot.arrays[name])
-            else:
-                self._runner.assign(self._variables, snapshot.arrays)
-            self.learner.set_counts(self._earlier, snapshot.taken)
-            self._model.epochs = snapshot.epochs
-            self._published = self.taken
+    def check_if_cheap(self) -> None:
+        if self._journal.is_small:
+            self._journal.check(self._counted)
+            self.raise_failure()
 
     def variables(self) -> dict[str, Variable]:
         """The variables as the next step would find them, without publishing them."""
-        arrays = self._checked().arrays
-        held = self._runner.held(self._variables)
-        return self._variables | {name: Variable(arrays[name]) for name in held}
+        self._journal.check(self._counted)
+        self.raise_failure()
+        arrays, variables = self._journal.snapshot.arrays, self._learner.variables
+        return variables | {name: Variable(arrays[name]) for name in self._runner.held(variables)}
 
-    def _checked(self) -> Snapshot:
-        self.journal.check(self.taken)
-        return self.journal.snapshot
+    def call_out(self, user_code: Callable[[], T]) -> T:
+        """Run code that may change the data, and that may read the weights unless `sync` rules."""
+        self._journal.detach(self._counted)
+        try:
+            if self._is_lazy and self._published != self._counted:
+                with Variable.lock:
+                    self._is_paused = True
+                    self._runner.defer(self._learner.variables, self._fetch)
+            result = user_code()
+        finally:
+            self._resume()
+        self.raise_failure()
+        return result
+
+    def _resume(self) -> None:
+        with Variable.lock:  # another thread may be in `_fetch`
+            self._is_paused = False
+
+    def _fetch(self) -> None:
+        with Variable.lock:
+            if self._is_paused:
+                self._publish()
+
+    def publish(self) -> None:
+        """Give the model and the optimizer the variables of the last good step."""
+        self._publish()
+        self.raise_failure()
+
+    def _publish(self) -> None:
+        if self._published == self._counted:
+            return
+        self._journal.check(self._counted)
+        learner, snapshot = self._learner, self._journal.snapshot
+        with Variable.lock:
+            if self._journal.failure:  # whatever callbacks have assigned since is undone as well
+                for name, variable in learner.updated.items():
+                    variable.assign(snapshot.arrays[name])
+            else:
+                self._runner.assign(learner.variables, snapshot.arrays)
+            learner.set_counts(self._earlier, snapshot.taken, snapshot.epochs)
+            self._published = self._counted

@@ -3,272 +3,187 @@
 from __future__ import annotations
 
 import copy
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Protocol
 
-import numpy as np
-
-from graphc.errors import DivergenceError
+from graphc.data.dataset import Results
+from graphc.data.sampler import Sampler, Steps
+from graphc.driver.batched import LOSS, TRIAL_LOSSES
+from graphc.driver.pace import Pace
+from graphc.driver.progress import Progress
 from graphc.ir.node import Array
-from graphc.learning.cache import Cache
-from graphc.learning.compiled import Pace
-from graphc.learning.data import Dataset
-from graphc.learning.divergence import bad_data, diagnosis, spoiled_variable
-from graphc.learning.evaluation import compile_run, example_losses, run_size
-from graphc.learning.futility import nothing_to_learn
-from graphc.learning.history import Event, History, Results
+from graphc.learning.gradient_flow import require_gradient
+from graphc.learning.history import Event, History
 from graphc.learning.learner import Learner
-from graphc.learning.lessons import Lesson
 from graphc.learning.optimizers import Optimizer
-from graphc.learning.options import BEFORE_MINIBATCH, LearnOptions
+from graphc.learning.options import BEFORE_MINIBATCH
 from graphc.learning.options import LearningScale as Scale
-from graphc.learning.programs import LOSS, TRIAL_LOSSES
-from graphc.learning.progress import Progress
 from graphc.learning.recording import Recorder, block_examples, example_totals
-from graphc.learning.schedule import Schedule, Steps
 from graphc.learning.stepper import Stepper
-
-T = TypeVar("T")
-_WITHIN_EPOCHS = frozenset(
-    {BEFORE_MINIBATCH, Scale.OPTIMIZATION_STEP, Scale.TRIAL, Scale.MINIBATCH}
-)
+from graphc.learning.streams import Stream
+from graphc.learning.task import Task
+from graphc.learning.validation import EarlyStopping, Validation
 
 
 class Owner(Protocol):
-    """The composition that learns, whose optimizer a callback may replace."""
+    """The composition that learns. A callback may replace its optimizer."""
 
     optimizer: Optimizer
+    _values: Results
 
 
 class Training:
     """One call of `learn`. Making it checks and compiles; only `run` changes anything."""
 
     def __init__(
-        self,
-        cache: Cache,
-        lesson: Lesson,
-        optimizer: Optimizer,
-        options: LearnOptions,
-        values: Results,
+        self, owner: Owner, task: Task, optimizer: Optimizer, validation: Validation | None
     ) -> None:
-        self._values = values
-        self._cache, self._lesson = cache, lesson
-        self._options = options
-        self._stepper = self._new_stepper(optimizer)
-        if not self.learner.can_learn:
-            raise nothing_to_learn(lesson.query)
-        self._schedule = None
-        if lesson.data is not None:
-            self._schedule = self._scheduled(lesson.data, options.epochs, cache.model.epochs)
-        epoch_steps = self._schedule.epoch_steps if self._schedule else None
-        self._recorder = Recorder(options, epoch_steps, lesson.query.targets)
-        self._bar = Progress(options.progress, self._schedule.length if self._schedule else None)
-        self.whole: Steps | None = None
-        """All the steps, if one block took them."""
-        self._steps = 0
-        self._first_epoch = self._epoch = self._minibatch = 0
-        self._latest: tuple[Steps, Mapping[str, Array]] | None = None
+        self._owner, self._task, self._validation = owner, task, validation
+        self._model, self._options = task.cache.model, task.options
+        self.learner = Learner(task, optimizer)
+        require_gradient(self._model, task.query, self.learner.batched)
+        self._stepper = Stepper(task.cache, self.learner)
+        self._stopping = EarlyStopping(task.options.patience, task.options.min_delta)
         self._stopped = False
-        self._best, self._stale_epochs = math.inf, 0
+        self._epoch = self._minibatch = 0
+        """Where the next callback is told that learning stands."""
+        self._latest: tuple[Steps, Mapping[str, Array]] | None = None
+        """The latest block, and its outputs."""
 
     @property
-    def learner(self) -> Learner:
-        return self._stepper.learner
+    def only_block(self) -> Steps | None:
+        """All of the call's steps, if one block took them."""
+        if self._latest is None or self._task.stream:
+            return None
+        steps = self._latest[0]
+        return steps if steps.stop - steps.start == steps.sampler.length else None
 
-    def _new_stepper(self, optimizer: Optimizer) -> Stepper:
-        query, size = self._lesson.query, self._lesson.size
-        learner = Learner(self._cache, query, optimizer, self._options, size)
-        learner.variables.update(self._lesson.objective.variables)
-        return Stepper(learner)
-
-    def _scheduled(
-        self, data: Dataset, epochs: int, counter: int, first: int = 0, number: int = 0
-    ) -> Schedule:
-        return Schedule(
-            data,
-            data.count if self._lesson.data is None else self._options.minibatch_size,
-            self._cache.model.seed,
-            counter,
-            epochs=epochs,
-            repeats=self._options.repeats,
-            shuffle=self._options.shuffle,
-            first_example=first,
-            first_minibatch=number,
-            volatile=self._options.backend.mode._uses_torch
-            and not _WITHIN_EPOCHS.isdisjoint(self._options.callbacks),
-        )
-
-    def run(self, owner: Owner) -> History:
-        """`owner` gets the optimizer once it is certain that no other call is learning."""
-        self._owner = owner
+    def run(self) -> History:
+        task, options = self._task, self._options
         try:
-            self._stepper.open()
-            owner.optimizer = self.learner.optimizer
-            self._first_epoch = self._cache.model.epochs  # another call may have ended meanwhile
-            with self._bar:
-                if self._schedule is None:
-                    self._follow_minibatches()
-                else:
-                    self._schedule.counter = self._first_epoch
-                    self._follow(self._schedule)
+            self._stepper.open()  # only now is it certain that no other call is learning
+            self._owner.optimizer = self.learner.optimizer
+            if task.stream:
+                self._recorder = Recorder(options, None)
+                with Progress(options.progress) as self._bar:
+                    self._follow_stream(task.stream)
+            else:
+                sampler = options.sampler(task.data, self._model.seed, self._model.epochs)
+                self._recorder = Recorder(options, sampler.epoch_steps)
+                with Progress(options.progress, sampler.length) as self._bar:
+                    self._follow(sampler)
         finally:
             try:
                 self._stepper.close()
             except KeyboardInterrupt:  # half of the weights must not be left behind
                 self._stepper.close()
                 raise
-        self._raise_failure()
+        self._stepper.raise_failure()
         self._recorder.close(Scale.EPOCH)
         self._recorder.close(Scale.RUN)
-        if self._steps:
+        if self._latest:
             self._arrive(Scale.RUN)
         return self._recorder.history
 
-    def _follow_minibatches(self) -> None:
-        for epoch in range(self._first_epoch, self._first_epoch + self._options.epochs):
-            stream = enumerate(self._lesson.minibatches())
-            while minibatch := self._call_out(partial(next, stream, None)):
-                number, (first, data) = minibatch
-                self._follow(self._scheduled(data, 1, epoch, first, number))
-                if self._stopped:
-                    if not self._lesson.is_last(number):
-                        return
-                    break
+    def _follow_stream(self, stream: Stream) -> None:
+        first_epoch, seed = self._model.epochs, self._model.seed
+        for epoch in range(first_epoch, first_epoch + self._options.epochs):
+            read_next = partial(next, stream.epoch(self._task.minibatch), None)
+            number = seen = 0
+            while not self._stopped and (data := self._stepper.call_out(read_next)):
+                self._follow(self._options.minibatch_sampler(data, seed, epoch, seen, number))
+                if self._stopped and not stream.is_last(number):
+                    return
+                number, seen = number + 1, seen + data.count
             self._recorder.close(Scale.EPOCH)
             self._end_epoch()
             if self._options.team.any(self._stopped):
                 return
 
-    def _follow(self, schedule: Schedule) -> None:
-        pace, pause = Pace(self._stepper.compiled, schedule), self._pause(schedule)
-        done, repeats = 0, schedule.repeats
-        while done < schedule.length and not (self._stopped and done % repeats == 0):
-            if done % repeats == 0 and BEFORE_MINIBATCH in self._options.callbacks:
-                self._locate(schedule, done)
+    def _follow(self, sampler: Sampler) -> None:
+        """Take the sampler's steps, in blocks that end wherever Python is needed."""
+        options, has_epochs = self._options, not self._task.stream
+        pace, pause = Pace(self.learner.compiled, sampler), self._pause(sampler)
+        done, repeats = 0, sampler.repeats
+        while done < sampler.length and not (self._stopped and done % repeats == 0):
+            if done % repeats == 0 and BEFORE_MINIBATCH in options.callbacks:
+                self._epoch, self._minibatch = self._stepper.locate(sampler, done)
                 self._call(BEFORE_MINIBATCH, self._recorder.spans[Scale.MINIBATCH].latest)
-            if self._catch_up(schedule, done):
-                pace = Pace(self._stepper.compiled, schedule)
-            steps = self._stepper.agreed(pace.begin(done, pause))
+            if self._catch_up(sampler, done):
+                pace = Pace(self.learner.compiled, sampler)
+            steps = options.team.agreed(pace.begin(done, pause), self.learner.rates)
             self._take(steps)
             pace.end(steps)
-            if schedule is self._schedule and steps.stop - steps.start == schedule.length:
-                self.whole = steps
             done = steps.stop
-            self._locate(schedule, done - 1)
+            self._epoch, self._minibatch = self._stepper.locate(sampler, done - 1)
             self._arrive(Scale.OPTIMIZATION_STEP)
             if done % repeats == 0:
                 self._arrive(Scale.TRIAL)
                 self._arrive(Scale.MINIBATCH)
-            if done % schedule.epoch_steps == 0 and schedule is self._schedule:
+            if has_epochs and done % sampler.epoch_steps == 0:
                 self._end_epoch()
-            self._stopped = self._options.team.any(self._stopped)
+            self._stopped = options.team.any(self._stopped)
 
-    def _catch_up(self, schedule: Schedule, step: int) -> bool:
+    def _pause(self, sampler: Sampler) -> int:
+        """The number of steps after which something always needs Python."""
+        options = self._options
+        if Scale.OPTIMIZATION_STEP in options.callbacks:
+            return 1
+        if options.calls_within_epochs:
+            return sampler.repeats
+        if Scale.EPOCH in options.callbacks or self._validation or options.patience is not None:
+            return sampler.epoch_steps
+        return sampler.length
+
+    def _catch_up(self, sampler: Sampler, step: int) -> bool:
         """Follow what callbacks have changed before this step. True if it takes a new program."""
-        lesson, learner, callbacks = self._lesson, self.learner, self._options.callbacks
+        task, learner, callbacks = self._task, self.learner, self._options.callbacks
         # Lists are joined and labels are checked, which takes too long to do for every step.
-        begins_epoch = schedule is self._schedule and step % schedule.epoch_steps == 0
-        was_called = callbacks if step else BEFORE_MINIBATCH in callbacks
-        if (begins_epoch and was_called and not lesson.is_read_in_place) or not lesson.catch_up():
-            schedule.data = lesson.refresh()
+        begins_epoch = not task.stream and step % sampler.epoch_steps == 0
+        was_called = bool(callbacks) if step else BEFORE_MINIBATCH in callbacks
+        if task.catch_up(rereads=begins_epoch and was_called):
+            sampler.data = task.data
         optimizer = self._owner.optimizer
-        if learner.query is lesson.query and learner.optimizer is optimizer and learner.is_current:
-            learner.variables.update(lesson.objective.variables)
+        if learner.query is task.query and learner.optimizer is optimizer and learner.is_current:
+            learner.variables.update(task.objective.variables)
             return False
-        self._publish()
-        successor = self._new_stepper(optimizer)
-        self._stepper.close()
-        self._stepper = successor
-        self._stepper.open()
+        self._stepper.publish()  # the new learner reads the optimizer's counts
+        self.learner = Learner(task, optimizer)
+        self._stepper.switch_to(self.learner)
         return True
 
-    def _pause(self, schedule: Schedule) -> int:
-        """The number of steps after which something always needs Python."""
-        options, callbacks = self._options, self._options.callbacks
-        if Scale.OPTIMIZATION_STEP in callbacks:
-            return 1
-        if not _WITHIN_EPOCHS.isdisjoint(callbacks):
-            return schedule.repeats
-        if Scale.EPOCH in callbacks or self._lesson.validates or options.patience is not None:
-            return schedule.epoch_steps
-        return schedule.length
-
-    def _locate(self, schedule: Schedule, step: int) -> None:
-        epoch, minibatch = divmod(step // schedule.repeats, schedule.minibatches)
-        self._epoch = schedule.counter + epoch - self._first_epoch
-        self._minibatch = schedule.first_minibatch + minibatch
-
     def _take(self, steps: Steps) -> None:
-        stepper, before = self._stepper, self._stepper.taken
+        stepper, before = self._stepper, self._stepper.steps
         try:
             outputs = stepper.take(steps)
         finally:
-            if completed := stepper.taken - before:
-                self._cache.model.name_columns(self._lesson.new_columns)
-        self._steps += completed
-        if stepper.failure and not stepper.failure.spoiled:
-            stepper.compiled.raise_fault(steps, completed, outputs)
-            self._raise_failure(outputs[LOSS][completed])
-        self._raise_failure()
-        self._recorder.add(steps, outputs, self._lesson.outputs)
+            if self._task.new_columns and stepper.steps > before:
+                self._model.name_columns(self._task.new_columns)
+        self._recorder.add(steps, outputs, self._task.retained)
         self._latest = steps, outputs
         if self._bar.visible:
             totals = example_totals(outputs[LOSS], steps.bounds, self._options.reduction)
-            self._bar.show(self._steps, f"loss={totals.sum() / steps.bounds[-1]:.4g}")
-
-    def _raise_failure(self, loss: float | None = None) -> None:
-        """Raise if a step has spoiled a variable, or has halted on this `loss`."""
-        stepper = self._stepper
-        if (failure := stepper.failure) is None:
-            return
-        before = stepper.journal.snapshot
-        self._locate(failure.step.schedule, failure.step.start)
-        number = self._steps - (stepper.taken - before.taken)
-        step = f"step {number} (epoch {self._epoch}, minibatch {self._minibatch})"
-        problem = f"the loss is {loss} at {step}, which was not applied."
-        if failure.spoiled:
-            spoiled = spoiled_variable(self.learner, failure)
-            problem = f"{spoiled} is not finite after {step}, which was undone."
-        raise DivergenceError(f"{problem} {diagnosis(self.learner, failure, before)}")
+            self._bar.show(stepper.steps, f"loss={totals.sum() / steps.bounds[-1]:.4g}")
 
     def _end_epoch(self) -> None:
-        options, watched = self._options, self._recorder.spans[Scale.EPOCH].latest
-        if self._lesson.validates:
-            watched = self._validate()
-            self._recorder.history._validation_losses.extend(np.array([watched]))
+        watched = self._recorder.spans[Scale.EPOCH].latest
+        if self._validation:
+            when = f"after step {self._stepper.steps - 1} (epoch {self._epoch})"
+            watched = self._validation.loss(self._stepper.variables(), when)
+            self._recorder.add_validation(watched)
         self._arrive(Scale.EPOCH)
-        if options.patience is not None and watched is not None:
-            if watched < self._best - options.min_delta:
-                self._best, self._stale_epochs = watched, 0
-            else:
-                self._stale_epochs += 1
-                self._stopped |= self._stale_epochs >= options.patience
-
-    def _validate(self) -> float:
-        query, data, objective = self._lesson.validation()
-        compiled = compile_run(self._cache, query, run_size(query, None), self._options.backend)
-        variables = {**self._stepper.variables(), **objective.variables}
-        self._raise_failure()
-        losses = example_losses(compiled, query, data, variables)
-        bad = np.flatnonzero(~np.isfinite(losses))
-        if len(bad):
-            raise DivergenceError(
-                f"the validation loss of example {bad[0]} is {losses[bad[0]]} after step "
-                f"{self._steps - 1} (epoch {self._epoch}). {bad_data(data, bad[:1], 0)}".strip()
-            )
-        return float(losses.mean(dtype=np.float64))
+        self._stopped |= self._stopping.stops_after(watched)
 
     def _arrive(self, scale: Scale) -> None:
         """A span of this scale has ended: sync what is due, then call back."""
         assert self._latest is not None
         steps, outputs = self._latest
-        sync = self._options.sync
-        if sync.get("parameters") == scale:
-            self._publish()
-        if sync.get("values") == scale:
-            self._sync_values(steps, outputs)
+        if sync := self._options.sync:
+            if sync.get("parameters") == scale:
+                self._stepper.publish()
+            if sync.get("values") == scale:
+                self._sync_values(steps, outputs)
         if scale not in self._options.callbacks:
             return
         if scale is Scale.TRIAL:
@@ -278,29 +193,19 @@ class Training:
             self._call(scale, self._recorder.spans[scale].latest)
 
     def _sync_values(self, steps: Steps, outputs: Mapping[str, Array]) -> None:
-        data, last = steps.schedule.data, slice(int(steps.bounds[-2]), None)
-        self._values.clear()
+        data, last = steps.sampler.data, slice(int(steps.bounds[-2]), None)
+        values = self._owner._values
+        values.clear()
         for field in data.fields:
             if field.kind == "input":
-                self._values[field.name] = data.pick(field, steps.indices[last])
-        for field in self._lesson.values:
-            self._values[field.name] = copy.deepcopy(block_examples(field, steps, outputs)[last])
+                values[field.name] = data.pick(field, steps.indices[last])
+        for field in self._task.synced:
+            values[field.name] = copy.deepcopy(block_examples(field, steps, outputs)[last])
 
     def _call(self, moment: str, loss: float | None) -> None:
-        if self._stepper.journal.is_small:  # then no callback need hear of a step that is undone
-            self._stepper.journal.check(self._stepper.taken)
-            self._raise_failure()
         event = Event(self._epoch, self._minibatch, loss, self._recorder.history, self._stop)
-        self._call_out(partial(self._options.callbacks[moment], event))
-
-    def _call_out(self, user_code: Callable[[], T]) -> T:
-        result = self._stepper.call_out(user_code)
-        self._raise_failure()
-        return result
-
-    def _publish(self) -> None:
-        self._stepper.publish()
-        self._raise_failure()
+        self._stepper.check_if_cheap()  # so that no callback need hear of a step that is undone
+        self._stepper.call_out(partial(self._options.callbacks[moment], event))
 
     def _stop(self) -> None:
         self._stopped = True

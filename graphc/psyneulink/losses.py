@@ -13,9 +13,9 @@ import torch
 
 from graphc import ops
 from graphc.composition import Composition
+from graphc.driver.objective import LossFunction
 from graphc.errors import InputError
 from graphc.ir.node import Array
-from graphc.learning.objective import LossFunction
 from graphc.nn import losses
 from graphc.psyneulink.components import Component
 from graphc.value import Value

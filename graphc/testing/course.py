@@ -7,18 +7,19 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from graphc.composition import Composition
+from graphc.data.dataset import Examples
+from graphc.data.reading import read_pair
+from graphc.data.sampler import Sampler, Steps
+from graphc.driver.backends import ExecutionMode, checked_backend
+from graphc.driver.gradients import differentiate, loss_and_gradients
+from graphc.driver.objective import trace_objective
+from graphc.driver.query import computable, query_for
 from graphc.errors import InputError
 from graphc.ir.node import Array
-from graphc.learning import evaluation
-from graphc.learning.data import Examples
 from graphc.learning.history import Event
-from graphc.learning.lessons import available
-from graphc.learning.objective import trace_objective
 from graphc.learning.optimizers import checked_optimizer, optimizer_state, restore_optimizer
-from graphc.learning.options import ExecutionMode, backend, checked_callbacks
-from graphc.learning.query import query_for, read_pair
+from graphc.learning.options import checked_callbacks
 from graphc.learning.recording import block_examples
-from graphc.learning.schedule import Schedule, Steps
 from graphc.ragged import Ragged
 from graphc.tables import Columns
 
@@ -93,11 +94,11 @@ class Course:
     def steps(self) -> Iterator[Steps]:
         """The steps that `learn` takes, one at a time, unless it stops early."""
         options, query = self.options, self.query
-        datasets = [query.dataset(*pair) for pair in self._read]
+        datasets = [query.schema.check(*pair) for pair in self._read]
         for epoch in range(options.get("epochs", 1)):
             first = 0
             for data in datasets:
-                schedule = Schedule(
+                sampler = Sampler(
                     data,
                     data.count if self._targets is None else options.get("minibatch_size", 1),
                     self.net.seed,
@@ -106,27 +107,23 @@ class Course:
                     shuffle=options.get("shuffle", False),
                     first_example=first,
                 )
-                yield from (schedule.steps(i, i + 1) for i in range(schedule.length))
+                yield from (sampler.steps(i, i + 1) for i in range(sampler.length))
                 first += data.count
 
     def probe(self, mode: ExecutionMode, step: Steps) -> Probe:
         """From the weights that the copy has now."""
-        cache, where = self.net._cache, backend(**self._where(mode))
+        cache, where = self.net._cache, checked_backend(**self._where(mode))
         reduction = self.options.get("reduction", "mean")
 
         def nodes() -> dict[str, Array]:
-            names = available(cache, tuple(self.net.nodes), self._given)
+            names = computable(cache, tuple(self.net.nodes), self._given)
             query = query_for(cache, names, self._objective, training=True)
-            query.measure_axes(step.schedule.data)
-            (outputs,) = evaluation.differentiate(
-                cache, query, self._objective, [step], where, reduction
-            )
+            query.schema.measure_axes(step.sampler.data)
+            (outputs,) = differentiate(cache, query, self._objective, [step], where, reduction)
             return {x.name: rows(block_examples(x, step, outputs)) for x in query.results}
 
-        (outputs,) = evaluation.differentiate(
-            cache, self.query, self._objective, [step], where, reduction
-        )
-        return Probe(*evaluation.loss_and_gradients(cache.model, outputs), nodes)
+        (outputs,) = differentiate(cache, self.query, self._objective, [step], where, reduction)
+        return Probe(*loss_and_gradients(cache.model, outputs), nodes)
 
     def _where(self, mode: ExecutionMode) -> dict[str, Any]:
         return {"execution_mode": mode, "device": self._device if mode._uses_torch else None}

@@ -11,10 +11,10 @@ import numpy as np
 
 from graphc.arguments import amount
 from graphc.composition import Composition
+from graphc.driver.backends import ExecutionMode, checked_backend
 from graphc.errors import DivergenceError, InputError
 from graphc.ir.node import Array
 from graphc.learning.history import Event
-from graphc.learning.options import ExecutionMode, backend
 from graphc.testing.course import Course, Probe
 
 if TYPE_CHECKING:
@@ -46,13 +46,15 @@ def assert_equivalent(
 
     Returns a report. The `AssertionError` names the first step, and node or gradient, that differs.
     """
-    chosen = [backend(mode, None).mode for mode in ([modes] if isinstance(modes, str) else modes)]
+    chosen = [
+        checked_backend(mode, None).mode for mode in ([modes] if isinstance(modes, str) else modes)
+    ]
     if not chosen:
         raise InputError("`modes` must name at least one execution mode.")
     if "execution_mode" in learn_options:
         raise InputError("`assert_equivalent` takes `modes`, not `execution_mode`.")
     if not any(mode._uses_torch for mode in chosen):
-        backend(chosen[0], learn_options.get("device"))  # refuses one that no mode would use
+        checked_backend(chosen[0], learn_options.get("device"))  # no mode would use it
     default_rtol, default_atol = _TOLERANCES[net.dtype.name]
     tolerance = _Tolerance(
         default_rtol if rtol is None else amount("rtol", rtol),

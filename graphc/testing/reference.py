@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from graphc.composition import Composition
+from graphc.data.dataset import Examples, Field
+from graphc.data.sampler import Steps
 from graphc.errors import InputError
 from graphc.ir.leaves import EXAMPLES
 from graphc.ir.node import Array
-from graphc.learning.data import Examples, Field
 from graphc.learning.optimizers import optimizer_state
-from graphc.learning.schedule import Steps
 from graphc.ragged import Ragged
 from graphc.testing.course import Course, Probe
 
@@ -142,14 +142,14 @@ class Reference:
 
     @torch.enable_grad()
     def _backward(self, step: Steps) -> tuple[float, dict[str, Batch]]:
-        data, query = step.schedule.data, self._course.query
-        inputs = [field for field in query.inputs.values() if field in data.fields]
+        data, query = step.sampler.data, self._course.query
+        inputs = [field for field in query.schema.inputs.values() if field in data.fields]
         returned = self._module(*(_batch(data.pick(field, step.examples)) for field in inputs))
         if not isinstance(returned, Mapping):
-            returned = {query.targets[0].name: returned}
+            returned = {next(iter(query.schema.targets)): returned}
         outputs = {name: _unbound(value) for name, value in returned.items()}
-        total = torch.zeros((), dtype=getattr(torch, query.model.dtype))
-        for field in query.targets:
+        total = torch.zeros((), dtype=getattr(torch, query.graph.dtype))
+        for field in query.schema.targets.values():
             if field.name not in outputs:
                 raise InputError(f"the reference must return a dict that has {field.name!r}.")
             targets = _batch(data.pick(field, step.examples))

@@ -32,6 +32,11 @@ def find_device(device: str | torch.device | None) -> torch.device:
     return probe.device
 
 
+def current_gpu() -> int | None:
+    """The device that "cuda" stands for in this thread."""
+    return torch.cuda.current_device() if torch.cuda.is_available() else None
+
+
 def require_float64(device: torch.device) -> None:
     try:
         torch.zeros(1, dtype=torch.float64, device=device)

@@ -9,8 +9,8 @@ import torch
 
 import graphc as gx
 from tests.composing.models import X, accumulator
-from tests.data.samples import tied
 from tests.helpers import Module, close
+from tests.samples.samples import tied
 
 
 class Wrapper(gx.nn.Layer):

@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, given, settings
 
+from graphc.driver import backends
 from graphc.ir import arrays, elementwise, example, leaves, loops, rows
 from graphc.ir.graph import walk
 from graphc.ir.node import Op
-from graphc.learning import compiled
 from graphc.llvm.elementwise import EMITTERS
 from tests.fuzz import twins
 from tests.fuzz.campaign import Campaign, case_at, outcomes
@@ -53,7 +53,7 @@ def test_programs_reach_every_primitive():
     unseen = {x.__name__.lower() for x in kinds if issubclass(x, Op) and not x.__subclasses__()}
     unseen = unseen - {"elementwise"} | set(elementwise.RULES)
     for number in range(2000):
-        with mock.patch.object(compiled, "prepare", wraps=compiled.prepare) as prepare:
+        with mock.patch.object(backends, "prepare", wraps=backends.prepare) as prepare:
             model = Check(case_at(Campaign(), number)).net._model
         batched = [root for call in prepare.call_args_list for root in call.args[0].roots]
         unseen -= {node.op.label for node in walk([*model.nodes.values(), *batched])}

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import graphc as gx
-from tests.learning.models import by_hand, close, constant, data, identical, mlp, same_weights
+from tests.models import by_hand, close, constant, data, identical, mlp, same_weights
 
 X, Y = data(7)
 START = mlp().state_dict()

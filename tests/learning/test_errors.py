@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphc as gx
-from tests.learning.models import by_hand, constant, data, identical, mlp, same_weights
+from tests.models import by_hand, constant, data, identical, mlp, same_weights
 
 X, Y = data(7)
 START = mlp().state_dict()

@@ -11,8 +11,8 @@ import torch
 
 import graphc as gx
 from graphc.learning.guards import Guards
-from tests.learning.models import close
-from tests.learning.test_compiling import programs  # noqa: F401
+from tests.driver.test_compiling import programs  # noqa: F401
+from tests.models import close
 
 ONE = np.ones((1, 1))
 SCALE = 1.0

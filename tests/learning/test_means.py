@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphc as gx
-from tests.learning.models import constant
+from tests.models import constant
 
 X, Y = np.zeros(5), np.array([0.0, 0, 0, 0, 10])
 FEEDS = {

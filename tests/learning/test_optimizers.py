@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import graphc as gx
-from tests.learning.models import (
+from tests.models import (
     by_hand,
     close,
     constant,

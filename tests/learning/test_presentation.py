@@ -6,8 +6,8 @@ import matplotlib
 import pytest
 
 import graphc as gx
-from graphc.learning import progress
-from tests.learning.models import close, data, mlp
+from graphc.driver import progress
+from tests.models import close, data, mlp
 
 X, Y = data(7)
 

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 import graphc as gx
-from graphc.learning import evaluation
+from graphc.driver import running as driver
 from tests.interrupting import interrupted_in_native_code, is_interrupted
-from tests.learning.models import close, data, identical, mlp, same_weights
+from tests.models import close, data, identical, mlp, same_weights
 
 X, Y = data(7)
 
@@ -89,7 +89,7 @@ def test_ctrl_c_ends_a_block_of_steps_that_turn_out_long():
     short, long = (gx.Ragged(np.ones((4000 * n, 4), "f"), np.arange(4001) * n) for n in (1, 700))
     optimizer, targets = gx.SGD(), np.zeros((4000, 4))
     net.learn(short, targets, optimizer=optimizer)
-    with mock.patch("graphc.learning.compiled.BLOCK_SECONDS", 1e9), interrupted_in_native_code():
+    with mock.patch("graphc.driver.pace.BLOCK_SECONDS", 1e9), interrupted_in_native_code():
         net.learn(long, targets)
     assert all(4000 <= slot.steps < 4020 for slot in optimizer._slots.values())
 
@@ -125,7 +125,7 @@ def test_threads_lose_no_update_of_state(mode):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_a_child_forked_while_a_thread_runs_a_stateful_model_can_run_it(mode, monkeypatch):
-    net, evaluate = counting(), evaluation._evaluate
+    net, evaluate = counting(), driver._evaluate
     begun, may_end = threading.Event(), threading.Event()
 
     def held_in_the_first_call(*arguments):
@@ -137,7 +137,7 @@ def test_a_child_forked_while_a_thread_runs_a_stateful_model_can_run_it(mode, mo
     def run():
         assert net.run([0, 0], execution_mode=mode)["y"].tolist() == [0, 1]
 
-    monkeypatch.setattr(evaluation, "_evaluate", held_in_the_first_call)
+    monkeypatch.setattr(driver, "_evaluate", held_in_the_first_call)
     child = multiprocessing.get_context("fork").Process(target=run, daemon=True)
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(run)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import graphc as gx
+from graphc.driver.runner import Runner
 from graphc.learning import journal
-from graphc.learning.compiled import Runner
 
 NAMES = "abcdefgh"
 ONE = np.ones(1)

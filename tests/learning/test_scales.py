@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import graphc as gx
-from graphc.learning import compiled
-from tests.learning.models import (
+from graphc.driver import pace
+from tests.models import (
     by_hand,
     close,
     constant,
@@ -109,7 +109,7 @@ def test_results_do_not_depend_on_blocks(mode, monkeypatch, scale, most, net):
         return losses | history.outputs | net.state_dict()
 
     expected = results()
-    monkeypatch.setattr(compiled, "BLOCK_STEPS", most)
+    monkeypatch.setattr(pace, "BLOCK_STEPS", most)
     identical(results(), expected)
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import graphc as gx
-from tests.learning.models import close
+from tests.models import close
 
 
 def accumulator():

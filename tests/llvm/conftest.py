@@ -47,3 +47,8 @@ def compilations(monkeypatch, tmp_path):
 
     monkeypatch.setattr(jit, "object_code", counted)
     return compiled
+
+
+@pytest.fixture(autouse=True)
+def _each_model_compiles(unshared_programs):
+    """These tests compare one graph under several plans."""

@@ -7,8 +7,8 @@ import pytest
 
 import graphc as gx
 from graphc.llvm import threads
-from tests.learning.models import identical
 from tests.llvm.models import learns_as_torch, normal
+from tests.models import identical
 
 LENGTHS = {"x": (5, 0, 1, 70, 3, 17, 0), "memory": (9, 4, 0, 33, 1, 8, 0)}
 

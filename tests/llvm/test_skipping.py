@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import graphc as gx
-from graphc.learning import programs
+from graphc.driver import batched
 from graphc.llvm import threads
 from graphc.llvm.builder import BYTES
 from graphc.llvm.legs import LEG
-from tests.learning.models import identical
 from tests.llvm.eager import eager_to_skip, skipping_up_to
 from tests.llvm.models import normal, perceptron, torch_perceptron
+from tests.models import identical
 
 
 def sparse(*shape, density=0.3):
@@ -179,7 +179,7 @@ def test_rows_that_skip_together_keep_each_others_terms_and_nan(isa, features):
 
 
 def test_a_minibatch_longer_than_the_one_stretch_that_was_expected(isa, monkeypatch):
-    monkeypatch.setattr(programs, "_LARGE_MINIBATCH", 20)
+    monkeypatch.setattr(batched, "_LARGE_MINIBATCH", 20)
     net = perceptron((70, 112))
     last = net.explain("schedule", loss="mse", minibatch_size=65).splitlines()[-2]
     assert "over [~20]" in last and "past zeros" in last

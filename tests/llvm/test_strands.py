@@ -7,8 +7,8 @@ import torch
 import graphc as gx
 from graphc.llvm import threads
 from tests.interrupting import interrupted_in_native_code
-from tests.learning.models import identical
 from tests.llvm.models import normal
+from tests.models import identical
 
 pytestmark = pytest.mark.usefixtures("many_cores")
 

@@ -7,8 +7,8 @@ import pytest
 
 import graphc as gx
 from graphc.llvm import touched_rows
-from tests.learning.models import identical
 from tests.llvm.models import learns_as_torch, normal
+from tests.models import identical
 
 ROWS = 2000
 

@@ -80,7 +80,7 @@ def test_a_longer_sequence_and_later_epochs_compile_nothing(without_inductor):
     assert counts[0] == counts[1] and counts[2] == counts[3] == counts[4]
 
 
-def test_many_models_compile_and_are_freed(without_inductor, monkeypatch):
+def test_many_models_compile_and_are_freed(without_inductor, unshared_programs, monkeypatch):
     before, compile_, codes = graphs(), torch.compile, []
 
     def watched(function, **options):

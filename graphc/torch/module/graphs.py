@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 from graphc.composing.builder import Builder, name_of
+from graphc.data.checks import describe_failure
+from graphc.data.schema import required_inputs
+from graphc.driver.updates import next_states
 from graphc.errors import InputError
 from graphc.ir.arrays import filled_with
 from graphc.ir.example import NOISE_KEY, Checked
@@ -26,9 +29,6 @@ from graphc.ir.leaves import (
 )
 from graphc.ir.node import Node, is_float
 from graphc.ir.program import Output, Program, placeholders
-from graphc.learning.checks import describe_failure
-from graphc.learning.query import required_inputs
-from graphc.learning.updates import next_states
 from graphc.model import Model, Variable
 from graphc.passes import Batcher, prepare, specialize
 from graphc.saving.checkpoint import Checkpoint, decode, encode
@@ -79,7 +79,7 @@ class Forward:
         asked = [model.nodes[name] for name in names]
         states = next_states(model, asked, training=training, repeated=False)
         roots = specialize([*asked, *states.values()], model.dtype, training)
-        self._inputs = Inputs(model, required_inputs(model, roots))
+        self._inputs = Inputs(model, required_inputs(model.inputs, roots))
         self._states = [name_of(state) for state in states]
         self._axes = {name: _axis_name(name, x) for name, x in zip(names, roots, strict=False)}
         self._function, self._checks = _lowered(model, roots, self._axes, self._states)

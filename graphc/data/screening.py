@@ -1,0 +1,91 @@
+"""Checks that data alone decides, made on the host before the first step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from graphc.data.checks import SELECTIONS, Check, find_checks, is_from_data
+from graphc.data.dataset import Dataset
+from graphc.errors import InputError
+from graphc.ir import example
+from graphc.ir.arrays import full
+from graphc.ir.graph import substitute, walk
+from graphc.ir.leaves import Placeholder
+from graphc.ir.node import Array, Node
+from graphc.nn.domains import domain_of, subjects
+from graphc.nn.losses import LABEL_CHECK
+
+_EXAMPLES_AT_ONCE = 4096
+_FEW = 64
+"""Up to this many numbers, Python finds the extremes sooner than NumPy."""
+
+
+class Screen:
+    """A check that every example reaches. `subject` is the value that it looks at."""
+
+    def __init__(self, check: Check, subject: Node) -> None:
+        self.check, self._column = check, _source(subject)
+        self._bounds: tuple[float, float] | None = None
+        if domain := domain_of(check.op):
+            self._bounds = domain.bounds
+        elif check.valid:
+            self._bounds = check.valid.start, check.valid.stop - 1
+
+    def passes_at_a_glance(self, columns: Mapping[str, Array]) -> bool:
+        """True if the subject is a part of a column, and all of that column would pass."""
+        if self._column is None or self._bounds is None:
+            return False
+        column, (low, high) = columns[self._column], self._bounds
+        if column.size > _FEW:
+            return bool(low <= column.min().item() and column.max().item() <= high)
+        numbers = column.ravel().tolist()
+        return not numbers or (low <= min(numbers) and max(numbers) <= high)
+
+    def apply(self, data: Dataset) -> None:
+        if self.passes_at_a_glance(data.columns):
+            return
+        for start in range(0, data.count, _EXAMPLES_AT_ONCE):
+            examples = slice(start, min(start + _EXAMPLES_AT_ONCE, data.count))
+            fails = next(iter(self.check.failures(data, examples).values())) >= 0
+            for number in start + np.flatnonzero(fails)[:1]:
+                raise InputError(self.check.complaint(self.check.culprits(data, number), number))
+
+
+def screened(roots: Sequence[Node]) -> tuple[list[Node], list[Screen]]:
+    """Specialized per-example nodes without the checks that need only the host, and the screens.
+
+    Those are the checks of targets, and of integers that are indices just as they are given. One
+    that an example may never reach is left to its step.
+    """
+    nodes = walk(roots)
+    regions = [node for node in nodes if isinstance(node.op, example.Scan | example.Fold)]
+    certain = {region.operands[0] for region in regions if is_from_data(region.operands[1])}
+    for region in reversed(regions):
+        if not region.free <= certain:
+            certain.discard(region.operands[0])
+
+    screens, passed, checked_values = [], {}, subjects(nodes)
+    for check in find_checks(roots):
+        if not (check.node.free <= certain and check.columns):
+            continue
+        of_targets = all(name.startswith("target:") for name in check.columns)
+        is_integral = all(column.dtype == "int64" for column in check.columns.values())
+        if of_targets or domain_of(check.op) or (is_integral and _source(check.index)):
+            screens.append(Screen(check, checked_values.get(check.node, check.index)))
+        # No memory is read by these, so the step need not make them again.
+        if of_targets and domain_of(check.op):
+            passed[check.node] = full(check.node.shape, 0, "int64")
+        elif of_targets and check.op == LABEL_CHECK:
+            (passed[check.node],) = substitute([check.index], passed)
+    return substitute(roots, passed), screens
+
+
+def _source(node: Node) -> str | None:
+    """The column that `node` is a selection of, if it is one."""
+    while isinstance(node.op, SELECTIONS):
+        node = node.operands[isinstance(node.op, example.Capture)]
+    if isinstance(node.op, Placeholder) and node.op.role == "data":
+        return node.op.name
+    return None

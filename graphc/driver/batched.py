@@ -1,0 +1,78 @@
+"""A query for a whole minibatch, and the programs that are made of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+
+from graphc.data.checks import Faults
+from graphc.driver.backends import Backend
+from graphc.driver.cache import Cache
+from graphc.driver.compiled import FAULT, Compiled
+from graphc.driver.query import Query
+from graphc.driver.team import ALONE, Team
+from graphc.ir.arrays import filled_with, reduce
+from graphc.ir.elementwise import cast
+from graphc.ir.leaves import EXAMPLES, Placeholder, as_node
+from graphc.ir.node import Node
+from graphc.ir.program import Output, Program
+from graphc.passes import reached
+
+LOSS, TRIAL_LOSSES = "loss", "trial losses"
+"""The outputs that have a step's loss, and each of its examples'."""
+_LARGE_MINIBATCH = 1 << 14
+"""Code that is tuned for this many examples is as good for any more."""
+
+
+class BatchedQuery:
+    """For minibatches of at most about `examples`, or of exactly one if that is 1."""
+
+    def __init__(self, query: Query, examples: int, team: Team, differentiable: bool) -> None:
+        self.team, self._size = team, team.minibatch_size(examples)
+        self._examples = min(examples, _LARGE_MINIBATCH)
+        batcher = team.batcher(examples, differentiable=differentiable)
+        self.losses = None if query.loss is None else batcher.rows(query.loss)
+        self._outputs = {
+            field.column: Output(batcher.rows(node), field.axis)
+            for field, node in query.results.items()
+        }
+        self.states = {state: batcher.shared(new) for state, new in query.states.items()}
+        self._faults = Faults(batcher.checks, query.checks)
+        self._faulted = None
+        if (fault := batcher.fault()) is not None and filled_with(fault) != 0:
+            self._outputs[FAULT] = Output(fault, EXAMPLES)
+            self._faulted = team.totals([reduce(fault, "sum")])[0] > 0
+        self.parameters: dict[str, Node] = {}
+        """The trainable variables that the loss depends on, in the model's order."""
+        if differentiable:
+            nodes = reached(self.loss("sum"))
+            found = {node.op.name: node for node in nodes if isinstance(node.op, Placeholder)}
+            self.parameters = {name: found[name] for name in query.graph.trainable if name in found}
+        self._compiled = Cache(16)
+
+    def loss(self, reduction: str) -> Node:
+        """Of the minibatch, or this process's share of that."""
+        assert self.losses is not None
+        total = reduce(self.losses, "sum")
+        if reduction == "sum" or self._size == 1:
+            return total
+        return total / cast(as_node(self._size), total.dtype)
+
+    def program(
+        self, outputs: Mapping[str, Output], updates: Mapping[Node, Node], halt: Node | None = None
+    ) -> Program:
+        """A step that also gives the query's results, and that also halts on a failed check."""
+        if self._faulted is not None:
+            halt = self._faulted if halt is None else halt | self._faulted
+        return Program({**self._outputs, **outputs}, updates, halt, self._examples)
+
+    def compiled(self, key: Hashable, make: Callable[[], Program], backend: Backend) -> Compiled:
+        """The program that `make` gives, which `key` tells from this query's others."""
+        key = key, backend.key()
+        return self._compiled.get(key, lambda: Compiled(make(), backend, self._faults))
+
+
+def batched(
+    query: Query, examples: int, team: Team = ALONE, *, differentiable: bool
+) -> BatchedQuery:
+    arguments = examples, team, differentiable
+    return query.programs.get(arguments, lambda: BatchedQuery(query, *arguments))

@@ -1,0 +1,95 @@
+"""`gradients`: one step of learning without its update."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+
+from graphc.data.dataset import Dataset
+from graphc.data.footprint import even_cuts
+from graphc.data.sampler import Steps, UnevenSampler
+from graphc.driver.backends import Backend
+from graphc.driver.batched import LOSS, batched
+from graphc.driver.cache import ModelCache
+from graphc.driver.compiled import FAULT
+from graphc.driver.objective import Objective
+from graphc.driver.query import Query
+from graphc.driver.runner import Runner
+from graphc.errors import InputError
+from graphc.ir.node import Array
+from graphc.ir.program import Gradient, Output, Program
+from graphc.model import Model, at_one_step
+
+_GRADIENT = "gradient:"
+
+
+def gradients(
+    cache: ModelCache,
+    query: Query,
+    objective: Objective,
+    data: Dataset,
+    backend: Backend,
+    reduction: str,
+) -> tuple[float, dict[str, Array]]:
+    """Of all the examples as one minibatch, with the noise that the next epoch would draw.
+
+    Examples that are independent are taken in parts that fit in memory.
+    """
+    if not data.count:
+        raise InputError("there are no examples to take gradients on.")
+    model, count = cache.model, data.count
+    cuts = even_cuts(count, count) if query.statistics else query.footprint.cuts(data, count)
+    with at_one_step(model.variables.values()):
+        sampler = UnevenSampler(data, cuts, model.seed, model.epochs)
+    steps = (sampler.steps(i, i + 1) for i in range(sampler.length))
+    parts = differentiate(cache, query, objective, steps, backend, reduction)
+    if sampler.length == 1:
+        return loss_and_gradients(model, *parts)
+    totals: dict[str, Array] = {}
+    for size, outputs in zip(np.diff(cuts).tolist(), parts, strict=True):
+        outputs.pop(FAULT, None)
+        share = size / count if reduction == "mean" else 1
+        totals = {name: totals.get(name, 0) + share * x for name, x in outputs.items()}
+    return loss_and_gradients(model, totals)
+
+
+def differentiate(
+    cache: ModelCache,
+    query: Query,
+    objective: Objective,
+    steps: Iterable[Steps],
+    backend: Backend,
+    reduction: str,
+) -> Iterator[dict[str, Array]]:
+    """The outputs of each of these steps: its loss, its gradients and the query's results."""
+    step = batched(query, query.footprint.minibatch_size, differentiable=True)
+
+    def program() -> Program:
+        loss = step.loss(reduction)
+        slopes = {_GRADIENT + name: Gradient()(loss, x) for name, x in step.parameters.items()}
+        return step.program({name: Output(x) for name, x in (slopes | {LOSS: loss}).items()}, {})
+
+    compiled = step.compiled((_GRADIENT, reduction), program, backend)
+    runner = Runner.acquire(cache, compiled)
+    runner.load({**cache.model.variables, **objective.variables})
+    for one in steps:
+        block = compiled.block(one, {})
+        outputs = compiled.allocate(block)
+        runner.run(block, outputs)
+        compiled.raise_fault(one, 0, outputs)
+        yield outputs
+    runner.release(cache)
+
+
+def loss_and_gradients(
+    model: Model, outputs: Mapping[str, Array]
+) -> tuple[float, dict[str, Array]]:
+    """From the outputs of `differentiate`, with a gradient for every name of a trainable weight."""
+    found = {}
+    for variable, (name, *tied) in model.variable_names().items():
+        if model.learns(variable):
+            gradient = outputs.get(_GRADIENT + name)
+            found[name] = np.zeros_like(variable.array) if gradient is None else gradient[0, ...]
+            found |= {other: found[name].copy() for other in tied}
+    return float(outputs[LOSS][0]), found

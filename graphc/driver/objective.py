@@ -1,0 +1,191 @@
+"""One example's loss, traced on placeholders for its targets."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from graphc.arguments import unknown
+from graphc.data.dataset import Examples
+from graphc.driver.broadcasts import pairings
+from graphc.driver.cache import ModelCache
+from graphc.driver.loss_constants import with_variables
+from graphc.errors import InputError, ShapeError
+from graphc.ir.arrays import reshape
+from graphc.ir.elementwise import cast
+from graphc.ir.leaves import placeholder
+from graphc.ir.node import Dim, Node, Type
+from graphc.model import Model, Variable
+from graphc.nn import losses
+from graphc.ragged import Ragged
+from graphc.tracing.dtypes import KINDS
+from graphc.tracing.sizes import format_shape
+from graphc.value import Value
+
+LossFunction: TypeAlias = Callable[[Value, Value], Value]
+Loss: TypeAlias = str | LossFunction | Mapping[str, str | LossFunction]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Equal ones share their compiled programs, whatever their `variables` hold."""
+
+    loss: Node
+    targets: tuple[tuple[str, Node], ...]
+    variables: Mapping[str, Variable] = field(default_factory=dict, compare=False)
+    """What the loss reads beside the model's own: the numbers in it that have ever changed."""
+
+
+class _Term(NamedTuple):
+    """The loss of one target."""
+
+    name: str
+    function: LossFunction
+    type: Type
+
+
+def trace_objective(
+    cache: ModelCache, loss: Loss, targets: Mapping[str, Examples | None]
+) -> Objective:
+    """The targets' data, where there is any, tells class indices from probabilities."""
+    if not targets:
+        raise InputError("there are no targets. Pass them as a dict by node.")
+    model, functions = cache.model, _functions(loss, targets)
+    terms = tuple(
+        _Term(name, fn, _target_type(name, model.nodes[name], fn, targets[name]))
+        for name, fn in functions.items()
+    )
+    if all(fn in losses.BY_NAME.values() for fn in functions.values()):
+        return cache.get(terms, lambda: Objective(*_trace(model, terms, targets)))
+    # Users' functions are traced every time: a new one may do the same, an old one something new.
+    draws = model.draws
+    try:
+        total, placeholders = _trace(model, terms, targets)
+    finally:
+        model.draws = draws  # noise in a loss takes the same numbers in every call
+    total, variables = with_variables(cache, total)
+    return Objective(total, placeholders, variables)
+
+
+def is_named(loss: Loss) -> bool:
+    """Whether it is given by names alone, and so cannot change from one call to the next."""
+    return all(type(x) is str for x in (loss.values() if type(loss) is dict else [loss]))
+
+
+def _functions(loss: Loss, targets: Mapping[str, object]) -> dict[str, LossFunction]:
+    chosen = dict(loss) if isinstance(loss, Mapping) else dict.fromkeys(targets, loss)
+    for name in chosen.keys() - targets.keys():
+        raise unknown("target in `loss`", name, targets)
+    for name in targets.keys() - chosen.keys():
+        raise InputError(f"`loss` is a dict, but has no entry for the target {name!r}.")
+    return {name: _function(chosen[name]) for name in sorted(targets)}
+
+
+def _function(loss: Any) -> LossFunction:
+    if isinstance(loss, str) and loss.lower() in losses.BY_NAME:
+        return losses.BY_NAME[loss.lower()]
+    if isinstance(loss, str) and "logits" in loss.lower():  # the nearest name would misread them
+        raise InputError(
+            f"unknown loss {loss!r}. 'cross_entropy' takes logits of classes. For binary ones, "
+            "pass `lambda logits, target: gx.mean(gx.softplus(logits) - target * logits)`."
+        )
+    if not callable(loss):
+        raise unknown("loss", loss, losses.BY_NAME)
+    if str(getattr(loss, "__module__", "")).startswith("torch."):
+        raise InputError(
+            f"{loss!r} is PyTorch's. Pass a name such as 'mse', or a function that is written with "
+            "graphc's ops."
+        )
+    function: LossFunction = loss
+    return function
+
+
+def _target_type(name: str, output: Node, fn: LossFunction, data: Examples | None) -> Type:
+    if fn in (losses.cross_entropy, losses.nll):
+        if not output.shape:
+            raise ShapeError(f"{fn.__name__} needs an axis of classes, but {name!r} is a scalar.")
+        if data is None or _rank(data) < output.rank:
+            return Type("int64", output.shape[:-1])
+    if data is None or fn in losses.BY_NAME.values():
+        return Type("float", output.shape)
+    # A user's function may take a target of any type, so the data decides.
+    dtype, rank = KINDS[data.dtype.kind], _rank(data)
+    ragged_output = bool(output.shape) and isinstance(output.shape[0], Node)
+    by_row = rank == output.rank or rank == output.rank - 1 > 0
+    if isinstance(data, Ragged):
+        length = output.shape[0] if ragged_output else placeholder("size", f"<{name}>", "int64")
+        shape = (length, *data.values.shape[1:])
+    elif ragged_output and by_row and (dtype, data.shape[1:]) != ("float", output.shape[1:]):
+        shape = (output.shape[0], *data.shape[2:])
+    else:
+        shape = data.shape[1:]
+    return Type(dtype, output.shape if output.shape == (*shape, 1) else shape)
+
+
+def _rank(data: Examples) -> int:
+    """Of one example."""
+    return data.values.ndim if isinstance(data, Ragged) else data.ndim - 1
+
+
+def _trace(
+    model: Model, terms: Sequence[_Term], data: Mapping[str, Examples | None]
+) -> tuple[Node, tuple[tuple[str, Node], ...]]:
+    """The sum of the terms, and each one's target."""
+    targets = {name: placeholder("data", f"target:{name}", *type_) for name, _, type_ in terms}
+    parts = [_aligned_loss(model, term, targets[term.name], data[term.name]) for term in terms]
+    return functools.reduce(operator.add, parts), tuple(targets.items())
+
+
+def _aligned_loss(model: Model, term: _Term, target: Node, data: Examples | None) -> Node:
+    """One term, unless it pairs all of the output's rows with all of the target's by accident."""
+    output = model.nodes[term.name]
+    alike = _lookalikes(output, target, data)
+    loss = _called(model, term, target)
+    found = list(pairings(loss, [output, target], alike))
+    if found and data is not None and _rank(data) < target.rank:
+        # The target got the output's last axis of size 1, which this function may not expect.
+        with contextlib.suppress(ShapeError, InputError):
+            as_given = _called(model, term, reshape(target, target.shape[:-1]))
+            if all(x.is_deliberate for x in pairings(as_given, [output, target], alike)):
+                return as_given
+    for *shapes, _ in (x for x in found if not x.is_deliberate):
+        left, right, result = map(format_shape, shapes)
+        raise InputError(
+            f"the loss of {term.name!r} broadcasts {left} with {right} to {result}, which pairs "
+            f"every row with every other. The output is {format_shape(output.shape)} and the "
+            f"target {format_shape(target.shape)}. Drop the axis of size 1, as with `[..., 0]`; "
+            "if all pairs are meant, say so with `None`, as in `a[None, :] - b`."
+        )
+    return loss
+
+
+def _lookalikes(output: Node, target: Node, data: Examples | None) -> dict[Dim, Dim]:
+    """The target's rows as the output's, where one is ragged, the other not, and they may match."""
+    if not (output.shape and target.shape):
+        return {}
+    rows, own = output.shape[0], target.shape[0]
+    if isinstance(data, Ragged):
+        may_match = isinstance(rows, int) and len(data) > 1 and (data.lengths == rows).all()
+    else:
+        may_match = isinstance(rows, Node) and target.rank == output.rank + 1
+    return {own: rows} if may_match else {}
+
+
+def _called(model: Model, term: _Term, target: Node) -> Node:
+    name = term.name
+    part = term.function(Value(model.nodes[name], model), Value(target, model))
+    if not isinstance(part, Value) or part._model is not model:
+        raise InputError(
+            f"the loss of {name!r} must be computed from its two arguments with graphc's ops, "
+            f"but it returned {part!r}."
+        )
+    if any(dim != 1 for dim in part._node.shape):
+        raise ShapeError(
+            f"the loss of {name!r} must be a scalar for one example, but has shape "
+            f"{part.shape}. Reduce it with gx.sum or gx.mean."
+        )
+    return cast(reshape(part._node, ()), "float")

@@ -1,0 +1,159 @@
+"""What one call of `learn` minimises, and on which data."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphc.data.dataset import Dataset
+from graphc.data.reading import Pair, read_pair
+from graphc.driver.cache import ModelCache
+from graphc.driver.objective import Loss, Objective, trace_objective
+from graphc.driver.query import computable, query_for
+from graphc.driver.tuning import tuned_size
+from graphc.errors import InputError
+from graphc.learning.guards import Guarded
+from graphc.learning.options import LearnOptions
+from graphc.learning.streams import Stream
+from graphc.ragged import Ragged
+from graphc.tables import Columns
+
+
+class Task:
+    """A traced loss and checked `data`, or where `targets` is None, a `stream` of minibatches.
+
+    Callbacks may change the graph, the loss and the caller's data, so all three can be read again.
+    """
+
+    def __init__(
+        self,
+        cache: ModelCache,
+        outputs: Callable[[], Sequence[str]],
+        inputs: Any,
+        targets: Any,
+        loss: Loss,
+        options: LearnOptions,
+    ) -> None:
+        self.cache, self.loss, self.options = cache, loss, options
+        self._given, self._outputs, self._bare_targets = (inputs, targets), outputs, outputs()
+        self.new_columns: dict[str, Columns] = {}
+        """The column names that the model is to keep once it has taken a step."""
+        self.stream = None if targets is not None else Stream(inputs, options)
+        self.may_change = bool(options.callbacks or (self.stream and not self.stream.is_list))
+        """Whether the user's code runs between steps."""
+        self._guarded: Guarded[Objective] = Guarded(loss if self.may_change else None)
+        self._in_place: list[Any] = []
+        if self.stream:
+            hint = "Without `targets`, `learn` takes an iterable of such pairs."
+            self._pair = self.read(self.stream.peek(), "each minibatch", hint)
+            self._trace()
+            size, minibatches = max(2, self.data.count), operator.length_hint(inputs)
+            self.stream.look_ahead(self.minibatch, cache.model, self.query.statistics)
+        else:
+            self._pair = self.read(self._given, "the data")
+            self._trace()
+            size = options.minibatch_size
+            minibatches = -(-self.data.count // size)
+            for statistics in self.query.statistics:
+                statistics.check(cache.model, self.data, size)
+        steps = options.epochs * minibatches * options.repeats
+        self.size = tuned_size(cache, self.query, options.backend, size, steps)
+        """The minibatch size to compile for."""
+
+    def read(self, pair: Any, what: str, hint: str = "") -> Pair:
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            problem = f"{what} must be a pair (inputs, targets), not {type(pair).__name__}."
+            raise InputError(f"{problem} {hint}".strip())
+        return read_pair(self.cache.model, pair[0], pair[1], self._bare_targets, self.new_columns)
+
+    def minibatch(self, pair: Any) -> Dataset:
+        """The data of one of the stream's items."""
+        self._pair = self.read(pair, "it")
+        return not_empty(self.query.schema.check(*self._pair), "in it")
+
+    def _trace(self) -> None:
+        """Make the query from the graph as it stands, and check the latest pair against it."""
+        cache, options, (given, wanted) = self.cache, self.options, self._pair
+        retained: Sequence[str] = ()
+        synced: Sequence[str] = ()
+        if options.retain["outputs"]:
+            retained = computable(cache, (*wanted, *self._outputs()), given)
+        if options.sync.get("values"):
+            synced = computable(cache, tuple(cache.model.nodes), given)
+        self.objective = self._objective()
+        self.query = query_for(
+            cache,
+            dict.fromkeys([*retained, *synced]),
+            self.objective,
+            training=True,
+            update_state=options.update_state,
+            repeated=options.repeats > 1,
+        )
+        self.retained = [field for field in self.query.results if field.name in retained]
+        self.synced = [field for field in self.query.results if field.name in synced]
+        self._revision = cache.model.revision
+        self.data = not_empty(self.query.schema.check(given, wanted), "to learn from")
+
+    def _objective(self) -> Objective:
+        return self._guarded.get(
+            self.cache.model.revision, lambda: trace_objective(self.cache, self.loss, self._pair[1])
+        )
+
+    def catch_up(self, *, rereads: bool) -> bool:
+        """Follow changes to the graph and the loss, and with `rereads` to the data.
+
+        It is true if there is new `data`, which of a stream is its latest minibatch.
+        """
+        if not self.may_change:
+            return False
+        before, self.objective = self.objective, self._objective()
+        is_same_graph = self._revision == self.cache.model.revision or not self.options.callbacks
+        is_same_loss = self.objective is before or self.objective == before
+        if is_same_graph and is_same_loss and not (rereads and self._may_be_stale()):
+            return False
+        if self.stream:
+            self._trace()
+        else:
+            self._reread()
+        return True
+
+    def _reread(self) -> None:
+        count, names = self.data.count, list(self._pair[1])
+        self._pair = self.read(self._given, "the data")
+        self._trace()
+        if (self.data.count, list(self._pair[1])) != (count, names):
+            raise InputError(
+                f"the data changed during `learn`, from {count} examples of the targets {names} "
+                f"to {self.data.count} of {list(self._pair[1])}. Only its values may change. For "
+                "other data, call `learn` again."
+            )
+        self._in_place = _parts(self._given) if self._reads_in_place() else []
+
+    def _may_be_stale(self) -> bool:
+        parts, known = _parts(self._given), self._in_place
+        return len(parts) != len(known) or not all(map(operator.is_, parts, known))
+
+    def _reads_in_place(self) -> bool:
+        """Whether steps read the caller's very arrays, in which no value needs a check."""
+        if self.query.schema.screens or self.options.backend.mode._uses_torch:  # it has a copy
+            return False
+        parts, data = _parts(self._given), self.data
+        arrays = [x.values if type(x) is Ragged else x for x in parts if type(x) is not str]
+        return all(type(x) is np.ndarray for x in arrays) and all(
+            field.dtype.kind == "f" and np.may_share_memory(data.columns[field.column], x)
+            for field, x in zip(data.fields, arrays, strict=True)
+        )
+
+
+def not_empty(data: Dataset, where: str) -> Dataset:
+    if not data.count:
+        raise InputError(f"there are no examples {where}.")
+    return data
+
+
+def _parts(given: Sequence[Any]) -> list[Any]:
+    """The items, with a dict's names and values in its place."""
+    return [part for x in given for part in ((*x, *x.values()) if type(x) is dict else (x,))]

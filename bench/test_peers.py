@@ -18,11 +18,8 @@ from workloads import (
 )
 
 PEERS = ["JAX", "PyTorch", "PyTorch, 1 thread", "torch.compile"]
-AIMS = {"xor": 8, "semantic": 5, "mlp": 2.5, "mlp-wide": 1.1, "mlp-run": 1.3, "mlp-each": 4}
-AIMS |= {"birnn": 6, "voxels": 3}
 TORCH_MODE_PEERS = {"xor": "PyTorch", "birnn": "PyTorch"}
 TORCH_MODE_PEERS |= dict.fromkeys(["mlp", "mlp-wide", "voxels"], "torch.compile")
-SHARE_AT_OTHER_SIZES = 0.6
 
 SWEEP = {
     "xor": {
@@ -87,11 +84,9 @@ def peak():
     return isolated(peak_flops)
 
 
-def against_fastest(times, aim):
+def against_fastest(times):
     fastest = min((name for name in times if name in PEERS), key=lambda name: times[name].warm)
-    ratio = times[fastest].warm / times["llvm"].warm
-    met = "yes" if ratio >= aim else "no"
-    return {"fastest peer": fastest, "ratio": ratio, "aim": float(aim), "met": met}
+    return {"fastest peer": fastest, "ratio": times[fastest].warm / times["llvm"].warm}
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -102,7 +97,7 @@ def test_workload(benchmark, report, peak, name):
     pytorch = min(warm for peer, (_, warm) in times.items() if peer in PEERS[1:])
     share = operations(WORKLOADS[name]()) / ours / peak
     warm = {"LLVM mode, ms": 1e3 * ours, "JAX, ms": 1e3 * times["JAX"].warm}
-    warm |= {"best PyTorch, ms": 1e3 * pytorch, **against_fastest(times, AIMS[name])}
+    warm |= {"best PyTorch, ms": 1e3 * pytorch, **against_fastest(times)}
     report("LLVM mode", {"workload": name, **warm, f"of {peak / 1e9:.0f} GFLOP/s": f"{share:.0%}"})
     report("First call, seconds", {"workload": name, **{c: t.first for c, t in times.items()}})
     if torch_peer:
@@ -116,6 +111,5 @@ def test_sweep(benchmark, report, name, change):
     # On the two tiny models PyTorch is dozens of times behind JAX at every size.
     peers = ["JAX"] if name in ("xor", "semantic") else ["JAX", "PyTorch"]
     times = race(benchmark, SWEEP[name][change], ["llvm", *peers])
-    aim = max(SHARE_AT_OTHER_SIZES * AIMS[name], 1)
     row = {"workload": name, "change": change, "LLVM mode, ms": 1e3 * times["llvm"].warm}
-    report("Other sizes", row | against_fastest(times, aim))
+    report("Other sizes", row | against_fastest(times))

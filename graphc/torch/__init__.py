@@ -1,7 +1,8 @@
 """The torch modes, and the exchange of models with PyTorch.
 
-`lowering` says which torch call each op is, and `emitter` joins those calls into FX modules. `plan`
-cuts a program into such modules wherever Python must take part, `session` runs it step by step.
+`lowering` says which torch call each op is, and `emitter` joins those calls into FX modules.
+`pipeline` cuts a program into such modules wherever Python must take part, and `session` runs it
+step by step.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The two ops by which processes that share a minibatch act as one, and the stages for them.
 
 Examples meet only in sums over the minibatch and in ordered updates of state. Every process runs
-the same plan, so all reach these ops in the same order.
+the same pipeline, so all reach these ops in the same order.
 """
 
 from __future__ import annotations

@@ -52,7 +52,7 @@ class _Built(NamedTuple):
 
 
 _latest: list[_Built] = []
-_owners: dict[int, tuple[CodeType, weakref.ref[Compiled]]] = {}
+_owners: dict[int, tuple[CodeType, weakref.ref[CompiledModule]]] = {}
 """Of the code that Dynamo holds results for. The next compilation frees those of dead owners."""
 
 
@@ -89,7 +89,7 @@ def _repeated(built: _Built, inputs: Sequence[object], results: Sequence[Tensor]
     return call
 
 
-class Compiled:
+class CompiledModule:
     """A module under `torch.compile(fullgraph=True)`, with every run-time size left open.
 
     Dynamo would compile again for each combination of sizes that are 0 or 1, so such calls run
@@ -192,4 +192,4 @@ class Compiled:
 
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from another thread
-    os.register_at_fork(after_in_child=lambda: setattr(Compiled, "_lock", threading.RLock()))
+    os.register_at_fork(after_in_child=lambda: setattr(CompiledModule, "_lock", threading.RLock()))

@@ -1,4 +1,4 @@
-"""What the stages of a plan need in order to pass gradients from one to the next."""
+"""What the stages of a pipeline need in order to pass gradients from one to the next."""
 
 from __future__ import annotations
 

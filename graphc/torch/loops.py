@@ -1,4 +1,4 @@
-"""Loops, run in Python around the plan of their body.
+"""Loops, run in Python around the pipeline of their body.
 
 Torch's own loop operators give wrong gradients, and Dynamo would unroll a Python loop for each new
 length. A round works on its live rows alone and changes the tables in place, forward and backward.
@@ -79,7 +79,7 @@ class Rounds(Stage):
     def __init__(
         self,
         region: Node,
-        plan: Callable[[Sequence[Node], Node], Body],
+        make_body: Callable[[Sequence[Node], Node], Body],
         before: Sequence[Key],
         each_round: Sequence[Node] = (),
     ) -> None:
@@ -93,7 +93,7 @@ class Rounds(Stage):
             for term in terms(change)
         ]
         written = [x for _, *parts in self._writes for x in parts if isinstance(x, Node)]
-        self._body = plan([*each_round, *written], self._binder)
+        self._body = make_body([*each_round, *written], self._binder)
         self._captures = [key for key in self._body.inputs if self._binder not in node_of(key).free]
         self.inputs = [*before, *(table.operands[1] for table in self._finals), *self._captures]
 
@@ -114,13 +114,13 @@ class Rounds(Stage):
 
 
 class LoopStage(Rounds):
-    def __init__(self, region: Node, plan: Callable[[Sequence[Node], Node], Body]) -> None:
+    def __init__(self, region: Node, make_body: Callable[[Sequence[Node], Node], Body]) -> None:
         round_ = region.operands[0]
         assert isinstance(round_.op, Round)
         self._bounds = Host(round_.operands[1])
         self._direction = -1 if round_.op.reverse else 1
         self._keeps_rounds = False
-        super().__init__(region, plan, [self._bounds])
+        super().__init__(region, make_body, [self._bounds])
         self.only_launches = all(stage.only_launches for stage in self._body.stages)
 
     def run(self, values: Values, device: torch.device) -> None:
@@ -174,11 +174,11 @@ class IterateStage(Rounds):
 
     only_launches = False
 
-    def __init__(self, region: Node, plan: Callable[[Sequence[Node], Node], Body]) -> None:
+    def __init__(self, region: Node, make_body: Callable[[Sequence[Node], Node], Body]) -> None:
         remaining, self._keep = region.operands[:2]
         self._first = Host(remaining.operands[0])  # so that no module depends on how many start
         self._live = Live()(remaining)
-        super().__init__(region, plan, [self._first], [self._keep])
+        super().__init__(region, make_body, [self._first], [self._keep])
 
     def run(self, values: Values, device: torch.device) -> None:
         self._iterate(self._begin(values), upload(values[self._first], device), device)

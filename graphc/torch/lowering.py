@@ -144,7 +144,7 @@ LOWERINGS: dict[type[Op], Callable[..., Call]] = {
     rows.Ranks: lambda op, node, keys, *_: Call(kernels.ranks, keys),
     rows.Inverse: lambda op, node, permutation, _: Call(kernels.inverse, permutation),
 }
-"""`(op, node, *operands) -> Call`. Every other op of the batched IR is a stage of a plan."""
+"""`(op, node, *operands) -> Call`. Every other op of the batched IR is a stage of a pipeline."""
 
 
 def lower(key: Key) -> Call:

@@ -18,7 +18,7 @@ from graphc.torch import devices
 from graphc.torch.cuda_graphs import Function, Replayed
 from graphc.torch.devices import Residents, download, plain_settings, upload
 from graphc.torch.lowering import Host, Key, node_of
-from graphc.torch.plan import Plan
+from graphc.torch.pipeline import Pipeline
 from graphc.torch.stages import Values
 
 _HALTED = placeholder("variable", "torch:halted", "bool")
@@ -52,18 +52,18 @@ class TorchProgram:
         self.variables = program.placeholders("variable")
         self.updates = _masked_updates(program)
         roots = [*(output.node for output in self.outputs.values()), *self.updates.values()]
-        self.plan = Plan(roots, compiled=compiled)
+        self.pipeline = Pipeline(roots, compiled=compiled)
         with plain_settings(device):
-            self.constants = self.plan.constants(device)
+            self.constants = self.pipeline.constants(device)
         self.fed: dict[Key, Placeholder] = {}
         """What changes from step to step, apart from the variables."""
-        for key in self.plan.inputs:
+        for key in self.pipeline.inputs:
             op = node_of(key).op
             if isinstance(op, Placeholder) and op.role != "variable":
                 self.fed[key] = op
-        self.is_replayed = _has_graphs(compiled, device) and self.plan.only_launches
+        self.is_replayed = _has_graphs(compiled, device) and self.pipeline.only_launches
         is_ragged = bool(program.placeholders("size").keys() - {EXAMPLES})
-        is_plain = not is_ragged and not self.plan.has_loops
+        is_plain = not is_ragged and not self.pipeline.has_loops
         self.span = _REPLAYED_TOGETHER if self.is_replayed and is_plain else 1
         """How many steps are taken as one."""
 
@@ -76,7 +76,7 @@ class TorchProgram:
         rows = []
         for given in steps:
             values = {**self.constants, **variables, **given}
-            self.plan.run(values, self.device)
+            self.pipeline.run(values, self.device)
             rows.append(
                 [
                     values[x][None] if axis is None else values[x]

@@ -1,4 +1,4 @@
-"""The straight-line stages of a plan: FX modules, and the host's work between them."""
+"""The straight-line stages of a pipeline: FX modules, and the host's work between them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from graphc.ir.leaves import constant
 from graphc.ir.node import Node, is_float
 from graphc.ir.program import Gradient
 from graphc.ir.rows import Gather
-from graphc.torch.compiler import Compiled, Module
+from graphc.torch.compiler import CompiledModule, Module
 from graphc.torch.cotangents import Cotangents, active_nodes, add_rows
 from graphc.torch.devices import download, upload
 from graphc.torch.emitter import Emitter, calls_until, walk_keys
@@ -122,7 +122,7 @@ class Region(Stage):
         return [key for key in self._reached(roots) if key not in self._members]
 
     def _callable(self, module: fx.GraphModule, inputs: Sequence[Key], reverse: bool) -> Module:
-        return Compiled(module, inputs, reverse) if self._compiled else module.forward
+        return CompiledModule(module, inputs, reverse) if self._compiled else module.forward
 
     def run(self, values: Values, device: torch.device) -> None:
         results = self._function(device, *_arguments(self.inputs, values))

@@ -1,4 +1,4 @@
-"""A plan as a function of tensors that works under autograd, `torch.func` and `torch.compile`."""
+"""A pipeline as a function of tensors, for autograd, `torch.func` and `torch.compile`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from graphc.ir.program import placeholders
 from graphc.torch.cotangents import Cotangents, active_nodes
 from graphc.torch.devices import download, plain_settings, upload
 from graphc.torch.lowering import Host, Key, is_size_placeholder, node_of
-from graphc.torch.plan import Plan
+from graphc.torch.pipeline import Pipeline
 from graphc.torch.stages import Region, Reverse, Upload, Values, reverse_all
 
 
@@ -27,13 +27,13 @@ class Function:
         roots = list(results.values())
         leaves = placeholders(roots, "variable") | placeholders(roots, "data")
         self.tensors = list(leaves)
-        plan = Plan(roots, compiled=False)
-        *before, last = plan.stages
+        pipeline = Pipeline(roots, compiled=False)
+        *before, last = pipeline.stages
         self._call: Callable[..., Sequence[Tensor]]
         if isinstance(last, Region) and all(_uploads_size(stage) for stage in before):
             self._call = _Straight(last, roots)
         else:
-            staged = _Staged(plan, list(leaves.values()), roots)
+            staged = _Staged(pipeline, list(leaves.values()), roots)
             self._call = torch.compiler.disable(staged.call)  # type: ignore[no-untyped-call]
 
     def __call__(
@@ -88,10 +88,10 @@ class _Straight:
 
 
 class _Staged:
-    """A plan in which Python takes part. To torch it is one op, with a gradient of its own."""
+    """A pipeline in which Python takes part. To torch it is one op, with a gradient of its own."""
 
-    def __init__(self, plan: Plan, leaves: Sequence[Node], roots: Sequence[Node]) -> None:
-        self._plan = plan
+    def __init__(self, pipeline: Pipeline, leaves: Sequence[Node], roots: Sequence[Node]) -> None:
+        self._pipeline = pipeline
         self._leaves = leaves
         self._roots = roots
         self._reverses: dict[tuple[tuple[Node, ...], ...], tuple[Reverse, set[Node]]] = {}
@@ -106,13 +106,13 @@ class _Staged:
     def _run(
         self, device: torch.device, sizes: Mapping[str, int], given: Sequence[Tensor]
     ) -> Values:
-        values = self._plan.constants(device)
+        values = self._pipeline.constants(device)
         values.update(zip(self._leaves, (tensor.detach() for tensor in given), strict=True))
-        for key in self._plan.inputs:
+        for key in self._pipeline.inputs:
             if isinstance(key, Host) and isinstance(op := key.node.op, Placeholder):
                 is_size = op.role == "size"
                 values[key] = sizes[op.name] if is_size else download(values[key.node])
-        self._plan.run(values, device)
+        self._pipeline.run(values, device)
         return values
 
     def _forward(
@@ -125,14 +125,14 @@ class _Staged:
     def _backward(
         self, device: torch.device, sizes: Mapping[str, int], needed: Sequence[bool], *tensors: Any
     ) -> tuple[Tensor | None, ...]:
-        """Runs the plan again: under `vmap`, a forward pass has nowhere to keep its rounds."""
+        """Runs the pipeline again: under `vmap`, a forward pass has nowhere to keep its rounds."""
         given, seeds = tensors[: len(self._leaves)], tensors[len(self._leaves) :]
         seeded = [(x, seed) for x, seed in zip(self._roots, seeds, strict=True) if seed is not None]
         results = tuple(root for root, _ in seeded if is_float(root.dtype))
         leaves = tuple(leaf for leaf, wanted in zip(self._leaves, needed, strict=True) if wanted)
         if (results, leaves) not in self._reverses:
             active = active_nodes(results, leaves)
-            self._reverses[results, leaves] = reverse_all(self._plan.stages, active), active
+            self._reverses[results, leaves] = reverse_all(self._pipeline.stages, active), active
         reverse, active = self._reverses[results, leaves]
         with plain_settings(device):
             values, cotangents = self._run(device, sizes, given), Cotangents()

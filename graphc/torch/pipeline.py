@@ -65,7 +65,7 @@ def _known_to_host(roots: Sequence[Node]) -> set[Node]:
     return known
 
 
-class Plan:
+class Pipeline:
     """The stages that compute `roots`: at the top level, or in one round of `binder`'s loop."""
 
     def __init__(
@@ -131,8 +131,8 @@ class Plan:
         elif is_given or isinstance(node.op, Table | Live):
             return ()
         elif isinstance(node.op, Loop | Iterate):
-            plan_body = partial(Plan, compiled=self._compiled, known=self._known)
-            loop = _LOOPS[type(node.op)](node, plan_body)
+            body_pipeline = partial(Pipeline, compiled=self._compiled, known=self._known)
+            loop = _LOOPS[type(node.op)](node, body_pipeline)
             self._between[key], needs = loop, loop.inputs
         elif span and isinstance(node.op, Gather) and node.operands[1] is span.rows:
             self._between[key], needs = ReadSpan(node, span), node.operands[:1]

@@ -56,3 +56,35 @@ def test_memory_of_chosen_sizes(claim):
     what = "attention on 256 sequences of 1,000, memory over that of learning 2 at a time"
     claim(f"{what}: with validation", validating / learning, at_most=1.5)
     claim("the same: `run`", running / learning, at_most=1)
+
+
+def seeded(seed):
+    net = gx.Composition(seed=seed)
+    hidden = gx.tanh(net.add("hidden", gx.nn.Linear(2, 10))(net.input("x", 2)))
+    net.node("y", net.add("out", gx.nn.Linear(10, 1))(hidden))
+    return net
+
+
+def seconds_of_seeds():
+    old, x, y = seeded(0), noise(4, 2), noise(4, 1)
+    weights = [seeded(seed).state_dict() for seed in range(50)]
+
+    def learn(net):
+        net.learn(x, y, optimizer=gx.SGD(0.1), epochs=100)
+
+    def rebuilding():
+        for seed in range(50):
+            learn(seeded(seed))
+
+    def reloading():
+        for each in weights:
+            old.load_state_dict(each)
+            learn(old)
+
+    return np.min([[timed(rebuilding)[0], timed(reloading)[0]] for _ in range(7)], axis=0)
+
+
+def test_a_second_composition(claim):
+    rebuilding, reloading = isolated(seconds_of_seeds)
+    text = "a new seed's model built and trained briefly, over new weights loaded and trained"
+    claim(text, rebuilding / reloading, at_most=5)

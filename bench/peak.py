@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 from contenders import CORES, least_time
 
-from graphc.llvm import jit
-from graphc.llvm.builder import Function, Local, Module
+from graphc.llvm.emit.builder import Function, Local, Module
+from graphc.llvm.runtime import jit
 
 CHAINS, STEPS = 12, 5_000_000
 
 
 def peak_flops():
-    module = Module(jit.target())
-    lanes = module.target.vector_bytes // 4
+    module = Module(jit.target(), jit.target().core.vector_bytes)
+    lanes = module.vector_bytes // 4
     fn = Function(module, ["float"], "float")
     x = fn.parameters[0].splat(lanes)
     chains = [Local(x + i) for i in range(CHAINS)]

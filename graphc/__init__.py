@@ -18,7 +18,7 @@ from graphc.errors import (
 from graphc.learning.history import History
 from graphc.learning.optimizers import SGD, Adam, AdamW, Optimizer
 from graphc.learning.options import LearningScale
-from graphc.llvm.threads import get_num_threads, set_num_threads
+from graphc.llvm.runtime.threads import get_num_threads, set_num_threads
 from graphc.ops import (
     abs,
     all,

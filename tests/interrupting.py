@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import graphc as gx
-from graphc.llvm import session
+from graphc.llvm.runtime import session
 
 
 def is_interrupted(countdown, function, *arguments, **options):

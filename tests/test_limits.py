@@ -7,7 +7,7 @@ import pytest
 
 import graphc as gx
 from graphc import limits
-from graphc.llvm import threads
+from graphc.llvm.runtime import threads
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these limits are Linux's")
 MIB = 1 << 20

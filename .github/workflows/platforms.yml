@@ -38,4 +38,4 @@ jobs:
       - name: Run the kernel tests
         run: >-
           python -m pytest tests/llvm --numprocesses auto
-          --ignore tests/llvm/test_process.py --ignore tests/llvm/test_cache.py
+          --ignore tests/llvm/runtime/test_process.py --ignore tests/llvm/runtime/test_cache.py

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
+from graphc.ir.elementwise import broadcast_shapes
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Placeholder, Role
 from graphc.ir.node import Array, Node, Op, Type, is_float, require
@@ -22,6 +23,18 @@ class Gradient(Op):
         require(is_float(loss.dtype) and not loss.shape, "a loss is a float scalar")
         require(isinstance(variable.op, Placeholder), "gradients are taken of placeholders")
         return variable.type
+
+
+@dataclass(frozen=True)
+class Fma(Op):
+    """`a * b + c`, which a backend may round once. Only products and optimizers' steps form it."""
+
+    def infer(self, *operands: Node) -> Type:
+        return Type(operands[0].dtype, broadcast_shapes(x.shape for x in operands))
+
+    def evaluate(self, *operands: Array) -> Array:
+        a, b, c = operands
+        return np.asarray(a * b + c)
 
 
 class Output(NamedTuple):

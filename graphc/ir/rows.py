@@ -11,7 +11,7 @@ import numpy as np
 
 from graphc.ir.arrays import UFUNCS, Reduction, identity
 from graphc.ir.elementwise import cast, eq, where
-from graphc.ir.leaves import as_dim, as_node, constant
+from graphc.ir.leaves import as_dim, as_node, constant, iota
 from graphc.ir.node import Array, Dim, Node, Op, Type, require
 
 
@@ -123,6 +123,30 @@ class Owners(Indices):
 
 def owners(starts: Node, size: Dim) -> Node:
     return Owners()(starts, as_node(size))
+
+
+@dataclass(frozen=True)
+class PairCount(Op):
+    """`(pair_starts, examples, column_starts)`: the size of a value with two ragged axes.
+
+    Such a value is each example's matrix, row by row. `examples` is the `Owners` of the rows, and
+    the others are `Offsets`: of each row's pairs, and of each example along the second axis.
+    """
+
+    def infer(self, *operands: Node) -> Type:
+        require([x.op for x in operands] == [Offsets(), Owners(), Offsets()], "not of pairs")
+        return Type("int64", ())
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.asarray(operands[0][-1])
+
+
+def places_of_pairs(count: Node) -> tuple[Node, Node]:
+    """For each of the pairs that a `PairCount` counts, its row along either ragged axis."""
+    pair_starts, examples, column_starts = count.operands
+    rows = owners(pair_starts, count)
+    position = iota(count) - gather(pair_starts, rows)
+    return rows, gather(column_starts, gather(examples, rows)) + position
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,9 @@ from graphc.passes.merge import merge_loops
 from graphc.passes.products import find_products
 from graphc.passes.simplify import simplify
 from graphc.passes.trim import trim
+from graphc.passes.updates import fuse_updates
 
-__all__ = ["Batcher", "merge_loops", "prepare", "reached", "specialize", "upstream"]
+__all__ = ["Batcher", "fuse_updates", "merge_loops", "prepare", "reached", "specialize", "upstream"]
 
 Pass = Callable[[Sequence[Node]], Sequence[Node]]
 

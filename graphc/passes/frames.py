@@ -11,8 +11,9 @@ from graphc.ir.arrays import broadcast, reshape
 from graphc.ir.elementwise import maximum
 from graphc.ir.example import Checked
 from graphc.ir.graph import dependencies, walk
+from graphc.ir.leaves import as_node
 from graphc.ir.node import Node, Shape
-from graphc.ir.rows import gather
+from graphc.ir.rows import gather, places_of_pairs
 from graphc.passes.spaces import Space
 
 
@@ -40,6 +41,8 @@ def source_rows(source: Space, space: Space, dims: Sequence[Node], kept: Sequenc
     target = space.extend(dims)
     if source is space and list(kept) == list(range(len(kept))):
         return target.rows_in(space.extend(dims[: len(kept)]))
+    if source is space and len(dims) == 2 and list(kept) == [1]:
+        return places_of_pairs(as_node(target.size))[1]
     positions = space.positions(dims)
     chosen = [dims[i] for i in kept]
     return source.locate(chosen, target.rows_in(source), [positions[i] for i in kept])

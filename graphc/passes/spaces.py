@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from graphc.ir.arrays import full, reshape
 from graphc.ir.leaves import Placeholder, iota
 from graphc.ir.node import Dim, Node
-from graphc.ir.rows import gather, offsets, owners, row
+from graphc.ir.rows import PairCount, gather, offsets, owners, row
 
 
 class Space:
@@ -35,7 +35,7 @@ class Space:
             lengths = (
                 self.lengths(dim) if isinstance(dim, Node) else full([self.size], dim, "int64")
             )
-            self._children[dim] = Segments(self, lengths, self.total(dim))
+            self._children[dim] = Positions(self, lengths, self.total(dim))
         return self._children[dim]
 
     def extend(self, dims: Sequence[Dim]) -> Space:
@@ -98,6 +98,15 @@ class Segments(Space):
         size = row(self.starts, parent.size) if size is None else size
         super().__init__(size, parent, owners(self.starts, size))
         self.position = iota(size) - gather(self.starts, self.up)
+
+
+class Positions(Segments):
+    """The positions along an axis. With a second one that is ragged, they make pairs."""
+
+    def total(self, dim: Dim) -> Dim | None:
+        if isinstance(dim, int):
+            return super().total(dim)
+        return PairCount()(offsets(self.lengths(dim)), self.up, self.parent.child(dim).starts)
 
 
 def widen(x: Node, rank: int) -> Node:

@@ -141,6 +141,7 @@ LOWERINGS: dict[type[Op], Callable[..., Call]] = {
     ),
     rows.Offsets: lambda op, node, lengths, _: Call(kernels.offsets, lengths),
     rows.Owners: lambda op, node, starts, _: Call(kernels.owners, starts, *_shape(node)),
+    rows.PairCount: lambda op, node, starts, *_: Call(torch.select, starts, 0, -1),
     rows.Ranks: lambda op, node, keys, *_: Call(kernels.ranks, keys),
     rows.Inverse: lambda op, node, permutation, _: Call(kernels.inverse, permutation),
 }

@@ -243,7 +243,7 @@ def test_run_still_checks_when_warm():
 
 def test_runs_of_many_sizes_and_layouts_share_a_session(long_calls, monkeypatch):
     """The larger ones wake threads, and the smaller ones read the examples in place."""
-    monkeypatch.setattr("graphc.llvm.session._WAKING_CYCLES", 100_000)
+    monkeypatch.setattr("graphc.llvm.runtime.session._WAKING_CYCLES", 100_000)
     net = gx.Composition(dtype="float64")
     net.node("y", net.add("fc", gx.nn.Linear(200, 200))(net.input("x", 200)))
     x, weights = np.random.default_rng(0).random((150, 200)), net.state_dict()

@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional as F
 
 import graphc as gx
-from graphc.llvm import threads
+from graphc.llvm.runtime import threads
 from tests.models import close
 
 rng = np.random.default_rng(0)

@@ -7,7 +7,7 @@ from torch import nn
 
 import graphc as gx
 from graphc.ir.elementwise import RULES
-from graphc.llvm.elementwise import EMITTERS
+from graphc.llvm.emit.elementwise import EMITTERS
 from tests.equivalence.families import Case, branching, check, classifier
 from tests.helpers import Module
 

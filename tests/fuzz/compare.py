@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 import graphc as gx
-from graphc.llvm.target import INSTRUCTION_SETS
+from graphc.llvm.plan.machine import INSTRUCTION_SETS
 from tests.fuzz import plain
 from tests.fuzz.rounding import other_rounding
 from tests.llvm.eager import eager_to_combine, eager_to_skip
@@ -117,7 +117,7 @@ class Check:
         usable = list(filter(None, map(instruction_set, ["", *INSTRUCTION_SETS])))
         with (
             usable[self.case.instruction_set % len(usable)],
-            mock.patch("graphc.llvm.cache.keep"),  # these would crowd out the user's own code
+            mock.patch("graphc.llvm.runtime.cache.keep"),  # not to crowd out the user's code
             hostile_memory(at_end=self.case.seed % 4 > 0),
             [contextlib.nullcontext, eager_to_skip, eager_to_combine][self.case.seed % 3](),
         ):

@@ -10,7 +10,7 @@ from graphc.driver import backends
 from graphc.ir import arrays, elementwise, example, leaves, loops, rows
 from graphc.ir.graph import walk
 from graphc.ir.node import Op
-from graphc.llvm.elementwise import EMITTERS
+from graphc.llvm.emit.elementwise import EMITTERS
 from tests.fuzz import twins
 from tests.fuzz.campaign import Campaign, case_at, outcomes
 from tests.fuzz.cases import cases

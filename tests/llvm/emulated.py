@@ -10,9 +10,9 @@ from unittest import mock
 import numpy as np
 
 import graphc as gx
-from graphc.llvm import jit, pool, session
-from graphc.llvm.memory import Word
-from graphc.llvm.target import INSTRUCTION_SETS, Target
+from graphc.llvm.plan.machine import INSTRUCTION_SETS, Target
+from graphc.llvm.plan.memory import Word
+from graphc.llvm.runtime import jit, pool, session
 
 RUNNER = Path(__file__).with_name("arm_runner.c")
 
@@ -20,7 +20,7 @@ RUNNER = Path(__file__).with_name("arm_runner.c")
 class _AsWideAsAvx512(Target):
     """It gets the same schedules and IR, and LLVM splits the vectors to fit the host."""
 
-    vector_bytes, registers, loads_lag = 64, 32, True
+    core = INSTRUCTION_SETS["avx512"].core
 
 
 def instruction_set(name):
@@ -31,7 +31,7 @@ def instruction_set(name):
     except gx.BackendError:
         if name != "avx512":
             return None
-        wide = _AsWideAsAvx512(**vars(jit.target()))
+        wide = _AsWideAsAvx512(*jit.target())
         return mock.patch.object(jit, "target", lambda: wide)
     return mock.patch.dict(os.environ, GRAPHC_ISA=name)
 

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 from graphc.ir.program import Column
-from graphc.llvm import session
+from graphc.llvm.runtime import session
 
 PAGE = mmap.PAGESIZE
 POISON = 0xFF

@@ -1,11 +1,37 @@
 """Small models, each with the PyTorch computation that it must match."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import torch
 
 import graphc as gx
+from graphc.llvm import backend
+from graphc.llvm.plan.describe import describe
+from graphc.llvm.plan.machine import INSTRUCTION_SETS
+from graphc.llvm.runtime import jit
+
+CPUS = {
+    "x86-64": INSTRUCTION_SETS["sse2"],
+    "haswell": INSTRUCTION_SETS["avx2"]._replace(cpu="haswell"),
+    "skylake-avx512": INSTRUCTION_SETS["avx512"]._replace(cpu="skylake-avx512"),
+    "znver5": INSTRUCTION_SETS["avx512"]._replace(cpu="znver5"),
+    "arm": INSTRUCTION_SETS["neon"],
+}
+
+
+def plan_of(net, target=CPUS["haswell"], **options):
+    """The `StepPlan` behind `explain`, whatever the host's CPU."""
+    with (
+        mock.patch.object(jit, "target", lambda: target),
+        mock.patch.object(backend, "describe", lambda plan: plan),
+    ):
+        return net.explain("schedule", **options)
+
+
+def schedule_of(net, **options):
+    return describe(plan_of(net, **options))
 
 
 def perceptron(widths, dtype="float32", activation=gx.tanh):
@@ -73,3 +99,23 @@ def learns_as_torch(net, inputs, targets, **options):
     """Against torch's own autograd. Raises if any loss or weight differs."""
     options = {"modes": ["torch-eager", "llvm"], "optimizer": gx.SGD(0.01), **options}
     return "llvm" in gx.testing.assert_equivalent(net, inputs, targets, **options)
+
+
+HEADS = {"a": 3, "b": 1, "c": 3, "d": 9, "e": 3}
+
+
+def heads(shape, dtype="float64"):
+    net = gx.Composition(dtype=dtype)
+    hidden = gx.tanh(net.add("fc", gx.nn.Linear(5, 37))(net.input("x", shape)))
+    for name, width in HEADS.items():
+        y = gx.tanh(net.add(f"to_{name}", gx.nn.Linear(37, width))(hidden))
+        net.node(name, gx.sum(y, axis=0) if len(shape) > 1 else y)
+    return net
+
+
+def attention(width):
+    net = gx.Composition()
+    x = net.input("x", ("word", 3))
+    q, k, v = (net.add(name, gx.nn.Linear(3, width))(x) for name in "qkv")
+    net.node("y", gx.sum(gx.softmax(q @ k.T) @ v, axis=0))
+    return net

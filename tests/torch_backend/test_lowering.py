@@ -8,7 +8,7 @@ from graphc.ir import elementwise as ew
 from graphc.ir.interpreter import InterpretedProgram
 from graphc.ir.leaves import EXAMPLES, Placeholder, axis_size, constant, iota, placeholder
 from graphc.ir.node import Op
-from graphc.ir.program import Block, Column, Gradient, Output, Program
+from graphc.ir.program import Block, Column, Fma, Gradient, Output, Program
 from graphc.passes import prepare
 from graphc.torch import compile_program
 from graphc.torch.lowering import ELEMENTWISE, LOWERINGS
@@ -29,10 +29,10 @@ def subclasses(kind):
 
 def test_every_op_has_a_lowering_or_a_stage():
     staged = {Placeholder, Gradient, rows.Depths}
-    abstract = {rows.Indices}
+    absent = {rows.Indices, Fma}  # a base class, and what only LLVM mode forms
     elsewhere = (example.__name__, loops.__name__)
     ops = {op for op in subclasses(Op) if op.__module__.startswith("graphc.ir")}
-    assert {op for op in ops if op.__module__ not in elsewhere} == {*LOWERINGS, *staged, *abstract}
+    assert {op for op in ops if op.__module__ not in elsewhere} == {*LOWERINGS, *staged, *absent}
     assert set(ELEMENTWISE) == set(ew.RULES)
 
 

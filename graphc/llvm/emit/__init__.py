@@ -1,0 +1,1 @@
+"""Writes a plan as the text of LLVM IR. It decides nothing that `plan` could."""

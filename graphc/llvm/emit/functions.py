@@ -1,0 +1,50 @@
+"""A module's functions for kernels: one for each loop nest that differs from the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from graphc.llvm.emit.builder import Function, Module, Value
+from graphc.llvm.emit.examples import ExamplesEmitter
+from graphc.llvm.emit.kernels import KernelEmitter
+from graphc.llvm.emit.skipping import SkippingEmitter
+from graphc.llvm.plan.formulas import Buffer
+from graphc.llvm.plan.nests import LoopNest
+from graphc.llvm.plan.statements import Kernel
+from graphc.llvm.plan.step import StepPlan
+
+LONGEST_FUNCTION = 48
+"""Statements. LLVM's time grows faster than a function's length."""
+_STRAIGHT_LINE_CYCLES = 1500
+"""A step that is quicker than this has its kernels inlined, so that values stay in registers."""
+_EXAMPLES_TO_FILL_TILES = 4
+"""With fewer, the code between inner loops takes much of the time."""
+
+
+class KernelFunctions:
+    def __init__(self, plan: StepPlan) -> None:
+        self.plan = plan
+        self._inline = plan.cycles < _STRAIGHT_LINE_CYCLES and len(plan.nests) <= LONGEST_FUNCTION
+        is_fine_grained = self._inline or plan.has_loops or plan.examples < _EXAMPLES_TO_FILL_TILES
+        self.module = Module(plan.target, plan.machine.vector_bytes, is_fine_grained)
+        self._names: dict[tuple[Kernel, LoopNest], str] = {}
+
+    def name(self, kernel: Kernel, nest: LoopNest) -> str:
+        """The function takes the kernel's buffers, and if threads share it, a span of units."""
+        kernel = self.plan.first_like[kernel]
+        if (kernel, nest) not in self._names:
+            span = ["i64", "i64"] if nest.is_shared else []
+            fn = Function(self.module, ["ptr noalias"] * len(kernel.buffers) + span)
+            pointer = dict(zip(kernel.buffers, fn.parameters, strict=False)).__getitem__
+            emitter = self.emitter(fn, kernel, nest, pointer)
+            emitter.emit(*(fn.parameters[-2:] if span else [0, emitter.units()]))
+            name = kernel.writes[0].name.rstrip("0123456789")
+            self._names[kernel, nest] = self.module.define(fn, name, inline=self._inline)
+        return self._names[kernel, nest]
+
+    def emitter(
+        self, fn: Function, kernel: Kernel, nest: LoopNest, pointer: Callable[[Buffer], Value]
+    ) -> KernelEmitter | ExamplesEmitter:
+        dense = ExamplesEmitter if kernel.is_by_example else KernelEmitter
+        kind = SkippingEmitter if nest.skipping else dense
+        return kind(fn, kernel, nest, pointer, self.plan.machine.lanes)

@@ -1,0 +1,1 @@
+"""Decides how a step is computed: kernels, layouts, loop nests, threads and memory. No LLVM."""

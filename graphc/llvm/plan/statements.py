@@ -1,0 +1,266 @@
+"""A schedule: the statements that one step of a program runs, in order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+from graphc.ir.arrays import Reduction, fixed_size
+from graphc.ir.graph import walk
+from graphc.ir.leaves import numpy_dtype
+from graphc.ir.node import Dim, Node
+from graphc.llvm.plan.formulas import AXES, Buffer, Load, Total, buffer_of, loads
+
+EXAMPLE = AXES[0]
+"""The only axis of a kernel's domain on which the extents of the others may depend."""
+
+
+class Range(NamedTuple):
+    """The span of a loop, as formulas."""
+
+    start: Dim
+    stop: Dim
+    expected: int
+    """A guess at its length, for choosing tiles."""
+    is_bounded: bool = True
+    """Whether the guess is also the most that it is likely to be."""
+
+
+def expected_points(spans: Iterable[Range]) -> int:
+    return math.prod(span.expected for span in spans)
+
+
+class Store(NamedTuple):
+    place: Node
+    """The load that would read the element back."""
+    value: Node
+    combine: Reduction | None = None
+    """How the value joins what is there, unless it replaces it."""
+    collides: bool = False
+    """Whether two elements may go to one place, so that threads cannot share the work."""
+
+
+@dataclass(eq=False, frozen=True)
+class Kernel:
+    """For each point of `domain`: take the totals over `reduced`, then make the stores."""
+
+    domain: tuple[Range, ...]
+    reduced: tuple[Range, ...]
+    stores: list[Store]
+    inner_stores: Sequence[Store] = ()
+    """Made at each point of `reduced` too, once the totals have taken their terms there."""
+
+    @property
+    def all_stores(self) -> list[Store]:
+        return [*self.inner_stores, *self.stores]
+
+    @property
+    def spans(self) -> tuple[Range, ...]:
+        """The domain, or for a scalar, one axis of length 1."""
+        return self.domain or (Range(0, 1, 1),)
+
+    @property
+    def places(self) -> list[Node]:
+        return [store.place for store in self.stores]
+
+    @property
+    def terms(self) -> list[Node]:
+        """The formulas that are evaluated at each point of `reduced`."""
+        inner = [x for store in self.inner_stores for x in (store.place, store.value)]
+        return [term for total in self.totals for term in total.operands] + inner
+
+    @property
+    def is_in_place(self) -> bool:
+        return not set(self.reads).isdisjoint(self.writes)
+
+    @property
+    def collides(self) -> bool:
+        return any(store.collides for store in self.stores)
+
+    @property
+    def is_product(self) -> bool:
+        return any(total.op == Total("dot") for total in self.totals)
+
+    @property
+    def is_by_example(self) -> bool:
+        return any(isinstance(x.stop, Node) and EXAMPLE in x.stop.free for x in self.domain)
+
+    @cached_property
+    def _formulas(self) -> list[Node]:
+        """All that is evaluated. A store's place is not: only its offset."""
+        ends = [end for span in self.domain + self.reduced for end in (span.start, span.stop)]
+        used = [x for store in self.all_stores for x in (*store.place.operands, store.value)]
+        return walk(used + [end for end in ends if isinstance(end, Node)])
+
+    @cached_property
+    def totals(self) -> list[Node]:
+        return [node for node in self._formulas if isinstance(node.op, Total)]
+
+    @cached_property
+    def loads(self) -> list[Node]:
+        return [node for node in self._formulas if isinstance(node.op, Load)]
+
+    @cached_property
+    def sizes(self) -> list[Node]:
+        """The loads of lone integers that it leaves unchanged."""
+        lone = [x for x in self.loads if x.dtype == "int64" and not buffer_of(x).shape]
+        return [x for x in lone if not x.free and buffer_of(x) not in self.writes]
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        combined = [store.place for store in self.stores if store.combine]
+        return list(dict.fromkeys(map(buffer_of, self.loads + combined)))
+
+    @cached_property
+    def writes(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer_of(store.place) for store in self.all_stores))
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(self.writes + self.reads))
+
+    def signature(self) -> Hashable:
+        """Equal for kernels that differ only in which buffers they take, and so can share code."""
+        numbers: dict[object, int] = {x: i for i, x in enumerate([*self.buffers, *self._formulas])}
+
+        def entry(node: Node) -> Hashable:
+            op = node.op
+            head = (
+                (numbers[op.buffer], node.dtype, op.buffer.layout) if isinstance(op, Load) else op
+            )
+            return head, *(numbers[operand] for operand in node.operands)
+
+        spans = [
+            [tuple((numbers[x],) if isinstance(x, Node) else x for x in span) for span in group]
+            for group in (self.domain, self.reduced)
+        ]
+        stores = [
+            (entry(s.place), numbers[s.value], s.combine, s.collides) for s in self.all_stores
+        ]
+        return tuple(map(tuple, [map(entry, self._formulas), stores, *spans]))
+
+
+def _buffers(*sizes: Dim) -> list[Buffer]:
+    return [buffer_of(load) for load in loads(size for size in sizes if isinstance(size, Node))]
+
+
+@dataclass(eq=False)
+class Routine:
+    """One of the sequential index routines. It takes its buffers, then its sizes."""
+
+    name: str
+    inputs: list[Buffer]
+    writes: list[Buffer]
+    sizes: list[Dim]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return self.inputs + _buffers(*self.sizes)
+
+
+@dataclass(eq=False)
+class Repeat:
+    """Runs `body` with `counter` at each of `count` values, or with no count, while it is not 0."""
+
+    counter: Buffer
+    count: Dim | None
+    reverse: bool
+    body: list[Statement]
+    writes: list[Buffer]
+    """The buffers from outside that it changes."""
+    reads: list[Buffer] = field(init=False)
+
+    def __post_init__(self) -> None:
+        inside = {buffer for statement in self.body for buffer in statement.writes}
+        used = _buffers(self.count or 0) + [b for part in self.body for b in needs(part)]
+        self.reads = list(dict.fromkeys([b for b in used if b not in inside] + self.writes))
+
+
+@dataclass(eq=False)
+class ParallelLoops:
+    """Loops of which none reads what another writes, so that each can have a thread."""
+
+    loops: list[Repeat]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [buffer for loop in self.loops for buffer in loop.reads]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [buffer for loop in self.loops for buffer in loop.writes]
+
+
+@dataclass(eq=False)
+class Halt:
+    """Ends the call if the flag is set. No variable changes before it."""
+
+    reads: list[Buffer]
+    writes: list[Buffer] = field(default_factory=list)
+
+
+Statement: TypeAlias = Kernel | Routine | Repeat | ParallelLoops | Halt
+
+
+def needs(statement: Statement) -> list[Buffer]:
+    """What a statement reads, and what the sizes of the buffers that it writes are read from."""
+    return statement.reads + _buffers(*(buffer.rows or 0 for buffer in statement.writes))
+
+
+class Footprint:
+    """The buffers that some statements touch, which tells what may be moved past them."""
+
+    def __init__(self, used: Iterable[Buffer] = ()) -> None:
+        self._used, self._written = set(used), set[Buffer]()
+
+    def add(self, statement: Statement) -> None:
+        self._used.update(needs(statement), statement.writes)
+        self._written.update(statement.writes)
+
+    def clashes_with(self, statement: Statement) -> bool:
+        overwrites = not self._used.isdisjoint(statement.writes)
+        return overwrites or not self._written.isdisjoint(needs(statement))
+
+
+def flatten(statements: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in statements:
+        yield statement
+        if isinstance(statement, Repeat):
+            yield from flatten(statement.body)
+        elif isinstance(statement, ParallelLoops):
+            yield from flatten(statement.loops)
+
+
+@dataclass(eq=False, frozen=True)
+class Port:
+    """A buffer that is this step's part of one of the caller's arrays."""
+
+    role: str
+    """`data`, `step` or `output`."""
+    name: str
+    axis: str | None
+    buffer: Buffer
+
+    @cached_property
+    def stride(self) -> int:
+        """The bytes of one row along `axis`, or of one step's value."""
+        shape = self.buffer.shape if self.axis is None else self.buffer.shape[1:]
+        return fixed_size(shape) * numpy_dtype(self.buffer.dtype).itemsize
+
+
+@dataclass
+class Schedule:
+    statements: list[Statement]
+    ports: list[Port]
+    sizes: dict[str, Buffer]
+    variables: dict[str, Buffer]
+    constants: dict[Node, Buffer]
+
+    @cached_property
+    def fixed_weights(self) -> dict[Buffer, str]:
+        """The variables that no step changes, with their names."""
+        written = {buffer for statement in self.statements for buffer in statement.writes}
+        return {buffer: name for name, buffer in self.variables.items() if buffer not in written}

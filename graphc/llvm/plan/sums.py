@@ -1,0 +1,83 @@
+"""Regroups long sums before they are scheduled, for their rounding and for the caches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce as fold
+from operator import mul
+
+from graphc.ir.arrays import (
+    Contract,
+    Reduce,
+    contract,
+    fixed_size,
+    reduce,
+    reshape,
+    transpose,
+)
+from graphc.ir.graph import rewrite
+from graphc.ir.node import Dim, Node
+from graphc.llvm.plan.sizes import Sizes
+
+CHUNK = 256
+"""The rows of a long sum that are added up together. It fixes the order, whatever the threads."""
+_LONG_INNER_SUM = 64
+"""Terms. A shorter sum of its own would spend its time combining lanes."""
+_USES_TO_FLATTEN = 8
+"""A factor may have to be stored for it, which fewer uses of each element would not repay."""
+
+
+def summed_dims(node: Node) -> list[Dim]:
+    if isinstance(node.op, Contract):
+        dims = node.op.sizes(*node.operands)
+        return [dims[label] for label in node.op.summed]
+    assert isinstance(node.op, Reduce)
+    return [node.operands[0].shape[axis] for axis in node.op.axes]
+
+
+def summed_in_chunks(node: Node, sizes: Sizes) -> bool:
+    """Whether a long reduction to a small result is shared out by rows."""
+    dims = [dim for dim in summed_dims(node) if dim != 1]
+    if not dims or not all(isinstance(dim, int) for dim in node.shape):
+        return False
+    may_be_long = sizes(dims[0]) > 4 * CHUNK or not (sizes.is_bounded(dims[0]) or node.free)
+    return may_be_long and fixed_size(node.shape) <= CHUNK * CHUNK
+
+
+def regroup_sums(roots: Sequence[Node], sizes: Sizes) -> list[Node]:
+    def rule(node: Node, operands: list[Node]) -> Node:
+        node = node.with_operands(operands)
+        if isinstance(node.op, Reduce) and node.op.kind == "sum":
+            return _nested(operands[0], list(node.op.axes))
+        return _flattened(node, node.op, sizes) if isinstance(node.op, Contract) else node
+
+    return rewrite(roots, rule)
+
+
+def _nested(x: Node, axes: list[int]) -> Node:
+    """Sum long inner axes on their own: one running total of them all would lose its low digits."""
+    inner: list[int] = []
+    while len(axes) > 1:
+        inner.append(axes.pop())
+        if fixed_size(x.shape[axis] for axis in inner) >= _LONG_INNER_SUM:
+            x, inner = reduce(x, "sum", inner), []
+    return reduce(x, "sum", axes + inner)
+
+
+def _flattened(product: Node, op: Contract, sizes: Sizes) -> Node:
+    """A sum over examples and their positions becomes one over rows, which can be cut or packed."""
+    dims = summed_dims(product)
+    is_matrix = product.rank == 2 and len(op.left) == len(op.right) == len(dims) + 1
+    if not is_matrix or len(dims) < 2 or sizes.elements(dims) <= CHUNK:
+        return product
+    if not all(isinstance(dim, int) and dim >= _USES_TO_FLATTEN for dim in product.shape):
+        return product
+    rows, row = fold(mul, dims), op.summed[0]
+
+    def matrix(x: Node, labels: Sequence[int]) -> tuple[Node, list[int]]:
+        (column,) = set(labels) - set(op.summed)
+        x = transpose(x, [labels.index(label) for label in (*op.summed, column)])
+        return reshape(x, [rows, x.shape[-1]]), [row, column]
+
+    a, b = product.operands
+    return contract(*matrix(a, op.left), *matrix(b, op.right), op.out)

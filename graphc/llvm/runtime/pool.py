@@ -1,0 +1,94 @@
+"""The process's worker threads. They are Python threads, which spend their time in native code."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import os
+import queue
+import threading
+
+from graphc.llvm.emit.pool import POOL_WORDS, PoolWord, pool_module
+from graphc.llvm.runtime import jit
+from graphc.llvm.runtime.buffers import aligned_bytes
+from graphc.llvm.runtime.threads import get_num_threads, other_cores, usable_cores
+
+
+class Pool:
+    """Serves one call at a time. Another runs on its own thread, with the same result."""
+
+    def __init__(self) -> None:
+        self._library = jit.load(pool_module(jit.target()), ["dispatch", "serve"])
+        self.dispatch = self._library["dispatch"]
+        memory = aligned_bytes(8 * POOL_WORDS)
+        self.address, self.words = memory.ctypes.data, memory.data.cast("q")
+        self._workers: list[tuple[threading.Thread, queue.SimpleQueue[bool]]] = []
+        self._owners: dict[None, object] = {}
+        self._placement: tuple[set[int], int] = set(), 0
+        self._process = os.getpid()
+        atexit.register(self._stop)
+
+    def acquire(self, owner: object) -> int:
+        """Wake the workers, unless they are taken, and count the threads. `release` must follow."""
+        threads = min(get_num_threads(), usable_cores())  # more would only wait for each other
+        if threads == 1 or self._owners.setdefault(None, owner) is not owner:
+            return 1
+        self.words[PoolWord.ACTIVE] = 1
+        return self._ring(threads)
+
+    def _ring(self, threads: int) -> int:
+        """Wake so many, the caller included, or as many as there can be."""
+        with contextlib.suppress(RuntimeError):  # Python is ending, or has no thread to give
+            while (number := len(self._workers) + 1) < threads:
+                self._start_worker(number)
+        self._keep_workers_away()
+        workers = self._workers[: threads - 1]
+        for _, bell in workers:
+            if bell.empty():
+                bell.put(True)
+        return len(workers) + 1
+
+    def _start_worker(self, number: int) -> None:
+        bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        thread = threading.Thread(
+            target=self._serve, args=(number, bell), name="graphc", daemon=True
+        )
+        thread.start()
+        self._workers.append((thread, bell))
+
+    def _keep_workers_away(self) -> None:
+        """Linux often wakes a thread on its waker's core, and leaves it there for milliseconds."""
+        placement = other_cores(), len(self._workers)
+        if placement[0] and placement != self._placement:
+            with contextlib.suppress(OSError):  # a sandbox may forbid it, which only costs time
+                for thread, _ in self._workers:
+                    os.sched_setaffinity(thread.native_id or 0, placement[0])
+            self._placement = placement
+
+    def release(self, owner: object) -> None:
+        if self._owners.get(None) is owner:
+            self.words[PoolWord.ACTIVE] = 0
+            del self._owners[None]
+
+    def _serve(self, number: int, bell: queue.SimpleQueue[bool]) -> None:
+        serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._library["serve"])
+        while bell.get():
+            serve(self.address, number)
+
+    def _stop(self) -> None:
+        """No worker may be in native code when the interpreter frees it."""
+        if os.getpid() == self._process:
+            self.words[PoolWord.CLOSED] = 1
+            for thread, bell in self._workers:
+                bell.put(False)
+                thread.join()
+
+
+_pools: dict[int, Pool] = {}
+
+
+def shared_pool() -> Pool:
+    """One for each process, since a forked child has none of its parent's threads."""
+    process = os.getpid()
+    return _pools.get(process) or _pools.setdefault(process, Pool())

@@ -1,0 +1,50 @@
+"""How many threads LLVM mode may use."""
+
+from __future__ import annotations
+
+import ctypes
+import numbers
+import os
+import sys
+
+from graphc.errors import InputError
+from graphc.limits import cpu_quota
+from graphc.llvm.plan.machine import MOST_THREADS
+
+_chosen: int | None = None
+_current_core = (
+    getattr(ctypes.PyDLL(None), "sched_getcpu", None) if sys.platform == "linux" else None
+)
+
+
+def set_num_threads(n: int) -> None:
+    """Let LLVM mode use up to `n` threads. Results are bit-identical for any number."""
+    global _chosen
+    _chosen = _checked(n, "the number of threads")
+
+
+def get_num_threads() -> int:
+    """The last `set_num_threads`, else `GRAPHC_NUM_THREADS`, else the process's share of cores."""
+    if _chosen is not None:
+        return _chosen
+    if setting := os.environ.get("GRAPHC_NUM_THREADS", "").strip():
+        return _checked(int(setting) if setting.isdecimal() else setting, "GRAPHC_NUM_THREADS")
+    return min(usable_cores(), cpu_quota(), MOST_THREADS)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def other_cores() -> set[int]:
+    """The usable ones but the calling thread's own. Empty where the system does not tell."""
+    if _current_core is None or not hasattr(os, "sched_getaffinity"):
+        return set()
+    return os.sched_getaffinity(0) - {_current_core()}
+
+
+def _checked(n: object, what: str) -> int:
+    is_integer = isinstance(n, numbers.Integral) and not isinstance(n, bool)
+    if not is_integer or not 1 <= (count := int(str(n))) <= MOST_THREADS:
+        raise InputError(f"{what} must be a whole number from 1 to {MOST_THREADS}, not {n!r}.")
+    return count

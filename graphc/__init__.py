@@ -78,9 +78,9 @@ from graphc.value import Value, asarray
 
 if TYPE_CHECKING:
     from graphc import testing as testing
-    from graphc.psyneulink import from_psyneulink as from_psyneulink
-    from graphc.psyneulink import to_psyneulink as to_psyneulink
-    from graphc.torch.importer import from_torch as from_torch
+    from graphc.importers.psyneulink import from_psyneulink as from_psyneulink
+    from graphc.importers.psyneulink import to_psyneulink as to_psyneulink
+    from graphc.importers.torch import from_torch as from_torch
 
 __all__ = [
     "SGD",
@@ -166,9 +166,9 @@ __all__ = [
 
 # These need optional libraries, so their modules are imported on first use.
 _LAZY = {
-    "from_psyneulink": "graphc.psyneulink",
-    "from_torch": "graphc.torch.importer",
-    "to_psyneulink": "graphc.psyneulink",
+    "from_psyneulink": "graphc.importers.psyneulink",
+    "from_torch": "graphc.importers.torch",
+    "to_psyneulink": "graphc.importers.psyneulink",
 }
 
 

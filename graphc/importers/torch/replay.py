@@ -1,0 +1,152 @@
+"""Applies each op's rule to an exported graph, checking that examples stay apart."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphc import ops
+from graphc.errors import TraceError
+from graphc.importers.torch.examples import (
+    DTYPES,
+    HALF,
+    Site,
+    Traced,
+    batch_axis,
+    size_at,
+    value_dtype,
+)
+from graphc.importers.torch.pointwise import POINTWISE
+from graphc.importers.torch.rules import RULES
+from graphc.importers.torch.watcher import tensors_in
+from graphc.ir.graph import walk
+from graphc.value import Value, asarray
+
+_STORAGE_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_RESHAPES = {"view", "_unsafe_view"}
+_SLICES = {"slice", "slice_scatter"}
+_TAKE_SIZES = {*_RESHAPES, *_SLICES, "expand", "repeat", "native_group_norm"}
+_KEEP_COUNTS = {*_RESHAPES, "expand", "unsqueeze", "clone", "alias", "_to_copy", "permute"}
+_MOVE_ENTRIES = {*_KEEP_COUNTS, "squeeze", "slice", "select", "cat", "index", "embedding"}
+
+
+def replay(
+    results: Sequence[fx.Node], given: Mapping[fx.Node, Traced], site: Callable[[fx.Node], Site]
+) -> list[Traced]:
+    """The results' values. Ops that they do not need are left out, supported or not."""
+    known: dict[fx.Node, Any] = dict(given)
+    needed: set[Any] = set(walk(results, lambda node: node.all_input_nodes))  # type: ignore[arg-type, attr-defined]
+    for node in sorted(needed - known.keys()):
+        if node.target is operator.getitem:
+            source, position = node.args
+            if position >= len(known[source]) or known[source][position] is None:
+                raise site(source).unsupported()
+            known[node] = known[source][position]
+        elif isinstance(node.meta.get("val"), Tensor | tuple | list):
+            known[node] = _apply(site(node), known)
+        elif node.target is torch.ops.aten._local_scalar_dense.default:
+            raise site(node).unsupported()
+    return [known[node] for node in results]
+
+
+def _apply(site: Site, known: Mapping[fx.Node, Any]) -> Traced | list[Traced | None]:
+    node, name = site.node, site.name
+    rule = partial(RULES[name], site) if name in RULES else POINTWISE.get(name)
+    if rule is None or site.result.is_complex():
+        raise site.unsupported()
+    _check_dtype(site)
+    operands = {x: known[x] for x in node.all_input_nodes if x in known}
+    inner = site.inner(
+        [(x.meta["val"], traced.inner) for x, traced in operands.items()],
+        reshapes=name in _RESHAPES,
+    )
+    counts = _counts_examples(site, operands)
+
+    def argument(x: fx.Node) -> Value | int:
+        if x in operands:
+            return operands[x].value  # type: ignore[no-any-return]
+        if not isinstance(x.meta["val"], int | torch.SymInt) or not _gives_a_shape(x, site):
+            raise site.mixes()
+        return size_at(x.meta["val"], 1)
+
+    options = {key: x for key, x in node.kwargs.items() if key not in _STORAGE_OPTIONS}
+    args, kwargs = fx.node.map_arg((node.args, options), argument)  # type: ignore[arg-type]
+    try:
+        inspect.signature(rule).bind(*args, **kwargs)
+    except TypeError:  # an option that the rule does not know
+        raise site.unsupported() from None
+    found = rule(*args, **kwargs)
+    if name == "repeat" and inner is None and (axis := batch_axis(site.result)) is not None:
+        inner = site.shape[axis]
+
+    def traced(value: Any, fake: Tensor) -> Traced:
+        value = ops.astype(asarray(value), value_dtype(fake.dtype))
+        return Traced(_wrapped(value, fake.dtype) if name in POINTWISE else value, inner, counts)
+
+    if isinstance(node.meta["val"], Tensor):
+        return traced(found, site.result)
+    pairs = zip(found, node.meta["val"], strict=False)
+    return [None if value is None else traced(value, fake) for value, fake in pairs]
+
+
+def _check_dtype(site: Site) -> None:
+    """A narrow float may be moved about and widened, but nothing may be rounded to one."""
+    dtype = site.result.dtype
+    if site.node.target is torch.ops.aten.view.dtype and dtype != site.operand().dtype:
+        raise TraceError(
+            f"{site} reads the bits of {site.operand().dtype} as {dtype}, which graphc cannot. "
+            "To convert the values, use `to`."
+        )
+    given = {x.dtype for x in tensors_in([x.meta["val"] for x in site.node.all_input_nodes[:1]])}
+    is_exact = site.name in _MOVE_ENTRIES and given <= {dtype, torch.bool}
+    if dtype not in DTYPES or (dtype in HALF and not is_exact):
+        raise TraceError(
+            f"{site} rounds to {dtype}, and graphc computes in float32 or float64. Remove the "
+            "cast or the `autocast`, and give the example inputs in float32."
+        )
+
+
+def _gives_a_shape(number: fx.Node, site: Site) -> bool:
+    """That is all that a symbolic number may do: as a value, it would be taken for 1."""
+    first, *rest = site.node.args
+    if site.name == "arange":
+        return batch_axis(site.result) is not None
+    return site.name in _TAKE_SIZES or (
+        isinstance(first, list) and number in first and number not in rest
+    )
+
+
+def _wrapped(value: Value, dtype: torch.dtype) -> Value:
+    """All integers are held in 64 bits, but torch's narrower ones overflow sooner."""
+    if value_dtype(dtype) != "int64" or dtype.itemsize == 8:
+        return value
+    limits = torch.iinfo(dtype)
+    return ((value - limits.min) & (limits.max - limits.min)) + limits.min
+
+
+def _counts_examples(site: Site, operands: Mapping[fx.Node, Traced]) -> bool:
+    """Whether the result is `arange(examples)`. Its one use is as in `x[arange(examples), i]`."""
+    name = site.name
+    counters = [x for x, traced in operands.items() if traced.counts_examples]
+    if name == "arange" and batch_axis(site.result) is not None:
+        start, _, *step = site.node.args
+        if site.shape != (1,) or start != 0 or step not in ([], [1]):
+            raise site.mixes()
+        return True
+    if name == "index":
+        axis = batch_axis(site.operand())
+        indices: Any = site.node.args[1]
+        for place, index in enumerate(indices):
+            if index is not None and (index in counters) != (place == axis):
+                raise site.mixes()
+        if site.node.args[0] not in counters:
+            return False
+    if counters and name not in _KEEP_COUNTS:
+        raise site.mixes()
+    return bool(counters)

@@ -1,0 +1,105 @@
+"""A module's parameters and buffers as a composition's, under the same names."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from graphc import ops
+from graphc.composition import Composition
+from graphc.errors import TraceError
+from graphc.importers.torch.original import Original
+from graphc.importers.torch.watcher import storage
+from graphc.nn import BatchNorm
+from graphc.value import Value, asarray
+
+PLAIN_AVERAGE = -1.0
+"""Stands in a trace for a batch norm's `momentum=None`."""
+
+
+class _BatchNormOf(BatchNorm):
+    """Batch norm with weights and statistics that the composition has already."""
+
+    def build(self) -> None:
+        self.num_batches_tracked = self._uncounted = asarray(0)
+
+    def _store(self, changes: dict[Value, Value]) -> None:
+        super()._store({old: new for old, new in changes.items() if old is not self._uncounted})
+
+
+class Weights:
+    def __init__(self, net: Composition, original: Original, changed: Collection[str]) -> None:
+        """`changed` names the buffers that the module's `forward` assigns to."""
+        self._net = net
+        self._original = original
+        tensors = original.weights
+        self.values: dict[str, Value] = {}
+        self._names: dict[Value, str] = {}
+        first_names: dict[Tensor, str] = {}
+        for name, tensor in tensors.items():
+            first_names.setdefault(tensor, name)
+        self._awaiting_update = {first_names[tensors[x]] if x in tensors else x for x in changed}
+        for name, tensor in tensors.items():
+            first = first_names[tensor]
+            if name != first:  # tied weights are one variable with two names
+                net._builder.register(name, net._model.variables[first])
+                self.values[name] = self.values[first]
+            elif name in self._awaiting_update:
+                self.values[name] = net._builder.state(name, tensor, resets=False)
+            else:
+                self.values[name] = net.parameter(name, tensor, trainable=tensor.requires_grad)
+            self._names[self.values[name]] = first
+
+    def constant(self, tensor: Tensor) -> Value:
+        """What a trace takes for a constant may be a weight, or a view of one, held elsewhere."""
+        for name, weight in self._original.weights.items():
+            if storage(weight) is not storage(tensor) or weight.dtype != tensor.dtype:
+                continue
+            places = torch.full((weight.untyped_storage().nbytes() // weight.itemsize,), -1)
+            _laid_like(weight, places).copy_(torch.arange(weight.numel()).view(weight.shape))
+            picked, value = _laid_like(tensor, places), self.values[name]
+            if (picked >= 0).all():
+                if not picked.equal(_laid_like(weight, places)):
+                    value = value.reshape(-1)[picked.numpy()]
+                # Export detaches a parameter, but then the module does not hold the result.
+                is_detached = not tensor.requires_grad and tensor in self._original.snapshot.tensors
+                return ops.stop_gradient(value) if is_detached else value
+        return asarray(tensor)  # type: ignore[arg-type]
+
+    def batch_norm(
+        self,
+        size: int,
+        affine: tuple[Value | None, Value | None],
+        running: tuple[Value, Value] | None,
+        momentum: float,
+        eps: float,
+    ) -> BatchNorm:
+        rate = None if momentum == PLAIN_AVERAGE else momentum
+        layer = _BatchNormOf(size, eps, rate, track_running_stats=running is not None)
+        self._net.add(f"batch norm {len(self._net._builder.layers)}", layer)
+        layer.weight, layer.bias = affine
+        if running is not None:
+            layer.running_mean, layer.running_var = running
+            if not all(value in self._names for value in running):
+                raise TraceError(
+                    "a batch norm's running statistics are not in the module's `state_dict`. "
+                    "Register them as buffers."
+                )
+            mean, variance = (self._names[value] for value in running)
+            counter = mean.removesuffix("running_mean") + "num_batches_tracked"
+            layer.num_batches_tracked = self.values.get(counter, layer.num_batches_tracked)
+            self._awaiting_update -= {mean, variance, counter}
+        return layer
+
+    def require_updated(self) -> None:
+        if self._awaiting_update:
+            raise TraceError(
+                f"the module changes {sorted(self._awaiting_update)} as it runs, which only batch "
+                "norm may do. Keep such memory in `net.state`, and change it with `net.update`."
+            )
+
+
+def _laid_like(tensor: Tensor, memory: Tensor) -> Tensor:
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -47,6 +47,12 @@ def whole(name: str, value: Any, least: int = 0) -> int:
     return int(value)
 
 
+def checked_seed(seed: Any) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, _WHOLE) or not 0 <= int(seed) < 2**64:
+        raise InputError(f"`seed` is an int from 0 to 2**64 - 1, not {seed!r}.")
+    return int(seed)
+
+
 def amount(name: str, value: Any, below: float = math.inf) -> float:
     if not isinstance(value, _REAL) or not 0 <= float(value) < below:
         limit = "finite" if below == math.inf else f"below {below}"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 
-from graphc.arguments import Names
+from graphc.arguments import Names, checked_seed
 from graphc.composing.builder import Builder
 from graphc.composing.nesting import Nested
 from graphc.composing.outputs import Outputs
@@ -23,7 +23,6 @@ from graphc.ir.node import Array
 from graphc.learning.optimizers import optimizer_state, restore_optimizer
 from graphc.model import Model, Variable, at_one_step
 from graphc.nn.layer import Layer
-from graphc.ops.arguments import is_integer
 from graphc.runnable import Runnable
 from graphc.tables import Columns
 from graphc.value import Value, ValueLike
@@ -57,9 +56,7 @@ class Composition(Runnable):
         sync: Mapping[str, Any] | None = None,
         retain: Mapping[str, Any] | None = None,
     ) -> None:
-        if not is_integer(seed) or not 0 <= seed < 2**64:
-            raise InputError(f"`seed` is an int from 0 to 2**64 - 1, not {seed!r}.")
-        model = Model(_precision(dtype), int(seed), is_seeded=seed is not _DEFAULT_SEED)
+        model = Model(_precision(dtype), checked_seed(seed), is_seeded=seed is not _DEFAULT_SEED)
         self._start(Builder(model), sync, retain)
 
     def _start(self, builder: Builder, sync: Any, retain: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from graphc.arguments import Names, as_names, unknown, whole
+from graphc.arguments import Names, as_names, checked_seed, unknown, whole
 from graphc.attributes import Strict
 from graphc.data.dataset import Results
 from graphc.data.reading import by_name, read_example, read_inputs, read_pair
@@ -97,6 +97,8 @@ class Runnable(Strict):
         outputs: Names = None,
         minibatch_size: int | None = None,
         batched_results: bool = False,
+        seed: int | None = None,
+        repeats: int | None = None,
         update_state: bool = True,
         progress: bool | None = None,
         execution_mode: Mode = "llvm",
@@ -105,13 +107,15 @@ class Runnable(Strict):
         """Compute `outputs` for every example: a dict of arrays, or of `Ragged`, by node.
 
         Without a `minibatch_size`, minibatches are as large as fit well, or 1 where state changes.
-        `batched_results` gives a list by minibatch for each node.
+        `batched_results` gives a list by minibatch for each node. A `seed` pins the noise.
+        `repeats` runs the data that many times, each with its own noise and from the present state,
+        which stays as it is; results then have a leading axis, or are a list if they are ragged.
         """
         if outputs is not None:
             outputs = as_names(outputs)
         size = None if minibatch_size is None else whole("minibatch_size", minibatch_size, 1)
         key = outputs, not update_state, execution_mode, device, size
-        is_plain = not (batched_results or progress)
+        is_plain = not (batched_results or progress) and seed is None and repeats is None
         results: Results | None = self._bound.take(key, inputs) if is_plain else None
         if results is not None:
             return results
@@ -121,9 +125,8 @@ class Runnable(Strict):
         data = query.schema.check(read_inputs(self._model, inputs), {})
         tuned = size and tuned_size(cache, query, backend, size, data.count // size)
         compiled = running.compile_run(query, tuned, backend)
-        results = running.run(
-            cache, query, compiled, data, size, batched_results=batched_results, progress=progress
-        )
+        options = running.RunOptions(size, batched_results, progress, *_noise(seed, repeats))
+        results = running.run(cache, query, compiled, data, options)
         if is_plain:
             bind = partial(bind_run, cache, query, compiled, data, running.run_size(query, size))
             self._bound.note(key, frozenset(data.columns), bind)
@@ -134,6 +137,8 @@ class Runnable(Strict):
         example: Any,
         *,
         outputs: Names = None,
+        seed: int | None = None,
+        repeats: int | None = None,
         update_state: bool = True,
         execution_mode: Mode = "llvm",
         device: Any = None,
@@ -142,7 +147,8 @@ class Runnable(Strict):
         if outputs is not None:
             outputs = as_names(outputs)
         key = outputs, not update_state, execution_mode, device
-        results: Results | None = self._bound.take(key, example)
+        is_plain = seed is None and repeats is None
+        results: Results | None = self._bound.take(key, example) if is_plain else None
         if results is not None:
             return results
 
@@ -153,12 +159,14 @@ class Runnable(Strict):
             data = query.schema.check({name: x[np.newaxis] for name, x in given.items()}, {}, 1)
         except InputError as error:
             raise InputError(f"{error} (`run_one` adds the axis of examples itself.)") from None
-        compiled = running.compile_run(query, 1, backend)
-        results = running.run(cache, query, compiled, data, 1)
-        self._bound.note(
-            key, frozenset(given), partial(bind_run, cache, query, compiled, data, None)
-        )
-        return {n: x.values if isinstance(x, Ragged) else x[0, ...] for n, x in results.items()}
+        size = 1 if repeats is None else None  # repeats may share a step
+        compiled = running.compile_run(query, size, backend)
+        options = running.RunOptions(size, False, False, *_noise(seed, repeats))
+        results = running.run(cache, query, compiled, data, options)
+        if is_plain:
+            bind = partial(bind_run, cache, query, compiled, data, None)
+            self._bound.note(key, frozenset(given), bind)
+        return {name: _only_example(x, repeats is not None) for name, x in results.items()}
 
     def gradients(
         self,
@@ -283,6 +291,23 @@ class Runnable(Strict):
         if not names:
             raise InputError("there are no outputs. Name a value with `net.node(name, value)`.")
         return names
+
+
+def _noise(seed: Any, repeats: Any) -> tuple[int | None, int | None]:
+    return (
+        None if seed is None else checked_seed(seed),
+        None if repeats is None else whole("repeats", repeats, 1),
+    )
+
+
+def _only_example(result: Any, is_repeated: bool) -> Array:
+    """What `run` gives for one example, without the axis of examples."""
+    if isinstance(result, list):
+        return np.stack([each.values for each in result])
+    if isinstance(result, Ragged):
+        return result.values
+    only: Array = result[:, 0, ...] if is_repeated else result[0, ...]
+    return only
 
 
 def _frozen(option: Any) -> Any:

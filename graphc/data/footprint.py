@@ -86,6 +86,11 @@ class Footprint:
             cuts.append(max(start + 1, min(start + size, fitting)))
         return np.array(cuts, np.int64)
 
+    def copies(self, data: Dataset, size: int, wanted: int) -> int:
+        """How many copies of all the examples, up to `wanted`, fit in a minibatch of `size`."""
+        each = self._elements(data).sum()
+        return max(1, int(min(wanted, size // data.count, self._room(wanted * each) // each)))
+
     def _is_small(self, data: Dataset) -> bool:
         """A quick bound, which takes all the examples for one long one."""
         if self._is_derived:

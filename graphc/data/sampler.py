@@ -94,20 +94,8 @@ class Steps(NamedTuple):
 
     def column(self, name: str, rows: slice | Array) -> Column:
         if name == NOISE:
-            return Column(self.noise_keys())
+            return Column(self.sampler.noise_keys(self))
         return Column(self.sampler.data.columns[name], rows)
-
-    def noise_keys(self) -> Array:
-        sampler = self.sampler
-        examples = (self.indices + sampler.first_example).view(np.uint64)
-        epoch = self.start // sampler.epoch_steps
-        if sampler.repeats == 1 and self.stop <= (epoch + 1) * sampler.epoch_steps:
-            key = _step_key(sampler.seed, sampler.counter + epoch, 0)  # the same for all steps
-            return _hash(key, examples).view(np.int64)
-        numbers = self.numbers.view(np.uint64)
-        counters = numbers // sampler.epoch_steps + sampler.counter
-        keys = _step_key(sampler.seed, counters, numbers % sampler.repeats)
-        return _hash(self.for_examples(keys), examples).view(np.int64)
 
 
 class Sampler:
@@ -117,6 +105,9 @@ class Sampler:
     what came before, where the data is one minibatch of a longer stream. Data is `volatile` if it
     may be changed between any two blocks.
     """
+
+    sample = 0
+    """Which of a `run`'s repeats this is. Each has its own noise."""
 
     def __init__(
         self,
@@ -158,6 +149,18 @@ class Sampler:
             return steps
         bounds, visits = rows_of(bounds, steps.numbers // self.repeats - first)
         return Steps(self, start, stop, bounds, steps.indices[visits])
+
+    def noise_keys(self, steps: Steps) -> Array:
+        """A key for each example that these steps visit."""
+        examples = (steps.indices + self.first_example).view(np.uint64)
+        epoch = steps.start // self.epoch_steps
+        if self.repeats == 1 and steps.stop <= (epoch + 1) * self.epoch_steps:
+            key = _step_key(self.seed, self.counter + epoch, self.sample)  # the same for all steps
+            return _hash(key, examples).view(np.int64)
+        numbers = steps.numbers.view(np.uint64)
+        counters = numbers // self.epoch_steps + self.counter
+        keys = _step_key(self.seed, counters, numbers % self.repeats)
+        return _hash(steps.for_examples(keys), examples).view(np.int64)
 
     def epochs_begun(self, steps: int) -> int:
         """The counter after that many steps. An epoch that has begun has used its order."""
@@ -205,3 +208,20 @@ class UnevenSampler(Sampler):
     def steps(self, start: int, stop: int) -> Steps:
         begin, end = self._cuts.item(start), self._cuts.item(stop)
         return Steps(self, start, stop, self._cuts[start : stop + 1] - begin, slice(begin, end))
+
+
+class TiledSampler(Sampler):
+    """One step on `copies` of all the data, which are repeats of a `run` from `sample` on."""
+
+    def __init__(self, data: Dataset, copies: int, seed: int, counter: int) -> None:
+        super().__init__(data, data.count, seed, counter)
+        self._copies = copies
+
+    def steps(self, start: int, stop: int) -> Steps:
+        examples = np.tile(np.arange(self.data.count, dtype=np.int64), self._copies)
+        return Steps(self, 0, 1, np.array([0, len(examples)], np.int64), examples)
+
+    def noise_keys(self, steps: Steps) -> Array:
+        samples = np.arange(self._copies, dtype=np.uint64) + self.sample
+        keys = _step_key(self.seed, np.full_like(samples, self.counter), samples)
+        return _hash(keys.repeat(self.data.count), steps.indices.view(np.uint64)).view(np.int64)

@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 
 import graphc as gx
+from graphc.driver.query import QUERIES
 from graphc.llvm.plan.machine import INSTRUCTION_SETS
 from tests.fuzz import plain
 from tests.fuzz.rounding import other_rounding
@@ -48,6 +49,7 @@ def _distance(a, b):
 
 class Check:
     def __init__(self, case):
+        QUERIES.clear()  # an earlier case may have compiled this graph under another plan
         self.case = case
         self.examples, targets = case.data()
         self.inputs = _columns(self.examples, case.inputs)
@@ -133,6 +135,17 @@ class Check:
         floats = {n: x.astype(self.case.dtype) for n, x in seen.items() if x.dtype.kind == "f"}
         self.compare("plain NumPy", seen | floats)
 
+    def repeated(self):
+        """The first of several repeats is the plain run, and none of them moves the state."""
+        net = self.net
+        if "may fail" in self.case.traits or not self.expected.keys() >= set(net.nodes):
+            return
+        net.load_state_dict(self.start)
+        options = self.case.arguments() | {"execution_mode": "numpy", "seed": net.seed}
+        results = net.run(self.inputs, outputs=net.nodes, repeats=3, **options)
+        np.testing.assert_equal(net.state_dict(), self.start)
+        self.compare("repeats", self.expected | {name: _flat(x[0]) for name, x in results.items()})
+
     def finite_differences(self):
         """Along one random direction. Where the slopes on the two sides differ there is a kink."""
         rng, net = np.random.default_rng(0), self.net
@@ -165,6 +178,7 @@ def check(case, compiled_torch=False):
         check.compare(mode, check.observe(mode))
     if case.call == "run":
         check.by_example()
+        check.repeated()
     is_smooth = case.dtype == "float64" and not case.traits & {"detached", "mixed"}
     if is_smooth and "loss" in check.expected:
         check.finite_differences()

@@ -14,14 +14,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphc.data.checks import Faults
+from graphc.data.checks import SELECTIONS, Faults
 from graphc.driver.backends import Backend, ExecutionMode
 from graphc.driver.compiled import Compiled
 from graphc.driver.team import ALONE
 from graphc.ir import example
 from graphc.ir.arrays import reduce
+from graphc.ir.elementwise import is_a
 from graphc.ir.graph import walk
-from graphc.ir.leaves import EXAMPLES, axis_size, constant
+from graphc.ir.leaves import EXAMPLES, Constant, Placeholder, axis_size, constant
 from graphc.ir.node import Array, Node, Op, Type, is_float
 from graphc.ir.program import Gradient, Output, Program, placeholders
 from graphc.learning.journal import Failure, Snapshot
@@ -47,7 +48,7 @@ class Culprit(NamedTuple):
     node: Node
     """The op that made the number, or else the leaf that held it."""
     user: Node
-    """The op that met it first, which is `node` unless that is a leaf."""
+    """The first op that computed with it, which is `node` unless that is a leaf."""
     in_derivative: bool
     number: float
     example: int | None
@@ -157,6 +158,12 @@ def _is_float(node: Node) -> bool:
     return is_float(node.dtype)
 
 
+def _only_holds(node: Node) -> bool:
+    """Whether it holds or moves numbers, and computes none."""
+    is_leaf = isinstance(node.op, Placeholder | Constant)
+    return is_leaf or isinstance(node.op, SELECTIONS | _PLUMBING) or is_a(node, "stop_gradient")
+
+
 class _Graph:
     """Which nodes feed which, round loops too."""
 
@@ -174,15 +181,15 @@ class _Graph:
     def forward_culprit(self, start: Iterable[Node], end: Node, log: _Log) -> Culprit | None:
         """The earliest of the values that are not finite and lead to `start`, which `end` reads."""
         seen = log.values
-        reached = self._upstream(start, seen.__contains__)
+        harmful = reached = self._upstream(start, seen.__contains__)
         # An infinity is often meant, as in a mask. So find the first NaN, and then what made it.
         if nans := [node for node in reached if np.isnan(seen[node].number)]:
             first = min(nans, key=seen.__getitem__)
             reached = self._upstream([first], seen.__contains__)
         node = min(reached, key=seen.__getitem__)
-        user = node
-        while not user.operands or isinstance(user.op, example.Capture):
-            user = next((x for x in self._users[user] if x in reached), end)
+        met = walk([node], lambda x: self._users[x] if _only_holds(x) else ())
+        users = [x for x in set(met).intersection(harmful) if not _only_holds(x)]
+        user = min(users, key=seen.__getitem__, default=end)
         return Culprit(node, user, False, *seen[node][1:])
 
     def backward_culprit(self, weights: list[Node], log: _Log) -> Culprit | None:

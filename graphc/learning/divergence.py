@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from graphc.data.dataset import Dataset
+from graphc.data.dataset import Dataset, Field
+from graphc.data.sampler import Steps
 from graphc.driver.query import Query
 from graphc.errors import DivergenceError
+from graphc.ir.arrays import Contract, Reduce
 from graphc.ir.example import Named
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Placeholder
 from graphc.ir.node import Array, Node
+from graphc.ir.program import placeholders
 from graphc.learning.anomalies import Culprit, find_culprit
 from graphc.learning.journal import Failure, Snapshot
 from graphc.learning.learner import Learner
@@ -58,14 +63,14 @@ def _diagnosis(learner: Learner, failure: Failure, before: Snapshot) -> str:
     if culprit is None:
         found = bad_data(step.sampler.data, step.indices, step.sampler.first_example)
         return f"{found} Remove it or fill it in." if found else _TOO_STEEP
-    example = ""
-    if culprit.example is not None or len(step.indices) == 1:
-        example = f"example {step.indices[culprit.example or 0] + step.sampler.first_example}"
-    return _sentences(learner.query, step.sampler.data, culprit, example)
+    return _sentences(learner.query, step, culprit)
 
 
-def _sentences(query: Query, data: Dataset, culprit: Culprit, example: str) -> str:
+def _sentences(query: Query, step: Steps, culprit: Culprit) -> str:
     op, number, place = culprit.node.op, culprit.number, _place(query, culprit.user)
+    data, example, index = step.sampler.data, "", int(step.indices[culprit.example or 0])
+    if culprit.example is not None or len(step.indices) == 1:
+        example = f"example {index + step.sampler.first_example}"
     if not isinstance(op, Placeholder):
         part = "the derivative of " if culprit.in_derivative else ""
         whose = example and f" for {example}"
@@ -73,8 +78,32 @@ def _sentences(query: Query, data: Dataset, culprit: Culprit, example: str) -> s
     for field in data.fields:
         if field.column == op.name:
             whose = example and f" of {example}"
-            return f"The {field.label}{whose} holds {number}, which reached {place}. {_UNMASKED}"
+            held = f"{number}{example and _first_row(data, field, index)}"
+            return f"The {field.label}{whose} holds {held}, which reached {place}. {_UNMASKED}"
+    if culprit.node in query.states:
+        cause = _bad_update(query, step, query.states[culprit.node])
+        return f"The state {op.name!r} holds {number}, which reached {place}. {cause}"
     return f"{op.name!r} holds {number}, which reached {place}. Give it finite values."
+
+
+def _first_row(data: Dataset, field: Field, example: int) -> str:
+    """Words on where a ragged example is first not finite."""
+    picked = data.pick(field, slice(example, example + 1))
+    if isinstance(picked, Ragged):
+        for place in np.argwhere(~np.isfinite(picked.values))[:1]:
+            return f" (first in row {place[0]})"
+    return ""
+
+
+def _bad_update(query: Query, step: Steps, update: Node) -> str:
+    """Sentences on the latest bad data that a state's update has read before this step."""
+    sampler, found = step.sampler, ""
+    if step.start:
+        earlier = sampler.steps(max(0, step.start - sampler.epoch_steps), step.start).indices
+        read = placeholders([update], "data")
+        fields = [field for field in sampler.data.fields if field.column in read]
+        found = bad_data(sampler.data, earlier[::-1], sampler.first_example, fields)
+    return f"{found} Keep such numbers out of its update, and call `reset_state`.".strip()
 
 
 def _place(query: Query, node: Node) -> str:
@@ -89,12 +118,20 @@ def _place(query: Query, node: Node) -> str:
         if site is None and not later.isdisjoint(x.operands):
             later.add(x)
             site = x.site
-    return f"`{node.op.label}` in {next(inside, 'the loss')}" + (f" ({site})" if site else "")
+    return f"{_op_name(node)} in {next(inside, 'the loss')}" + (f" ({site})" if site else "")
 
 
-def bad_data(data: Dataset, examples: Array, first_example: int) -> str:
+def _op_name(node: Node) -> str:
+    if isinstance(node.op, Contract):
+        return "a matrix product"
+    return f"`{node.op.kind if isinstance(node.op, Reduce) else node.op.label}`"
+
+
+def bad_data(
+    data: Dataset, examples: Array, first_example: int, fields: Sequence[Field] | None = None
+) -> str:
     """A sentence that names the first of `examples` whose data is not finite, if there is one."""
-    for field in data.fields:
+    for field in data.fields if fields is None else fields:
         picked = data.pick(field, examples)
         rows = picked.values if isinstance(picked, Ragged) else picked
         for place in np.argwhere(~np.isfinite(rows))[:1]:

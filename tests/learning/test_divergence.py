@@ -176,3 +176,33 @@ def test_a_brief_call_that_is_made_again_is_undone_too():
     with pytest.raises(gx.DivergenceError, match="step 1 "):
         net.learn(np.array([0, np.inf]), t)
     assert net.state_dict() == pytest.approx({"w": 1, "b": 1 - 0.8**9})
+
+
+@pytest.mark.parametrize(
+    ("compute", "op"),
+    [
+        (
+            lambda w, x: gx.scan(lambda total, row: (total + w[0] * row[0], None), 0.0, x)[0],
+            "`mul`",
+        ),
+        (lambda w, x: gx.sum(x @ w), "a matrix product"),
+        (lambda w, x: w[0] * gx.sum(x.T), "`sum`"),
+    ],
+)
+def test_a_ragged_input_is_named_with_its_row(mode, compute, op):
+    net = gx.Composition()
+    net.node("y", compute(net.parameter("w", [1.0, 1.0]), net.input("x", ("t", 2))))
+    x = [[[1, 1]], [[1, 1], [1, 1], [np.nan, 1]]]
+    message = rf"'x' of example 1 holds nan \(first in row 2\), which reached {op} in node 'y'"
+    with pytest.raises(gx.DivergenceError, match=message):
+        net.learn(x, [0, 0], execution_mode=mode)
+
+
+def test_a_spoiled_state_is_traced_to_the_example_that_updated_it(mode):
+    net = gx.Composition()
+    trace = net.state("trace", 0.0)
+    net.node("y", net.parameter("w", 1.0) * trace)
+    net.update(trace, lambda old, x: old + x, net.input("x", ()))
+    message = r"step 2 .*state 'trace' holds nan.*`mul`.*'x' of example 1 holds nan.*reset_state"
+    with pytest.raises(gx.DivergenceError, match=message):
+        net.learn([1, np.nan, 1], [0, 0, 0], execution_mode=mode)

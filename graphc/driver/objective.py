@@ -14,6 +14,7 @@ from graphc.data.dataset import Examples
 from graphc.driver.broadcasts import pairings
 from graphc.driver.cache import ModelCache
 from graphc.driver.loss_constants import with_variables
+from graphc.driver.masked_logs import with_safe_logs
 from graphc.errors import InputError, ShapeError
 from graphc.ir.arrays import reshape
 from graphc.ir.elementwise import cast
@@ -137,7 +138,7 @@ def _trace(
     """The sum of the terms, and each one's target."""
     targets = {name: placeholder("data", f"target:{name}", *type_) for name, _, type_ in terms}
     parts = [_aligned_loss(model, term, targets[term.name], data[term.name]) for term in terms]
-    return functools.reduce(operator.add, parts), tuple(targets.items())
+    return with_safe_logs(functools.reduce(operator.add, parts)), tuple(targets.items())
 
 
 def _aligned_loss(model: Model, term: _Term, target: Node, data: Examples | None) -> Node:

@@ -61,7 +61,8 @@ def binary_cross_entropy(output: Value, target: Value) -> Value:
 
 def poisson_nll(output: Value, target: Value) -> Value:
     """Of the logs of rates, against counts, averaged over elements."""
-    return ops.mean(ops.exp(output) - _times_log(domains.COUNTS.checked(asarray(target)), output))
+    target = domains.COUNTS.checked(asarray(target))
+    return ops.mean(ops.exp(output) - target * _counted(target, output))
 
 
 def cross_entropy(output: Value, target: Value) -> Value:
@@ -86,7 +87,8 @@ def nll(output: Value, target: Value) -> Value:
             "use `binary_cross_entropy`",
         )
     if target.ndim == output.ndim:
-        return -ops.mean(ops.sum(_times_log(_probabilities(output, target), output), axis=-1))
+        target = _probabilities(output, target)
+        return -ops.mean(ops.sum(target * _counted(target, output), axis=-1))
     if is_float(target._node.dtype):
         target = domains.CLASS_INDICES.checked(target)
     classes = as_node(output._node.shape[-1])
@@ -98,8 +100,8 @@ def nll(output: Value, target: Value) -> Value:
 def kl_div(output: Value, target: Value) -> Value:
     """Of log-probabilities from probabilities over the last axis, averaged over the other axes."""
     target = _probabilities(output, asarray(target))
-    log_ratio = output - ops.log(ops.where(target <= 0, 1, target))
-    return -ops.mean(ops.sum(_times_log(ops.relu(target), log_ratio), axis=-1))
+    weight, log_target = ops.relu(target), ops.log(ops.where(target <= 0, 1, target))
+    return ops.mean(ops.sum(weight * (log_target - _counted(weight, output)), axis=-1))
 
 
 def _probabilities(output: Value, target: Value) -> Value:
@@ -113,9 +115,9 @@ def _probabilities(output: Value, target: Value) -> Value:
     return domains.PROBABILITIES.checked(target)
 
 
-def _times_log(weight: Value, log: Value) -> Value:
-    """`weight * log`, where the log of 0 with a weight of 0 gives 0. A NaN stays NaN."""
-    return weight * ops.where((weight == 0) & (log == -math.inf), 0, log)
+def _counted(weight: Value, log: Value) -> Value:
+    """`log`, or 0 for the log of 0 where its `weight` is 0. A NaN stays NaN."""
+    return ops.where((weight == 0) & (log == -math.inf), 0, log)
 
 
 BY_NAME: dict[str, Callable[[Value, Value], Value]] = {

@@ -132,6 +132,25 @@ def test_the_log_of_zero_gives_the_limit(mode, case):
     check_limit(mode, *case)
 
 
+WRITTEN_LOGS = [
+    (gx.log, "nll", [1]),
+    (gx.log, "nll", [[0, 1, 0]]),
+    (gx.log, "kl_div", [[0, 1, 0]]),
+    (abs, lambda p, label: losses.nll(gx.log(p), label), [1]),
+    (abs, lambda p, t: -gx.sum(t * gx.where(t > 0, gx.log(p), 0)), [[0.0, 1, 0]]),
+]
+
+
+def check_written_log(mode, then, loss, target):
+    found = shifted((3,), then).gradients([[0, 0.5, 0.5]], target, loss=loss, execution_mode=mode)
+    close([found[0], *found[1]["shift"]], [LN2, 0, -2, 0])
+
+
+@pytest.mark.parametrize("case", WRITTEN_LOGS)
+def test_a_probability_of_zero_behind_the_users_own_log(mode, case):
+    check_written_log(mode, *case)
+
+
 def test_an_impossible_class_that_occurs_has_an_infinite_loss(mode):
     options = {"loss": "cross_entropy", "execution_mode": mode}
     assert shifted((2,)).gradients([[-INF, 0]], [[0.5, 0.5]], **options)[0] == INF
@@ -140,3 +159,4 @@ def test_an_impossible_class_that_occurs_has_an_infinite_loss(mode):
 def test_in_compiled_torch():
     check_refusal("torch", *OUTSIDE[0])
     check_limit("torch", *IMPOSSIBLE[0])
+    check_written_log("torch", *WRITTEN_LOGS[0])

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import graphc as gx
 
@@ -30,6 +31,19 @@ def test_the_input_and_the_trial_are_named(mode, pick, bad, shown):
     assert bad == 7 or "one_hot" not in str(caught.value)
     with pytest.raises(gx.InputError, match=message):
         net.learn(choices, [0, 0], shuffle=True, execution_mode=mode)
+
+
+@pytest.mark.parametrize("pick", PICKS)
+def test_a_torch_module_names_them_too(pick):
+    module, choices = bandit(pick).to_torch(), [[0, 1], [1, 0, np.nan, 1]]
+    weights, message = dict(module.named_parameters()), r"example 1: .*'choice' holds NaN in row 2"
+
+    def total(weights):
+        return torch.func.functional_call(module, weights, (choices,))["total"].sum()
+
+    for call in total, torch.func.grad(total):
+        with pytest.raises(gx.InputError, match=message):
+            call(weights)
 
 
 def test_a_choice_that_is_carried_to_the_next_trial(mode):

@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from graphc.composing.builder import Builder, name_of
-from graphc.data.checks import describe_failure
-from graphc.data.schema import required_inputs
+from graphc.data.checks import Faults, describe_failure, find_checks
+from graphc.data.dataset import Dataset
+from graphc.data.schema import field_of, required_inputs
 from graphc.driver.updates import next_states
 from graphc.errors import InputError
 from graphc.ir.arrays import filled_with
@@ -31,10 +33,11 @@ from graphc.ir.node import Node, is_float
 from graphc.ir.program import Output, Program, placeholders
 from graphc.model import Model, Variable
 from graphc.passes import Batcher, prepare, specialize
+from graphc.ragged import Ragged, offsets_of
 from graphc.saving.checkpoint import Checkpoint, decode, encode
 from graphc.torch.lowering import copy_of
 from graphc.torch.module.function import Function
-from graphc.torch.module.inputs import Inputs
+from graphc.torch.module.inputs import Batch, Inputs
 
 _FAULT, _NOISE = "fault", name_of(NOISE_KEY)
 
@@ -82,7 +85,9 @@ class Forward:
         self._inputs = Inputs(model, required_inputs(model.inputs, roots))
         self._states = [name_of(state) for state in states]
         self._axes = {name: _axis_name(name, x) for name, x in zip(names, roots, strict=False)}
-        self._function, self._checks = _lowered(model, roots, self._axes, self._states)
+        self._function, checks = _lowered(model, roots, self._axes, self._states)
+        self._faults = Faults(checks, find_checks(roots))
+        self._fields = [field_of("input", n, x, model.dtype) for n, x in model.inputs.items()]
 
     def __call__(
         self, variables: Mapping[str, Tensor], inputs: Sequence[Any], named: Mapping[str, Any]
@@ -98,7 +103,7 @@ class Forward:
             tensors[_NOISE] = torch.randint(2**62, (count,), device=batch.device)
         found = self._function(batch.device, batch.sizes, tensors)
         if _FAULT in found:
-            self._check(found[_FAULT])
+            self._check(found[_FAULT], batch)
         results: dict[str, Any] = {}
         for name, axis in self._axes.items():
             results[name] = found[f"node:{name}"]
@@ -108,13 +113,27 @@ class Forward:
                 results[name] = list(results[name].split(found[lengths_column(axis)].tolist()))
         return results, {name: found[f"state:{name}"] for name in self._states}
 
-    def _check(self, fault: Tensor) -> None:
+    def _check(self, fault: Tensor, batch: Batch) -> None:
         if torch.compiler.is_compiling():
             torch._assert_async((fault == 0).all(), "an index is out of range")
         elif not fault.is_meta:
             plain = torch.func.debug_unwrap(fault)  # under vmap: those of all the mapped calls
-            for place in plain.nonzero()[:1].tolist():
-                raise InputError(describe_failure(self._checks[plain[tuple(place)] - 1], place[-1]))
+            for *call, example in plain.nonzero()[:1].tolist():
+                code = int(plain[(*call, example)])
+                if call or batch.is_mapped:
+                    raise InputError(describe_failure(self._faults.ops[code - 1], example))
+                raise InputError(self._faults.explain(code, self._on_host(batch), example, 0))
+
+    def _on_host(self, batch: Batch) -> Dataset:
+        data = Dataset()
+        for field in self._fields:
+            if field.column in batch.columns:
+                # Under `torch.func.grad`, a tensor cannot be viewed as an array.
+                plain = torch.func.debug_unwrap(batch.columns[field.column])
+                rows = np.array(plain.tolist(), field.dtype).reshape(plain.shape)
+                lengths = np.array(batch.lengths.get(field.axis, ()), np.int64)
+                data.add(field, Ragged(rows, offsets_of(lengths)) if len(lengths) else rows)
+        return data
 
 
 def _axis_name(name: str, node: Node) -> str:

@@ -29,6 +29,11 @@ class Batch(NamedTuple):
     """The number of rows along each axis."""
     lengths: dict[str, list[int]]
 
+    @property
+    def is_mapped(self) -> bool:
+        """Whether `torch.vmap` runs over some of the data."""
+        return any(torch.func.debug_unwrap(x).dim() > x.dim() for x in self.columns.values())
+
 
 class Inputs:
     def __init__(self, model: Model, required: Sequence[Sequence[str]]) -> None:

@@ -42,24 +42,25 @@ def _nothing_to_learn(model: Model, query: Query) -> InputError:
     assert query.loss is not None
     variables = model.variables
     read = placeholders([query.loss], "variable")
-    trainable = {
-        node: name for name, x in variables.items() if x.trainable and (node := read.get(name))
-    }
-    if trainable:
+    learning = [name for name, variable in variables.items() if model.learns(variable)]
+    targets = list(query.schema.targets)
+    if trainable := {read[name]: name for name in learning if name in read}:
         cause = (
             f"It depends on {_listed(list(trainable.values()))} only through "
             f"{' and '.join(_barriers(query.loss, trainable))}, which no gradient passes. Give the "
             "target to a node that varies smoothly with a weight, such as logits or an evidence."
         )
-    elif others := [name for name, variable in variables.items() if variable.trainable]:
-        cause = f"Give a target to a node that depends on a trainable weight: {_listed(others)}."
+    elif placeholders([model.nodes[name] for name in targets], "variable").keys() & learning:
+        cause = "The loss function must compute with its first argument, the output."
+    elif learning:
+        cause = f"Give a target to a node that depends on a trainable weight: {_listed(learning)}."
     elif frozen := [name for name, variable in variables.items() if variable.initial is None]:
         cause = f"Every weight is frozen: {_listed(frozen)}. Leave some trainable, or use `run`."
     else:
         cause = "The composition has no weights. Add a parameter or a layer, or use `run`."
     return InputError(
         "there is nothing to learn: no state changes, and no gradient reaches any weight from the "
-        f"loss of {_listed(list(query.schema.targets))}. {cause}"
+        f"loss of {_listed(targets)}. {cause}"
     )
 
 

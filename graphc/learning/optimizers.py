@@ -150,7 +150,7 @@ class Optimizer(Strict):
             covered = [x for name, x in model.variables.items() if _covers(key, name)]
             if not covered:
                 raise unknown("name in `rates`", key, model.variables)
-            if self._rate(key) and not any(variable.trainable for variable in covered):
+            if self._rate(key) and not any(map(model.learns, covered)):
                 raise InputError(
                     f"`rates[{key!r}]` would have no effect, since all that it names is frozen or "
                     "is a state. Leave it out, or do not freeze that part."

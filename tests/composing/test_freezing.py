@@ -194,3 +194,13 @@ def test_a_frozen_layer_cannot_read_a_weight_that_learns():
 def test_freezing_too_late_is_refused():
     with pytest.raises(gx.InputError, match="before `add`"):
         gx.Composition().add("fc", gx.nn.Linear(1, 1)).freeze()
+
+
+def test_errors_call_a_frozen_composition_frozen():
+    with pytest.raises(gx.InputError, match=r"Every weight is frozen: 'wrapper\.part\.w'"):
+        net = gx.Composition(dtype="float64")
+        net.node("y", net.add("wrapper", Wrapper(product()).freeze())(net.input("x", ())))
+        net.learn([1], [3])
+    optimizer = gx.SGD(rates={"part": 0.1})
+    with pytest.raises(gx.InputError, match=r"rates\['part'\]. would have no effect"):
+        scaled(Wrapper(product()).freeze()).learn([1], [3], optimizer=optimizer)

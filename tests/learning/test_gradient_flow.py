@@ -76,3 +76,8 @@ def test_a_state_that_changes_is_enough(mode):
     np.testing.assert_array_equal(net.learn([1, 2], [3, 3], execution_mode=mode).losses, [9, 4])
     with pytest.raises(gx.InputError, match="no state changes"):
         net.learn([1, 2], [3, 3], update_state=False, execution_mode=mode)
+
+
+def test_a_loss_that_ignores_the_output():
+    with pytest.raises(gx.InputError, match="must compute with its first argument"):
+        model(lambda w, x: w[0] * x).learn([1], [1], loss=lambda y, t: t * t)

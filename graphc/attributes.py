@@ -13,6 +13,11 @@ class SettingError(InputError, AttributeError):
     """An attribute was set that has no effect."""
 
 
+def is_graphcs(kind: type) -> bool:
+    """False for a user's subclass, which may read attributes of its own."""
+    return kind.__module__.partition(".")[0] == "graphc"
+
+
 class Strict:
     """A base for objects that users hold, on which a misspelt assignment would pass unnoticed.
 
@@ -34,7 +39,7 @@ class Strict:
         known = getattr(type(self), name, None)
         if isinstance(known, property):
             return known.fset is not None
-        return type(self).__module__.partition(".")[0] != "graphc"
+        return not is_graphcs(type(self))
 
     def _remedy(self, name: str) -> str:
         settable = [x for x in dir(self) if not x.startswith("_") and self._can_set(x)]

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 
+from graphc.attributes import SettingError, is_graphcs
 from graphc.composing.builder import Builder, is_role, name_of
 from graphc.composing.freezing import learned_reads, values_in
 from graphc.composing.twins import generator
@@ -33,6 +34,7 @@ class Layer:
     """By a call of its own `freeze`."""
     _is_frozen = False
     """By that, or as a part of a frozen layer."""
+    _was_called = False
 
     rng: np.random.Generator
     """For initial weights. It is seeded by the composition's seed and the layer's name."""
@@ -48,6 +50,7 @@ class Layer:
         if self._has_own_names():
             self._home()
         results = self.forward(*args, **kwargs)
+        self._was_called = True
         if self._was_frozen:
             for name in learned_reads(values_in(results), values_in([args, kwargs])):
                 raise trace_error(
@@ -57,7 +60,7 @@ class Layer:
         return results
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """In PyTorch, an assignment ties or initializes a weight. Here it would only hide one."""
+        """Refuses assignments that count in PyTorch, and would pass without effect here."""
         old = vars(self).get(name)
         if isinstance(old, Value) and self._is_own_weight(name, old) and not _reads(value, old):
             raise InputError(
@@ -65,7 +68,20 @@ class Layer:
                 "assignment would not change. Set a weight with `net.load_state_dict`; share one "
                 "by using it, as in `x @ embedding.weight.T`."
             )
+        if is_graphcs(type(self)) and not name.startswith("_") and not isinstance(value, Value):
+            self._require_effect(name)
         super().__setattr__(name, value)
+
+    def _require_effect(self, setting: str) -> None:
+        """Of a built-in layer, whose settings are known to be read only while composing."""
+        problem = f"setting `{setting}` on this {type(self).__name__} would have no effect"
+        if setting in ("trainable", "requires_grad", "frozen"):
+            raise SettingError(f"{problem}. Call `freeze` before `add`, or set a rate in `rates`.")
+        if self._was_called and setting != "rng":
+            raise SettingError(
+                f"{problem} on its calls so far, which are part of the graph. Build the model "
+                "again with the new setting, and carry the weights over with `load_state_dict`."
+            )
 
     def _is_own_weight(self, attribute: str, value: Value) -> bool:
         """Whether the layer declared it, or it was assigned before `add` in place of one."""

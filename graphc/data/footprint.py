@@ -11,10 +11,11 @@ import numpy as np
 
 from graphc.data.dataset import Dataset
 from graphc.ir.arrays import Contract, fixed_size
-from graphc.ir.example import Capture, Fold, Scan
+from graphc.ir.elementwise import is_a
+from graphc.ir.example import Capture, Fold, Scan, While
 from graphc.ir.graph import walk
 from graphc.ir.interpreter import Interpreter
-from graphc.ir.leaves import Placeholder, as_dim
+from graphc.ir.leaves import Constant, Placeholder, as_dim
 from graphc.ir.node import Array, Dim, Node
 from graphc.ir.program import placeholders
 from graphc.limits import memory_limit
@@ -23,6 +24,8 @@ Axes: TypeAlias = tuple[Node, ...]
 """Ragged axes, to whose product a value's size is proportional."""
 
 _TYPICAL_LENGTH = 32
+_MOST_ROUNDS = 1024
+"""That a `while_loop` is expected to take. A higher `max_steps` is mostly a safeguard."""
 _USUAL_ELEMENTS = 1 << 19
 """In a step's widest value: enough to hide the cost of a step, and little enough for the caches."""
 _MOST_ELEMENTS = 1 << 23
@@ -34,11 +37,14 @@ _SMALL_BYTES = 1 << 23
 
 
 class Footprint:
-    """The elements of one example's widest values, as a function of its lengths."""
+    """The elements of one example's widest values, as a function of its lengths.
 
-    def __init__(self, roots: Sequence[Node]) -> None:
-        nodes = walk(roots)
-        rounds = {x.operands[0]: _rounds(x) for x in nodes if isinstance(x.op, Scan | Fold)}
+    A `while_loop` keeps its rounds only for a gradient, so they count only in `training`.
+    """
+
+    def __init__(self, roots: Sequence[Node], *, training: bool) -> None:
+        nodes, loops = walk(roots), Scan | Fold | While if training else Scan | Fold
+        rounds = {x.operands[0]: _rounds(x) for x in nodes if isinstance(x.op, loops)}
         sizes: dict[Axes, list[int]] = defaultdict(list, {(): [1]})
         varying: set[Node] = set()
         typical, self._most = 1, _MOST_ELEMENTS
@@ -127,6 +133,11 @@ def even_cuts(count: int, size: int) -> Array:
 
 
 def _rounds(loop: Node) -> Dim:
+    if isinstance(loop.op, While):  # it goes on while `condition & (step + 1 < max_steps)`
+        for test in loop.operands[2].operands[-1:]:
+            if is_a(test, "lt") and isinstance(limit := test.operands[1].op, Constant):
+                return int(np.clip(limit.array, 1, _MOST_ROUNDS))
+        return _MOST_ROUNDS
     return as_dim(loop.operands[1]) if isinstance(loop.op, Scan) else loop.operands[1].shape[0]
 
 

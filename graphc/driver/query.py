@@ -84,7 +84,7 @@ class Query:
         self.schema = Schema(dtype, dict(new.inputs), dict(new.targets), roots, by_axis, screens)
         self.checks = find_checks(roots)
         """Those that are left to the steps."""
-        self.footprint = Footprint(roots)
+        self.footprint = Footprint(roots, training=graph.training)
         self.statistics = find_statistics(roots, graph.training)
         """Without any, no example's results depend on the rest of its minibatch."""
         self.programs = Cache(32)

@@ -161,3 +161,17 @@ def test_what_learns_under_a_limit_also_validates_and_runs():
     done = subprocess.run([sys.executable, "-c", UNDER_A_LIMIT], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     np.testing.assert_allclose(list(map(float, done.stdout.split())), [1, 1, 1], rtol=1e-4)
+
+
+@pytest.mark.parametrize(("max_steps", "sizes"), [(100, [10, 10, 5]), (5, [25])])
+def test_only_a_gradient_makes_room_for_a_while_loops_rounds(
+    mode, little_room, minibatches, max_steps, sizes
+):
+    net = gx.Composition(dtype="float64")
+    w, x = net.parameter("w", 1.0), net.input("x", ())
+    net.node("y", gx.while_loop(lambda y: y < 3, lambda y: y + w, x, max_steps=max_steps)[0])
+    zeros = np.zeros(25)
+    loss, gradients = net.gradients(zeros, zeros, execution_mode=mode)
+    close([loss, gradients["w"]], [9, 18])
+    net.run(zeros, execution_mode=mode)
+    assert list(map(len, minibatches)) == [*sizes, 25]

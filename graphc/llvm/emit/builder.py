@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
-from graphc.llvm.plan.machine import Target
+from graphc.llvm.plan.machine import LINE_BYTES, Target
 
 KINDS = {"bool": "i1", "int64": "i64", "float32": "float", "float64": "double"}
 BYTES = {"i1": 1, "i8": 1, "i32": 4, "i64": 8, "float": 4, "double": 8, "ptr": 8}
 _SUFFIXES = {"float": "f32", "double": "f64"}
 _NEARLY_ALWAYS = ', !prof !{!"branch_weights", i32 2000, i32 1}'
+_HOT_LOOP = f'!0 = distinct !{{!0, !{{!"llvm.loop.align", i32 {LINE_BYTES}}}}}'
 
 Number: TypeAlias = "Value | float"
 Count: TypeAlias = "Value | int"
@@ -364,12 +365,12 @@ class Function:
     def repeat(self, *, is_hot: bool = False) -> Iterator[Callable[[Value], None]]:
         """A loop that goes on as long as the value given, once, to what it yields is true.
 
-        A hot one gets every register, even those that hold the constants of other loops.
+        A hot one starts a cache line, and gets even the registers of other loops' constants.
         """
         label = f"loop{len(self.lines)}"
         self.lines += [f"  br label %{label}.test", f"{label}.test:"]
         yield lambda condition: self._branch(condition, label, _NEARLY_ALWAYS if is_hot else "")
-        self.lines += [f"  br label %{label}.test", f"{label}.end:"]
+        self.lines += [f"  br label %{label}.test" + ", !llvm.loop !0" * is_hot, f"{label}.end:"]
 
     def range(self, start: Count, stop: Count, step: Count = 1, unroll: int = 1) -> Iterator[Count]:
         """Use with `for`. A loop known to run at most `unroll` times is written out instead."""
@@ -412,5 +413,5 @@ class Module:
         bits = 8 * self.vector_bytes
         widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
         header = f'target triple = "{self.target.triple}"'
-        footer = f"attributes #0 = {{ nounwind {widths} }}\n"
+        footer = f"attributes #0 = {{ nounwind {widths} }}\n{_HOT_LOOP}\n"
         return "\n\n".join([header, *self._definitions, *self.declarations.values(), footer])

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from graphc.llvm.emit.builder import Count, Function, Local, Value
+from graphc.llvm.emit.builder import Count, Local
 from graphc.llvm.emit.evaluate import Evaluator, Position
 from graphc.llvm.emit.kernels import KernelEmitter
-from graphc.llvm.plan.formulas import Buffer
 from graphc.llvm.plan.nests import LoopNest
 from graphc.llvm.plan.statements import EXAMPLE, Kernel
 
@@ -19,24 +17,16 @@ _PARTS = 16
 class ExamplesEmitter:
     """Goes through the examples, with an ordinary loop nest for each."""
 
-    def __init__(
-        self,
-        fn: Function,
-        kernel: Kernel,
-        nest: LoopNest,
-        pointer: Callable[[Buffer], Value],
-        lanes: int,
-    ) -> None:
-        self.fn, self.kernel, self.nest, self.pointer, self.lanes = fn, kernel, nest, pointer, lanes
-        self.examples = Evaluator(fn, pointer, lanes).count(kernel.domain[0].stop)
+    def __init__(self, entry: Evaluator, kernel: Kernel, nest: LoopNest) -> None:
+        self.fn, self.entry, self.kernel, self.nest = entry.fn, entry, kernel, nest
+        self.examples = entry.fork().count(kernel.domain[0].stop)
 
     def _for(self, example: Count) -> KernelEmitter:
         examples, *spans = self.kernel.domain
         kernel = replace(self.kernel, domain=(examples._replace(stop=1, expected=1), *spans))
         cycles = self.nest.cycles / max(examples.expected, 1)
         nest = self.nest._replace(cycles=cycles)
-        fixed = {EXAMPLE: Position(example)}
-        return KernelEmitter(self.fn, kernel, nest, self.pointer, self.lanes, fixed)
+        return KernelEmitter(self.entry, kernel, nest, {EXAMPLE: Position(example)})
 
     def units(self) -> Count:
         return self.examples * _PARTS

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import replace
 
-from graphc.llvm.emit.builder import Function, Module, Value
+from graphc.llvm.emit.builder import Function, Module
+from graphc.llvm.emit.evaluate import Evaluator
 from graphc.llvm.emit.examples import ExamplesEmitter
 from graphc.llvm.emit.kernels import KernelEmitter
 from graphc.llvm.emit.skipping import SkippingEmitter
-from graphc.llvm.plan.formulas import Buffer
 from graphc.llvm.plan.nests import LoopNest
 from graphc.llvm.plan.statements import Kernel
 from graphc.llvm.plan.step import StepPlan
@@ -36,15 +37,30 @@ class KernelFunctions:
             span = ["i64", "i64"] if nest.is_shared else []
             fn = Function(self.module, ["ptr noalias"] * len(kernel.buffers) + span)
             pointer = dict(zip(kernel.buffers, fn.parameters, strict=False)).__getitem__
-            emitter = self.emitter(fn, kernel, nest, pointer)
-            emitter.emit(*(fn.parameters[-2:] if span else [0, emitter.units()]))
+            entry = Evaluator(fn, pointer, self.plan.machine.lanes)
+            for version in _versions(entry.fork(), kernel, nest.unroll):
+                emitter = emitter_for(entry, version, nest)
+                emitter.emit(*(fn.parameters[-2:] if span else [0, emitter.units()]))
             name = kernel.writes[0].name.rstrip("0123456789")
             self._names[kernel, nest] = self.module.define(fn, name, inline=self._inline)
         return self._names[kernel, nest]
 
-    def emitter(
-        self, fn: Function, kernel: Kernel, nest: LoopNest, pointer: Callable[[Buffer], Value]
-    ) -> KernelEmitter | ExamplesEmitter:
-        dense = ExamplesEmitter if kernel.is_by_example else KernelEmitter
-        kind = SkippingEmitter if nest.skipping else dense
-        return kind(fn, kernel, nest, pointer, self.plan.machine.lanes)
+
+def emitter_for(
+    entry: Evaluator, kernel: Kernel, nest: LoopNest
+) -> KernelEmitter | ExamplesEmitter:
+    dense = ExamplesEmitter if kernel.is_by_example else KernelEmitter
+    return (SkippingEmitter if nest.skipping else dense)(entry, kernel, nest)
+
+
+def _versions(evaluator: Evaluator, kernel: Kernel, usual: int) -> Iterator[Kernel]:
+    """Use with `for`: the kernel for a sum of the `usual` length, if any, then the general one."""
+    if not usual:
+        yield kernel
+        return
+    (summed,) = kernel.reduced
+    depth = evaluator.fn.constant(evaluator.count(summed.stop), "i64")
+    with evaluator.fn.either(depth.eq(usual)) as otherwise:
+        yield replace(kernel, reduced=(summed._replace(stop=usual),))
+        otherwise()
+        yield kernel

@@ -15,8 +15,8 @@ from graphc.llvm.emit.cascade import GROUP, Cascade, may_be_long
 from graphc.llvm.emit.elementwise import combine
 from graphc.llvm.emit.evaluate import Evaluator, Point, Position
 from graphc.llvm.emit.shuffles import joined, lane_totals, power_of_two
-from graphc.llvm.plan.cost import instructions
-from graphc.llvm.plan.formulas import AXES, REDUCED_AXES, Buffer, Total, buffer_of
+from graphc.llvm.plan.cost import instructions, is_long_chain
+from graphc.llvm.plan.formulas import AXES, REDUCED_AXES, Total, buffer_of, computed
 from graphc.llvm.plan.machine import LINE_BYTES
 from graphc.llvm.plan.nests import LoopNest
 from graphc.llvm.plan.statements import Kernel, Range
@@ -107,18 +107,12 @@ class Spill:
 
 class KernelEmitter:
     def __init__(
-        self,
-        fn: Function,
-        kernel: Kernel,
-        nest: LoopNest,
-        pointer: Callable[[Buffer], Value],
-        lanes: int,
-        fixed: Positions | None = None,
+        self, entry: Evaluator, kernel: Kernel, nest: LoopNest, fixed: Positions | None = None
     ) -> None:
         """`fixed` has the position along any axis that the caller loops over."""
-        self.fn, self.kernel, self.nest, self.lanes = fn, kernel, nest, lanes
+        self.fn, self.lanes, self.kernel, self.nest = entry.fn, entry.lanes, kernel, nest
         self.fixed = fixed = fixed or {}
-        entry = Evaluator(fn, pointer, lanes)
+        entry = entry.fork()
         for size in kernel.sizes:  # LLVM simplifies only addresses whose strides are read once
             entry.count(size)
         for load in kernel.loads if fixed else []:
@@ -225,11 +219,21 @@ class KernelEmitter:
                 else:
                     self._finish(tile, panel, totals)
             if spill:
-                for row in fn.range(0, count):
-                    self._finish(at(top, [row]), panel, spill.read(row, panel))
+                for rows in self._groups(count, self._rows_together(panel)):
+                    totals = [found for row in rows for found in spill.read(row, panel)]
+                    self._finish(at(top, rows), panel, totals)
+
+    def _rows_together(self, panel: list[Vector]) -> int:
+        """How many narrow rows to finish at once, so that their long chains can be interleaved."""
+        has_chain = any(map(is_long_chain, computed(store.value for store in self.kernel.stores)))
+        height, lanes = self.nest.tile.rows, sum(vector.width for vector in panel)
+        most = (
+            _INTERLEAVED * self.lanes // lanes if has_chain and not self.kernel.is_in_place else 1
+        )
+        return max((n for n in range(2, most + 1) if height % n == 0), default=1)
 
     def _row_tiles(self, count: Count, span: Range) -> Iterator[Sequence[Count]]:
-        """A full tile, or as many short ones as cover `count` rows. The last row may repeat."""
+        """A full tile, or as many short ones as cover `count` rows."""
         height = self.nest.tile.rows
         short = span.expected % height
         if isinstance(count, int) or (isinstance(self.rows, int) and not short):
@@ -241,9 +245,13 @@ class KernelEmitter:
             if isinstance(self.rows, int):
                 yield range(short)
             else:
-                size = short if span.is_bounded and short else max(short, height // 2)
-                for start in self.fn.range(0, count, size):
-                    yield [least(start + i, count - 1) if i else start for i in range(size)]
+                is_likely = span.is_bounded and short > 0
+                yield from self._groups(count, short if is_likely else max(short, height // 2))
+
+    def _groups(self, count: Count, size: int) -> Iterator[list[Count]]:
+        """`count` rows, `size` at a time. The last row fills up a group that would be short."""
+        for start in self.fn.range(0, count, size):
+            yield [least(start + i, count - 1) if i else start for i in range(size)]
 
     def _point(self, positions: Positions, vector: Vector) -> Point:
         at = {**positions, self.column_axis: vector.start}
@@ -309,7 +317,7 @@ class KernelEmitter:
         cascade = Cascade(fn, rounded, group) if is_long else None
         for step in self._steps(outer, point.positions):
             for first, end in cascade.of(start, stop) if cascade else [(start, whole)]:
-                for k in fn.range(first, least(end, whole), stride, unroll=2):
+                for k in fn.range(first, least(end, whole), stride, max(self.nest.unroll, 2)):
                     advance(step, Position(k, 0, stride if start == 0 else 1), stride)
             for first, length in _leftovers(fn, last, start, stop, stride):
                 advance(step, Position(first), length)

@@ -8,16 +8,17 @@ step until one has finite sums, which proves the wide factor finite.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property, reduce
 from operator import or_
 
-from graphc.llvm.emit.builder import Count, Function, Local, Value
+from graphc.llvm.emit.builder import BYTES, KINDS, Count, Local, Value
 from graphc.llvm.emit.cascade import GROUP, GrandTotals, may_be_long
-from graphc.llvm.emit.evaluate import Point, Position
+from graphc.llvm.emit.evaluate import Evaluator, Point, Position
 from graphc.llvm.emit.kernels import KernelEmitter, Positions, Spill, Vector
 from graphc.llvm.emit.masks import STEP, Masks, Stretch, marked_steps
-from graphc.llvm.plan.formulas import AXES, Buffer
+from graphc.llvm.plan.formulas import AXES
+from graphc.llvm.plan.machine import LINE_BYTES
 from graphc.llvm.plan.nests import LoopNest
 from graphc.llvm.plan.sparsity import SPILLED_ROWS, STRETCH, factors, is_one_stretch
 from graphc.llvm.plan.statements import Kernel
@@ -31,20 +32,13 @@ _FEWEST_ROWS = 8
 
 
 class SkippingEmitter(KernelEmitter):
-    def __init__(
-        self,
-        fn: Function,
-        kernel: Kernel,
-        nest: LoopNest,
-        pointer: Callable[[Buffer], Value],
-        lanes: int,
-    ) -> None:
-        super().__init__(fn, kernel, nest, pointer, lanes)
+    def __init__(self, entry: Evaluator, kernel: Kernel, nest: LoopNest) -> None:
+        super().__init__(entry, kernel, nest)
         assert nest.skipping is not None
         self.skipping, (self.narrow, self.wide) = nest.skipping, factors(kernel, nest.simd)
         self.row_axis = AXES[nest.blocks.axis if nest.blocks else len(kernel.domain)]
         """For a single row, one that nothing varies along."""
-        self.depth = fn.constant(self.new_evaluator().count(kernel.reduced[0].stop), "i64")
+        self.depth = self.fn.constant(self.new_evaluator().count(kernel.reduced[0].stop), "i64")
 
     # Whole panels and the last one share these, since a thread's stack may be small.
     @cached_property
@@ -97,6 +91,7 @@ class SkippingEmitter(KernelEmitter):
                     self._resumed(row - first, panel, stretch),
                 )
                 read_narrow = self.new_evaluator().reader(self.narrow, [Point(at | begin)], STEP)
+                self._prefetch_next_stretch(Point(at | begin))
                 for step in marked_steps(masks.of(row) | unchecked.get()):
                     (factor,) = read_narrow(step)
                     for vector, local in zip(read_wide(step), sums, strict=True):
@@ -128,6 +123,13 @@ class SkippingEmitter(KernelEmitter):
             assert isinstance(self.rows, int)
             masks.mark_along_the_rows(self.new_evaluator(), self.rows)
         return masks
+
+    def _prefetch_next_stretch(self, start: Point) -> None:
+        """Of one row, or marking it would wait for memory with nothing else to do."""
+        if self.skipping.masks_along_the_sum and self.nest.blocks:
+            evaluator, line = self.new_evaluator(), LINE_BYTES // BYTES[KINDS[self.narrow.dtype]]
+            for ahead in range(STRETCH, 2 * STRETCH, line):
+                evaluator.prefetch(self.narrow, start, ahead)
 
     def _resumed(self, place: Count, panel: list[Vector], stretch: Stretch) -> list[Local]:
         """The sums of the row at this place in its block, as the stretch before left them."""

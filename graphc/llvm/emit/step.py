@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from graphc.llvm.emit.builder import Count, Function, Module, Value
 from graphc.llvm.emit.evaluate import Evaluator
-from graphc.llvm.emit.functions import LONGEST_FUNCTION, KernelFunctions
+from graphc.llvm.emit.functions import LONGEST_FUNCTION, KernelFunctions, emitter_for
 from graphc.llvm.emit.pool import flushing_subnormals
 from graphc.llvm.emit.routines import ROUTINES
 from graphc.llvm.emit.skipping import SkippingEmitter
@@ -257,7 +257,7 @@ class _Emitter:
         dense, *others = self.plan.nests[kernel]
         if not others:
             return self.launch(kernel, dense)
-        sampler = SkippingEmitter(self.fn, kernel, others[0], self.pointer, self.plan.machine.lanes)
+        sampler = SkippingEmitter(self.evaluator(), kernel, others[0])
         can_skip = sampler.is_sparse()
         if dense.is_shared:
             can_skip &= sampler.keeps_busy(self.get(Word.THREADS))
@@ -275,7 +275,7 @@ class _Emitter:
             return
         task = _Emitter(self.kernels, ["i64", "i64"], "void")
         task.fn.call(name, [*map(task.pointer, kernel.buffers), *task.fn.parameters[1:]])
-        emitter = self.kernels.emitter(self.fn, kernel, nest, self.pointer)
+        emitter = emitter_for(self.evaluator(), kernel, nest)
         units = self.fn.constant(emitter.units(), "i64")
         tasks = units.at_most(emitter.cycles() // TASK_CYCLES)
         is_shared = (tasks > 1) & (self.get(Word.THREADS) > 1)

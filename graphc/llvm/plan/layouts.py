@@ -21,7 +21,7 @@ from graphc.llvm.plan.inlining import keeps_long_axes, keeps_rows
 from graphc.llvm.plan.machine import L1_BYTES, LINE_BYTES, Machine
 from graphc.llvm.plan.sizes import Sizes
 from graphc.llvm.plan.sums import summed_in_chunks
-from graphc.llvm.plan.tiling import register_tile
+from graphc.llvm.plan.tiling import STEPS_IN_REGISTERS, register_tile
 
 _USES_TO_TRANSPOSE = 6
 """Below this many rows, dot products along the contiguous axis beat transposing the operand."""
@@ -123,7 +123,9 @@ def _learned_panels(
     if machine.vectors(depth) * columns < limit * vectors * depth:
         return None
     height, width = register_tile(rows, vectors, machine)
-    if height == 1 < rows and vectors * depth * machine.vector_bytes > L1_BYTES:
+    if rows == 1 and (panels := -(-vectors // width)) > 1:
+        width = -(-vectors // (panels + panels % 2))  # so that two threads have equal halves
+    elif height == 1 < rows and vectors * depth * machine.vector_bytes > L1_BYTES:
         width = max(width // 2, 1)  # or each row would fetch the weight again
     return Panels(axis, width * machine.lanes)
 
@@ -192,7 +194,8 @@ def _operand_layouts(
     chosen = {}
 
     b, axis, width = node.operands[wide], labels[wide].index(column), tile.vectors * machine.lanes
-    is_scattered = b.rank == 2 and b not in layouts and columns > width and rows >= _USES_TO_COMPACT
+    is_reread = rows >= _USES_TO_COMPACT and depth > STEPS_IN_REGISTERS
+    is_scattered = b.rank == 2 and b not in layouts and columns > width and is_reread
     uses_to_transpose = _USES_TO_TRANSPOSE if b.rank == 2 else _USES_TO_COMPACT
     if is_scattered if innermost(b) == axis else rows >= uses_to_transpose:
         chosen[wide] = Panels(axis, width)

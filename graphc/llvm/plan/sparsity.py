@@ -91,14 +91,16 @@ def skipping_nest(
         return None
 
     vectors = machine.vectors(kernel.domain[simd.axis].expected)
-    width = _panel_vectors(vectors, summed.expected, machine)
+    cuts_rows = blocks is not None and not blocks.panels_first and rows.expected > SPILLED_ROWS
+    width = _panel_vectors(vectors, summed.expected, machine, cuts_rows)
     densest = _break_even(rows.expected, vectors, width, summed.expected, machine)
     if densest is None:
         return None
     if blocks:  # with one stretch there are no totals to keep, so an update's block can be long
         is_long = blocks.panels_first and is_one_stretch(kernel)
         blocks = blocks._replace(rows=8 * SPILLED_ROWS if is_long else SPILLED_ROWS)
-    nest = LoopNest(simd, Tile(1, width), blocks, (), Skipping(densest, along_the_sum, is_fixed))
+    skipping = Skipping(densest, along_the_sum, is_fixed)
+    nest = LoopNest(simd, Tile(1, width), blocks, skipping=skipping)
     return nest._replace(cycles=cost(kernel, nest, machine))
 
 
@@ -117,11 +119,16 @@ def _is_matrix_product(kernel: Kernel, nest: LoopNest) -> bool:
     )
 
 
-def _panel_vectors(vectors: int, depth: int, machine: Machine) -> int:
-    """Enough to hide latency, with a stretch that stays in L1 and a last panel that is full."""
+def _panel_vectors(vectors: int, depth: int, machine: Machine, cuts_rows: bool) -> int:
+    """As many as leave a stretch in L1, since each panel marks the rows again.
+
+    Unless threads can cut the rows, one would wait for the others after a short last panel.
+    """
     fitting = L1_BYTES * 3 // 4 // (min(max(depth, 1), STRETCH) * machine.vector_bytes)
     most = min(max(fitting, CHAINS), _WIDEST)
     widths = [max(vectors, 1)] if vectors <= most else range(CHAINS, most + 1, 2)
+    if cuts_rows and vectors <= 4 * most:  # with more, a short panel is not worth its code
+        return widths[-1]
     return min(widths, key=lambda width: (-vectors % width, -width))
 
 

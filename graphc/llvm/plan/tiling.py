@@ -17,6 +17,8 @@ from graphc.llvm.plan.statements import Kernel, expected_points
 
 _SHORT_FORMULA = 8
 """Instructions. Several copies of a longer term would not fit the registers."""
+STEPS_IN_REGISTERS = 3
+"""So few steps of a wide factor stay in registers from one row to the next."""
 _COPIED_ROWS = 256
 """The block of a copy into panels. So many cache lines stay in L1 from one panel to the next."""
 
@@ -116,8 +118,10 @@ def _product(kernel: Kernel, simd: Simd, machine: Machine) -> LoopNest | None:
     if 3 * depth <= instructions(store.value for store in kernel.stores):
         return None  # what follows the sum outweighs it, as Adam's update of a few examples does
 
-    vectors = _vectors(kernel, simd)
-    tile = register_tile(rows, vectors, machine, _stored_vectors(kernel, simd))
+    vectors, stored = _vectors(kernel, simd), _stored_vectors(kernel, simd)
+    tile, unroll = register_tile(rows, vectors, machine, stored), _few_examples(kernel)
+    if unroll:  # its steps take the registers that rows would
+        tile = Tile(1, register_tile(unroll, vectors, machine, stored).vectors)
     if instructions(kernel.terms) > _SHORT_FORMULA:  # so compute the wide factor seldom
         tile = Tile(max(min(rows, machine.core.registers - 4), 1), 1)
 
@@ -126,8 +130,15 @@ def _product(kernel: Kernel, simd: Simd, machine: Machine) -> LoopNest | None:
     is_small = row_bytes * vectors * simd.lanes <= 2 * L1_BYTES and not panels_first
     count = max(-(-rows * row_bytes // (L1_BYTES // 4 if is_small else L2_BYTES * 3 // 8)), 1)
     height = max(-(-rows // (count * tile.rows)), 1) * tile.rows
-    nest = LoopNest(simd, tile, Blocks(free[-1], height, panels_first))
+    nest = LoopNest(simd, tile, Blocks(free[-1], height, panels_first), unroll)
     return nest._replace(prefetches=tuple(prefetches(kernel, nest, machine)))
+
+
+def _few_examples(kernel: Kernel) -> int:
+    """If it sums over a very small minibatch, the size of that. Otherwise 0."""
+    (start, stop, expected, is_bounded), *more = kernel.reduced
+    is_examples = not more and start == 0 and isinstance(stop, Node) and is_bounded
+    return expected if is_examples and expected <= STEPS_IN_REGISTERS else 0
 
 
 def _row_by_row(kernel: Kernel, simd: Simd, machine: Machine) -> LoopNest:

@@ -11,7 +11,7 @@ import math
 _SLICE_SECONDS = 0.004
 """The least time that is judged: long beside a worker's waking, and about one turn of Linux's."""
 _LEAST_PATIENCE, _FIRST_PATIENCE, _MOST_PATIENCE = 2, 8, 128
-"""Slices between trials. A win is soon checked, and in the long run trials take under 1%."""
+"""Slices between trials. A win is soon checked, and in the long run trials take about 1%."""
 
 
 class Governor:
@@ -19,6 +19,8 @@ class Governor:
 
     def __init__(self) -> None:
         self.with_threads = True
+        self._is_cold = True
+        """Threads' first steps are not judged: the workers wake, and the weights move to them."""
         self._step_seconds = 0.0
         self._slices, self._seconds, self._rows = 0.0, 0.0, 0
         """Since the way last changed."""
@@ -32,6 +34,9 @@ class Governor:
     def record(self, seconds: float, steps: int, rows: int) -> None:
         """Of steps that were taken as `with_threads` said. A slice may span several calls."""
         self._step_seconds = max(seconds / steps, self._step_seconds / 2)  # one may be short
+        if self._is_cold:
+            self._is_cold = False
+            return
         self._slices += min(seconds / _SLICE_SECONDS, 1)
         self._seconds, self._rows = self._seconds + seconds, self._rows + max(rows, 1)
         pace, to_beat = self._seconds / self._rows, self._pace_to_beat
@@ -47,4 +52,5 @@ class Governor:
 
     def _change_way(self, pace_to_beat: float | None) -> None:
         self.with_threads, self._pace_to_beat = not self.with_threads, pace_to_beat
+        self._is_cold = self.with_threads
         self._slices, self._seconds, self._rows = 0.0, 0.0, 0

@@ -12,7 +12,7 @@ import threading
 from graphc.llvm.emit.pool import POOL_WORDS, PoolWord, pool_module
 from graphc.llvm.runtime import jit
 from graphc.llvm.runtime.buffers import aligned_bytes
-from graphc.llvm.runtime.threads import get_num_threads, other_cores, usable_cores
+from graphc.llvm.runtime.threads import get_num_threads, usable_cores
 
 
 class Pool:
@@ -25,7 +25,6 @@ class Pool:
         self.address, self.words = memory.ctypes.data, memory.data.cast("q")
         self._workers: list[tuple[threading.Thread, queue.SimpleQueue[bool]]] = []
         self._owners: dict[None, object] = {}
-        self._placement: tuple[set[int], int] = set(), 0
         self._process = os.getpid()
         atexit.register(self._stop)
 
@@ -42,7 +41,6 @@ class Pool:
         with contextlib.suppress(RuntimeError):  # Python is ending, or has no thread to give
             while (number := len(self._workers) + 1) < threads:
                 self._start_worker(number)
-        self._keep_workers_away()
         workers = self._workers[: threads - 1]
         for _, bell in workers:
             if bell.empty():
@@ -56,15 +54,6 @@ class Pool:
         )
         thread.start()
         self._workers.append((thread, bell))
-
-    def _keep_workers_away(self) -> None:
-        """Linux often wakes a thread on its waker's core, and leaves it there for milliseconds."""
-        placement = other_cores(), len(self._workers)
-        if placement[0] and placement != self._placement:
-            with contextlib.suppress(OSError):  # a sandbox may forbid it, which only costs time
-                for thread, _ in self._workers:
-                    os.sched_setaffinity(thread.native_id or 0, placement[0])
-            self._placement = placement
 
     def release(self, owner: object) -> None:
         if self._owners.get(None) is owner:

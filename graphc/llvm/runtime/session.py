@@ -12,7 +12,7 @@ from graphc.ir.leaves import EXAMPLES, Constant
 from graphc.ir.node import Array
 from graphc.ir.program import Block, Borrow
 from graphc.limits import memory_limit
-from graphc.llvm.plan.memory import MemoryPlan, Status, Word
+from graphc.llvm.plan.memory import Status, Word
 from graphc.llvm.plan.sizes import ROWS_PER_EXAMPLE
 from graphc.llvm.plan.step import StepPlan
 from graphc.llvm.runtime import borrowing, jit
@@ -88,7 +88,7 @@ class NativeSession:
 
     def __init__(self, program: NativeProgram) -> None:
         self._program = program
-        plan: MemoryPlan = program.memory
+        plan = program.memory
         self._block = aligned_bytes(plan.header + plan.size)
         self._address = ctypes.c_void_p(self._block.ctypes.data)
         self._words = self._block[: plan.header].data.cast("q")
@@ -233,7 +233,5 @@ class NativeSession:
         """The step stopped at its first shortfall, so it is likely to want a good deal more."""
         self._words[Word.CAPACITY], self._arena = 0, aligned_bytes(0)
         self._arena = aligned_bytes(max(min(4 * needed, memory_limit() // 2), needed, 1 << 16))
-        self._words[Word.ARENA], self._words[Word.CAPACITY] = (
-            self._arena.ctypes.data,
-            self._arena.size,
-        )
+        self._words[Word.ARENA] = self._arena.ctypes.data
+        self._words[Word.CAPACITY] = self._arena.size

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import numbers
 import os
-import sys
 
 from graphc.errors import InputError
 from graphc.limits import cpu_quota
 from graphc.llvm.plan.machine import MOST_THREADS
 
 _chosen: int | None = None
-_current_core = (
-    getattr(ctypes.PyDLL(None), "sched_getcpu", None) if sys.platform == "linux" else None
-)
 
 
 def set_num_threads(n: int) -> None:
@@ -34,13 +29,6 @@ def get_num_threads() -> int:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def other_cores() -> set[int]:
-    """The usable ones but the calling thread's own. Empty where the system does not tell."""
-    if _current_core is None or not hasattr(os, "sched_getaffinity"):
-        return set()
-    return os.sched_getaffinity(0) - {_current_core()}
 
 
 def _checked(n: object, what: str) -> int:

@@ -33,7 +33,7 @@ def torch_losses(module, optimizer, x, y, minibatch):
         ((2, 10, 1), 1, 3, "float32", "SGD"),
         ((3, 17, 65, 7), 1, 3, "float64", "Adam"),
         ((1, 9, 33, 1), 2, 5, "float64", "SGD"),
-        ((700, 150, 37, 3), 2, 5, "float32", "SGD"),  # threads
+        ((700, 150, 37, 3), 2, 5, "float32", "SGD"),  # sums written out, threads
         ((15, 8, 25, 16), 7, 17, "float32", "SGD"),
         ((37, 53, 5), 20, 45, "float64", "Adam"),
         ((67, 130, 71, 3), 70, 93, "float32", "SGD"),  # operands repacked, threads

@@ -210,16 +210,3 @@ def test_llvm_mode_never_imports_torch():
         "net.learn([[1.0]], [[2.0]]); print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
-
-
-@pytest.mark.skipif(not threads.other_cores(), reason="needs Linux and two cores")
-def test_workers_keep_off_the_callers_core(three_threads, monkeypatch):
-    cores = os.sched_getaffinity(0)
-    for own in sorted(cores)[:2]:
-        monkeypatch.setattr(threads, "_current_core", lambda own=own: own)
-        trained_bits()
-        workers = [thread for thread in threading.enumerate() if thread.name == "graphc"]
-        assert {frozenset(os.sched_getaffinity(x.native_id)) for x in workers} == {
-            frozenset(cores - {own})
-        }
-    assert os.sched_getaffinity(0) == cores

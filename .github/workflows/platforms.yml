@@ -22,6 +22,7 @@ jobs:
         shell: bash
     env:
       OMP_NUM_THREADS: 1
+      GRAPHC_TEST_EVERY_ISA: 1
       PIP_CONSTRAINT: constraints.txt
     steps:
       - uses: actions/checkout@v4

@@ -1,4 +1,4 @@
-"""Emits a kernel whose extents differ from one example to the next. `pairs.py` makes those."""
+"""Emits a kernel whose extents differ from one example to the next. See `plan/pairs.py`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Emits a product that skips the zeros of one factor. `sparsity.py` says when.
+"""Emits a product that skips the zeros of one factor. `plan/sparsity.py` says when.
 
 The sum goes in stretches. For each row, a mask marks the steps of a stretch at which the factor is
 not 0, and the row visits only those. The others add nothing, so the bits are those of the dense

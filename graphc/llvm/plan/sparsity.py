@@ -27,6 +27,7 @@ SPILLED_ROWS = 128
 _WIDEST = 12
 """The vectors of a panel, which must all fit the registers."""
 _MISPREDICT_CYCLES = 20
+"""Each row pays them in each stretch, as no CPU can foresee where its loop ends."""
 _LEAST_CYCLES = 10 * TASK_CYCLES
 """A quicker product would not repay the sample."""
 _DENSEST = 0.65

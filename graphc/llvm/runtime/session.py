@@ -24,6 +24,7 @@ _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _Poll = ctypes.CFUNCTYPE(ctypes.c_int64)
 _STEP, _STOP, _COUNTDOWN, _THREADS = map(int, (Word.STEP, Word.STOP, Word.COUNTDOWN, Word.THREADS))
 _FIRST_COUNTDOWN, _LONGEST_COUNTDOWN = 16, 1 << 14
+"""Ticks. A call starts low, since nothing is known yet of how long its ticks take."""
 _POLL_SECONDS = 0.02
 """Between looks for Ctrl-C. The countdown grows or shrinks to last so long."""
 _WAKING_CYCLES = 400_000

@@ -158,6 +158,8 @@ class Runnable(Strict):
         try:
             data = query.schema.check({name: x[np.newaxis] for name, x in given.items()}, {}, 1)
         except InputError as error:
+            if all(x.ndim == self._model.inputs[name].rank for name, x in given.items()):
+                raise
             raise InputError(f"{error} (`run_one` adds the axis of examples itself.)") from None
         size = 1 if repeats is None else None  # repeats may share a step
         compiled = running.compile_run(query, size, backend)

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from graphc.data.dataset import Dataset
-from graphc.data.footprint import even_cuts
 from graphc.data.sampler import Steps, UnevenSampler
+from graphc.data.working_set import even_cuts
 from graphc.driver.backends import Backend
 from graphc.driver.batched import LOSS, batched
 from graphc.driver.cache import ModelCache
@@ -39,7 +39,7 @@ def gradients(
     if not data.count:
         raise InputError("there are no examples to take gradients on.")
     model, count = cache.model, data.count
-    cuts = even_cuts(count, count) if query.statistics else query.footprint.cuts(data, count)
+    cuts = even_cuts(count, count) if query.statistics else query.working_set.cuts(data, count)
     with at_one_step(model.variables.values()):
         sampler = UnevenSampler(data, cuts, model.seed, model.epochs)
     steps = (sampler.steps(i, i + 1) for i in range(sampler.length))
@@ -63,7 +63,7 @@ def differentiate(
     reduction: str,
 ) -> Iterator[dict[str, Array]]:
     """The outputs of each of these steps: its loss, its gradients and the query's results."""
-    step = batched(query, query.footprint.minibatch_size, differentiable=True)
+    step = batched(query, query.working_set.minibatch_size, differentiable=True)
 
     def program() -> Program:
         loss = step.loss(reduction)

@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from graphc.data.checks import find_checks
-from graphc.data.footprint import Footprint
 from graphc.data.schema import Schema, field_of, required_inputs
 from graphc.data.screening import screened
 from graphc.data.statistics import find_statistics
+from graphc.data.working_set import WorkingSet
 from graphc.driver.cache import Cache, ModelCache
 from graphc.driver.objective import Objective
 from graphc.driver.updates import next_states
@@ -84,7 +84,7 @@ class Query:
         self.schema = Schema(dtype, dict(new.inputs), dict(new.targets), roots, by_axis, screens)
         self.checks = find_checks(roots)
         """Those that are left to the steps."""
-        self.footprint = Footprint(roots, training=graph.training)
+        self.working_set = WorkingSet(roots, training=graph.training)
         self.statistics = find_statistics(roots, graph.training)
         """Without any, no example's results depend on the rest of its minibatch."""
         self.programs = Cache(32)

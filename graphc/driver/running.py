@@ -29,7 +29,7 @@ from graphc.ragged import Ragged
 
 def run_size(query: Query, minibatch_size: int | None) -> int:
     """The most examples in a step of `run`."""
-    return minibatch_size or (1 if query.states else query.footprint.minibatch_size)
+    return minibatch_size or (1 if query.states else query.working_set.minibatch_size)
 
 
 def running_program(step: BatchedQuery) -> Program:
@@ -94,7 +94,7 @@ def _repeated(query: Query, sampler: Sampler, options: RunOptions) -> Iterator[S
     """Samplers for all of the repeats. Few examples that are independent share steps."""
     data, repeats, copies = sampler.data, options.repeats or 1, 1
     if sampler.length == 1 and not (options.minibatch_size or query.states or query.statistics):
-        copies = query.footprint.copies(data, run_size(query, None), repeats)
+        copies = query.working_set.copies(data, run_size(query, None), repeats)
     for first in range(0, repeats, copies):
         if copies > 1:
             count = min(copies, repeats - first)
@@ -148,7 +148,7 @@ def _sampler(
         statistics.check(model, data, most)
     if size or query.states:
         return Sampler(data, most, seed, counter)
-    cuts = query.footprint.cuts(data, most)
+    cuts = query.working_set.cuts(data, most)
     if query.statistics:  # they need two examples
         inner = cuts[1:-1]
         cuts = np.unique([0, *(inner - inner % 2)[inner < data.count - 1], data.count])

@@ -24,21 +24,26 @@ T = TypeVar("T")
 class Stepper:
     """The session of one call of `learn`. `close` must follow `open`, however learning ends.
 
-    The model is only ever given the variables of a step that has been checked. Every method but
-    `close` raises `DivergenceError` once a check has failed.
+    Three copies of the variables may stand at different steps. The session's is the latest. The
+    journal's is the latest that was found finite. The model's is one that the journal has passed,
+    and is brought up to date by `publish`. Once a check has failed, every method but `close` raises
+    `DivergenceError`.
     """
 
     def __init__(self, cache: ModelCache, learner: Learner) -> None:
         self._cache, self._model, self._learner = cache, cache.model, learner
         self._team = learner.options.team
         self._is_lazy = "parameters" not in learner.options.sync
-        self._counted, self._is_counting = 0, False
-        self._is_open = self._is_paused = False
+        self._counted, self._is_in_block = 0, False
+        """The steps of the blocks that have ended, and whether the session is in another."""
+        self._is_open = False
+        self._is_paused = False
+        """While user code runs, in which reading a variable publishes them all."""
 
     @property
     def steps(self) -> int:
         """How many have been applied, wherever an interrupt has struck."""
-        return self._counted + (self._runner.session.completed if self._is_counting else 0)
+        return self._counted + (self._runner.session.completed if self._is_in_block else 0)
 
     def open(self) -> None:
         claims.claim(self, self._learner.updated)
@@ -49,8 +54,9 @@ class Stepper:
         learner, compiled = self._learner, self._learner.compiled
         self._runner = Runner.acquire(self._cache, compiled)
         self._published = self.steps
-        self._earlier = [count - self.steps for count in learner.counts()]
-        """With `steps`, how many each of the optimizer's groups has taken."""
+        """The step at which the model stands."""
+        self._base_counts = [count - self.steps for count in learner.counts()]
+        """Each of the optimizer's groups has taken this many steps plus `steps`."""
         arrays = {name: learner.variables[name].array for name in compiled.variables}
         start = Snapshot(self.steps, arrays, self._model.epochs)
         self._journal = Journal(compiled, self._runner.session, learner.watched, start)
@@ -69,7 +75,7 @@ class Stepper:
         try:
             if self._is_open:
                 self._resume()
-                self._counted, self._is_counting = self.steps, False
+                self._counted, self._is_in_block = self.steps, False
                 self._publish()
                 self._is_open = False
                 if not self._journal.failure:
@@ -86,16 +92,16 @@ class Stepper:
         """The outputs of one block."""
         learner, runner, journal = self._learner, self._runner, self._journal
         compiled, before, count = learner.compiled, self._counted, steps.stop - steps.start
-        scalars = learner.scalars(self._earlier, before, count)
+        scalars = learner.scalars(self._base_counts, before, count)
         if LAST_STEP in compiled.scalars:
             scalars[LAST_STEP] = steps.ends_minibatch
         block = self._team.block(compiled, steps, scalars)
         outputs = compiled.allocate(block)
         journal.record(before, runner.load(learner.variables), steps, block)
         runner.session.rewind()
-        self._is_counting = True
+        self._is_in_block = True
         runner.run(block, outputs)
-        self._counted, self._is_counting = self.steps, False
+        self._counted, self._is_in_block = self.steps, False
         outputs, completed = self._team.gathered(compiled, steps, outputs), self._counted - before
         # A replay needs all processes, so none may leave the check to its own clock.
         if completed < count or journal.is_due or self._team is not ALONE:
@@ -163,5 +169,5 @@ class Stepper:
                     variable.assign(snapshot.arrays[name])
             else:
                 self._runner.assign(learner.variables, snapshot.arrays)
-            learner.set_counts(self._earlier, snapshot.taken, snapshot.epochs)
+            learner.set_counts(self._base_counts, snapshot.taken, snapshot.epochs)
             self._published = self._counted

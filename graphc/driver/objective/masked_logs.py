@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphc.driver.broadcasts import own_nodes
+from graphc.driver.objective.nodes import own_nodes
 from graphc.ir.elementwise import is_a, log, where
 from graphc.ir.example import Named, unmarked
 from graphc.ir.node import Node

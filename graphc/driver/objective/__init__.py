@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from graphc.arguments import unknown
 from graphc.data.dataset import Examples
-from graphc.driver.broadcasts import pairings
 from graphc.driver.cache import ModelCache
-from graphc.driver.loss_constants import with_variables
-from graphc.driver.masked_logs import with_safe_logs
+from graphc.driver.objective.broadcasts import pairings
+from graphc.driver.objective.constants import with_variables
+from graphc.driver.objective.masked_logs import with_safe_logs
 from graphc.errors import InputError, ShapeError
 from graphc.ir.arrays import reshape
 from graphc.ir.elementwise import cast

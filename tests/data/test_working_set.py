@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import graphc as gx
-from graphc.data import footprint
+from graphc.data import working_set
 from graphc.driver import compiled
 from tests.models import close
 
@@ -23,8 +23,8 @@ W = np.array([[0.5, -0.25], [0.75, 1.0]])
 
 @pytest.fixture
 def little_room(monkeypatch):
-    monkeypatch.setattr(footprint, "_MOST_ELEMENTS", ROOM)
-    monkeypatch.setattr(footprint, "_PAIR_ELEMENTS", 1)
+    monkeypatch.setattr(working_set, "_MOST_ELEMENTS", ROOM)
+    monkeypatch.setattr(working_set, "_PAIR_ELEMENTS", 1)
 
 
 @pytest.fixture
@@ -136,7 +136,7 @@ def test_what_else_takes_room(little_room, minibatches, shape, compute, most):
 def test_little_memory_gives_smaller_minibatches(mode, minibatches, monkeypatch):
     net, words = attention(), np.ones((24, 100, 2))
     net.run(words, execution_mode=mode)
-    monkeypatch.setattr(footprint, "memory_limit", lambda: 1 << 22)
+    monkeypatch.setattr(working_set, "memory_limit", lambda: 1 << 22)
     close(net.run(words, execution_mode=mode)["y"], np.full((24, 2), 100))
     assert len(minibatches[0]) == 24 and max(map(len, minibatches[1:])) <= 4
 

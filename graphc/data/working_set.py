@@ -36,7 +36,7 @@ _SMALL_BYTES = 1 << 23
 """To ask the system whether there is room for less would show on a brief call."""
 
 
-class Footprint:
+class WorkingSet:
     """The elements of one example's widest values, as a function of its lengths.
 
     A `while_loop` keeps its rounds only for a gradient, so they count only in `training`.

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphc.driver.broadcasts import own_nodes
 from graphc.driver.cache import ModelCache
+from graphc.driver.objective.nodes import own_nodes
 from graphc.ir.example import Named, Scan
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant, Iota, placeholder

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
+from graphc.driver.objective.nodes import own_nodes
 from graphc.ir.arrays import Reshape, Transpose
 from graphc.ir.elementwise import Elementwise, broadcast_shapes
 from graphc.ir.example import Named, unmarked
-from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant, Iota
 from graphc.ir.node import Dim, Node, Shape
 
@@ -22,11 +22,6 @@ class Pairing(NamedTuple):
     result: Shape
     is_deliberate: bool
     """Whether the loss itself put such an axis there, as with `x[:, None]` or `x.T`."""
-
-
-def own_nodes(loss: Node) -> list[Node]:
-    """Those of a loss, down to and including the composition's named nodes."""
-    return walk([loss], lambda node: () if isinstance(node.op, Named) else node.operands)
 
 
 def pairings(loss: Node, arguments: Sequence[Node], alike: Mapping[Dim, Dim]) -> Iterator[Pairing]:

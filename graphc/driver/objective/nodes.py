@@ -1,0 +1,12 @@
+"""The part of a traced loss that the loss function made, as opposed to the model."""
+
+from __future__ import annotations
+
+from graphc.ir.example import Named
+from graphc.ir.graph import walk
+from graphc.ir.node import Node
+
+
+def own_nodes(loss: Node) -> list[Node]:
+    """Those of a loss, down to and including the composition's named nodes."""
+    return walk([loss], lambda node: () if isinstance(node.op, Named) else node.operands)

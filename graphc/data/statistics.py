@@ -31,8 +31,8 @@ class Statistics:
         return bool(rows.max() > 1 or (size > 1 and np.broadcast_to(rows, data.count).sum() > 1))
 
     def check(self, model: Model, data: Dataset, size: int) -> None:
-        """One example alone may be a short sequence, or the end of the caller's own loop."""
-        is_excused = data.count == 1 and (self._sizes or (size > 1 and self._have_moved(model)))
+        """A lone row may be one short sequence, or the short end of the caller's own loop."""
+        is_excused = (data.count == 1 and self._sizes) or (size > 1 and self._have_moved(model))
         if not (is_excused or self.has_rows(data, size)):
             more = "a `minibatch_size` of 2 or more" if data.count > 1 else ""
             raise self.error(more or "2 or more examples at a time, in one minibatch")

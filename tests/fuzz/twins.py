@@ -29,6 +29,7 @@ class Composer:
         values = self.extended(values + self.region(values, 0), 0)
         for name, value in zip(OUTPUTS, self.pick(values, 3), strict=True):
             net.node(name, value)
+        net.node("spare", net.parameter("gain", 1.0) * self.x)  # so that something can learn
         if states:
             net.update(tuple(states), lambda old, x: self.body([x, *old], 1, 2), values[-1])
 
@@ -93,7 +94,7 @@ def _learned(seed, mode):
     }
     history = composer.net.learn(
         inputs,
-        {name: rng.normal(size=(len(LENGTHS), WIDTH)) for name in OUTPUTS},
+        {name: rng.normal(size=(len(LENGTHS), WIDTH)) for name in (*OUTPUTS, "spare")},
         optimizer=gx.SGD(0.01),
         max_grad_norm=10,
         minibatch_size=composer.choose(1, 2, 4),

@@ -21,6 +21,12 @@ class Core(NamedTuple):
     """The widest vector whose divisions and sums of lanes take no longer than a narrower one's."""
     splits_indexed_loads: bool
     """Whether it issues a multiply-add in two parts if its operand's address has an index."""
+    densest_skipped: float = 0.65
+    """The share of non-zeros above which skipping zeros does not pay, whatever `cost` guesses.
+
+    It loads a vector for each multiply-add, which suffers where two threads share a core, and far
+    more with AVX-512 on Intel's older cores.
+    """
 
 
 # fmt: off
@@ -29,7 +35,7 @@ _CORES = {
     ("znver5", "avx512f"):    Core(64, 32, 0.55, 64, False),
     ("znver",  "avx512f"):    Core(64, 32, 0.55, 32, False),
     ("",       "avx512fp16"): Core(64, 32, 0.55, 32, True),   # Intel, from Sapphire Rapids
-    ("",       "avx512f"):    Core(64, 32, 1.00, 32, True),
+    ("",       "avx512f"):    Core(64, 32, 0.55, 32, True, densest_skipped=0.39),
     ("znver",  "avx"):        Core(32, 16, 0.55, 32, False),
     ("",       "avx"):        Core(32, 16, 0.55, 32, True),
     ("",       "neon"):       Core(16, 32, 1.00, 16, False),

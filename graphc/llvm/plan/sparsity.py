@@ -30,8 +30,8 @@ _MISPREDICT_CYCLES = 20
 """Each row pays them in each stretch, as no CPU can foresee where its loop ends."""
 _LEAST_CYCLES = 10 * TASK_CYCLES
 """A quicker product would not repay the sample."""
-_DENSEST = 0.65
-"""A cap on the guesses, which are too kind to skipping where two threads share a core."""
+_DENSEST_ROW = 0.65
+"""As `Core.densest_skipped`, for one row, which waits for the cache on any core."""
 _KEEPS_ZEROS = Broadcast | Reshape | Transpose | Slice | Gather | Concat | Repack
 
 
@@ -148,4 +148,5 @@ def _break_even(rows: int, vectors: int, width: int, depth: int, machine: Machin
     dense = steps * vectors * per_vector
     share = (dense - panels * (_MISPREDICT_CYCLES + width) - first_row) / full
     attainable = per_vector / machine.core.load_cycles
-    return min(share, _DENSEST) if share >= 0.6 * attainable else None
+    most = machine.core.densest_skipped if rows > 1 else _DENSEST_ROW
+    return min(share, most) if share >= 0.6 * attainable else None

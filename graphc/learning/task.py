@@ -6,8 +6,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from graphc.data.dataset import Dataset
 from graphc.data.reading import Pair, read_pair
 from graphc.driver.cache import ModelCache
@@ -18,7 +16,6 @@ from graphc.errors import InputError
 from graphc.learning.guards import Guarded
 from graphc.learning.options import LearnOptions
 from graphc.learning.streams import Stream
-from graphc.ragged import Ragged
 from graphc.tables import Columns
 
 
@@ -45,7 +42,6 @@ class Task:
         self.may_change = bool(options.callbacks or (self.stream and not self.stream.is_list))
         """Whether the user's code runs between steps."""
         self._guarded: Guarded[Objective] = Guarded(loss if self.may_change else None)
-        self._in_place: list[Any] = []
         if self.stream:
             hint = "Without `targets`, `learn` takes an iterable of such pairs."
             self._pair = self.read(self.stream.peek(), "each minibatch", hint)
@@ -112,7 +108,7 @@ class Task:
         before, self.objective = self.objective, self._objective()
         is_same_graph = self._revision == self.cache.model.revision or not self.options.callbacks
         is_same_loss = self.objective is before or self.objective == before
-        if is_same_graph and is_same_loss and not (rereads and self._may_be_stale()):
+        if is_same_graph and is_same_loss and not rereads:
             return False
         if self.stream:
             self._trace()
@@ -130,30 +126,9 @@ class Task:
                 f"to {self.data.count} of {list(self._pair[1])}. Only its values may change. For "
                 "other data, call `learn` again."
             )
-        self._in_place = _parts(self._given) if self._reads_in_place() else []
-
-    def _may_be_stale(self) -> bool:
-        parts, known = _parts(self._given), self._in_place
-        return len(parts) != len(known) or not all(map(operator.is_, parts, known))
-
-    def _reads_in_place(self) -> bool:
-        """Whether steps read the caller's very arrays, in which no value needs a check."""
-        if self.query.schema.screens or self.options.backend.mode._uses_torch:  # it has a copy
-            return False
-        parts, data = _parts(self._given), self.data
-        arrays = [x.values if type(x) is Ragged else x for x in parts if type(x) is not str]
-        return all(type(x) is np.ndarray for x in arrays) and all(
-            field.dtype.kind == "f" and np.may_share_memory(data.columns[field.column], x)
-            for field, x in zip(data.fields, arrays, strict=True)
-        )
 
 
 def not_empty(data: Dataset, where: str) -> Dataset:
     if not data.count:
         raise InputError(f"there are no examples {where}.")
     return data
-
-
-def _parts(given: Sequence[Any]) -> list[Any]:
-    """The items, with a dict's names and values in its place."""
-    return [part for x in given for part in ((*x, *x.values()) if type(x) is dict else (x,))]

@@ -129,7 +129,7 @@ def only_at_first(m, h):
 
 
 HIDDEN = {
-    "detach": (halved_behind_autograd, r"test_importer_fidelity.py:\d+: an in-place op.*detach"),
+    "detach": (halved_behind_autograd, r"test_fidelity.py:\d+: an in-place op.*detach"),
     "no_grad": (clamped_without_gradient, "an in-place op.*no_grad"),
     "hook": (hooked, "hook on its gradient"),
     "count": (counted, "reads `n`, which it changes"),

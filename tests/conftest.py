@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -41,6 +42,16 @@ def fresh_programs():
 def unshared_programs(monkeypatch):
     """Each composition compiles its own, for tests that change how code is made as they go."""
     monkeypatch.setattr(QUERIES, "get", lambda graph, make: make())
+
+
+def pytest_collection_finish():
+    """Torch and PsyNeuLink load millions of objects, which every full collection would visit."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report what they hold as leaked
 
 
 def pytest_addoption(parser):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.equivalence.families import COUNT, FAMILIES, check
+from tests.equivalence.families import COUNT, FAMILIES, branching, check, classifier
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 32, COUNT])
@@ -16,6 +16,7 @@ def test_float32(mode, family, size):
     assert "gradients" in check(family("float32"), modes=[mode], minibatch_size=size)
 
 
-@pytest.mark.parametrize(("family", "size"), list(zip(FAMILIES, [1, 7, COUNT], strict=True)))
+@pytest.mark.parametrize(("family", "size"), [(classifier, 1), (branching, 7)])
 def test_compiled_torch(family, size):
+    """Attention is compiled in tests/examples."""
     assert "torch" in check(family("float64"), modes=["torch"], minibatch_size=size, epochs=2)

@@ -31,7 +31,9 @@ def graphs():
 
 
 @pytest.mark.parametrize(("family", "most"), [("noisy", 1), ("voxels", 1), ("recurrent", 7)])
-def test_compilations_are_few_whatever_the_sizes(family, most):
+def test_compilations_are_few_whatever_the_sizes(family, most, request):
+    if family != "voxels":  # tests/examples has Inductor build loops and noise
+        request.getfixturevalue("without_inductor")
     make, before = FAMILIES[family], graphs()
     ours, theirs = make(), make()
     for lengths in [(3, 2, 4), (0, 0, 0, 1), (1, 1, 1, 9, 30), (40, 2, 3, 3, 3, 17, 17, 0)]:

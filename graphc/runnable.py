@@ -146,12 +146,16 @@ class Runnable(Strict):
         """`run` for one example, with no axis of examples in or out."""
         if outputs is not None:
             outputs = as_names(outputs)
-        key = outputs, not update_state, execution_mode, device
-        is_plain = seed is None and repeats is None
-        results: Results | None = self._bound.take(key, example) if is_plain else None
-        if results is not None:
-            return results
+        key = outputs, update_state, execution_mode, device
+        if seed is None and repeats is None:
+            results: Results | None = self._bound.take(key, example)
+            if results is not None:
+                return results
+        return self._run_one(key, example, seed, repeats)
 
+    def _run_one(self, key: tuple[Any, ...], example: Any, seed: Any, repeats: Any) -> Results:
+        """The general path, kept apart since a call pays for each local variable of its method."""
+        outputs, update_state, execution_mode, device = key
         cache, backend = self._cache, checked_backend(execution_mode, device)
         query = query_for(cache, self._names(outputs), update_state=update_state)
         given = read_example(self._model, example)
@@ -165,7 +169,7 @@ class Runnable(Strict):
         compiled = running.compile_run(query, size, backend)
         options = running.RunOptions(size, False, False, *_noise(seed, repeats))
         results = running.run(cache, query, compiled, data, options)
-        if is_plain:
+        if seed is None and repeats is None:
             bind = partial(bind_run, cache, query, compiled, data, None)
             self._bound.note(key, frozenset(given), bind)
         return {name: _only_example(x, repeats is not None) for name, x in results.items()}

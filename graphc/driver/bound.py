@@ -43,23 +43,20 @@ class BoundCalls:
         """The result of the first bound call that does not decline, or None."""
         if self._revision != self._model.revision:
             return None
-        try:
-            idle = self._idle[options]
-        except (KeyError, TypeError):  # the second for options that cannot be hashed
-            return None
-        untried = len(idle)
-        while untried:
+        tried = 0
+        while True:
             try:
+                idle = self._idle[options]
                 call = idle.pop()
-            except IndexError:  # other threads have the rest
-                break
+            except (KeyError, IndexError, TypeError):  # the last for options that cannot be hashed
+                return None
             # One that raises is not put back, as its session may be astray.
             if (result := call.take(given)) is not None:
                 idle.append(call)
                 return result
             idle.insert(0, call)
-            untried -= 1
-        return None
+            if (tried := tried + 1) >= len(idle):
+                return None
 
     def note(self, options: Hashable, form: Hashable, bind: Callable[[], BoundCall | None]) -> None:
         """After a call has taken the general path, `bind` it, unless its form is new."""

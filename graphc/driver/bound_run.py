@@ -91,7 +91,7 @@ class BoundRun:
         self._states = [model.variables[name] for name in runner.compiled.updated]
         self._noise = block.columns[NOISE].view(np.uint64) if NOISE in block.columns else None
         self._examples, self._most = block.bounds[EXAMPLES].data, room[EXAMPLES]
-        self._loaded = -1
+        self._loaded, self._position = -1, model.position
         self._may_borrow = not (like.offsets or self._states) and self._noise is None
         self._borrowed: dict[int, tuple[Borrow, list[tuple[str, Array]]]] = {}
         """By the number of examples: a native call on the caller's arrays, and its results."""
@@ -105,12 +105,12 @@ class BoundRun:
             if not 0 < count <= self._most:
                 return None
             self._examples[1] = count
-        if borrowed := self._borrowed.get(count):
-            borrow, views = borrowed
+        if count in self._borrowed:
+            borrow, views = self._borrowed[count]
             if self._loaded != Variable.latest:
                 self._load()
             if not borrow(named):  # which is true if it declines
-                self._model.position.runs += 1
+                self._position.runs += 1
                 results = {}
                 for name, view in views:
                     results[name] = view.copy()

@@ -52,7 +52,7 @@ def test_ctrl_c_leaves_the_weights_and_moments_of_a_finished_step(mode, ctrl_c):
 
 
 @pytest.mark.parametrize("mode", ["numpy", "llvm"])
-@pytest.mark.parametrize("callbacks", [{"minibatch": id}, None], ids=["watched", "rehearsed"])
+@pytest.mark.parametrize("callbacks", [{"minibatch": id}, None], ids=["watched", "bound"])
 def test_ctrl_c_may_come_at_any_call(mode, callbacks):
     net = gx.Composition(dtype="float64")
     net.node("y", net.parameter("v", 0.0) + net.parameter("w", 0.0))

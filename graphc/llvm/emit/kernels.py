@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
+from itertools import cycle
 from operator import mul
 from typing import NamedTuple
 
@@ -336,10 +337,11 @@ class KernelEmitter:
         # An example's bits must not depend on whether it falls in a short tile.
         vectors = len(panel) if _fixed(self.columns) else tile.vectors
         ways = 1 if self.nest.in_order else partial_sums(self.kernel, tile.rows * vectors)
+        stride = math.lcm(ways, self.nest.stride)
         parts = [[self._accumulators(point.width) for point in points] for _ in range(ways)]
 
         def advance(step: Positions, first: Position, count: int) -> None:
-            for i, part in enumerate(parts[:count]):
+            for i, part in zip(range(count), cycle(parts)):
                 evaluator, at = self.new_evaluator(), {**step, axis: first.moved(i)}
                 self._prefetch(evaluator, points[0], at[axis])
                 for point, totals in zip(points, part, strict=True):
@@ -348,7 +350,7 @@ class KernelEmitter:
                         local.set(self._advance(evaluator, here, total, local.get()))
                     evaluator.store_all(self.kernel.inner_stores, here)
 
-        self._sweep(points[0], [x for part in parts for x in part], ways, ways, advance)
+        self._sweep(points[0], [x for part in parts for x in part], ways, stride, advance)
         return [
             {total: joined([part[total].get() for part in sums], _kind(total)) for total in sums[0]}
             for sums in zip(*parts, strict=True)

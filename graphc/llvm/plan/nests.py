@@ -5,7 +5,7 @@ Every nest is the same one, in which a choice that is not made is a loop of one 
     for each point of the other axes:
         for each block of rows, and each panel of columns:    # Blocks
             for each tile of the block's part of the panel:   # Tile, Simd
-                for each step of the reduction:               # unroll, Prefetch, Skipping
+                for each step of the reduction:               # unroll, stride, Prefetch, Skipping
                     advance the tile's totals
                 make the tile's stores
 """
@@ -70,6 +70,8 @@ class LoopNest(NamedTuple):
     blocks: Blocks | None = None
     unroll: int = 0
     """Unless it is 0, a sum of just so many steps is written out, in a second copy of the nest."""
+    stride: int = 1
+    """The steps of the sum that each pass of its loop takes."""
     prefetches: tuple[Prefetch, ...] = ()
     skipping: Skipping | None = None
     in_order: bool = False

@@ -131,6 +131,8 @@ def _product(kernel: Kernel, simd: Simd, machine: Machine) -> LoopNest | None:
     count = max(-(-rows * row_bytes // (L1_BYTES // 4 if is_small else L2_BYTES * 3 // 8)), 1)
     height = max(-(-rows // (count * tile.rows)), 1) * tile.rows
     nest = LoopNest(simd, tile, Blocks(free[-1], height, panels_first), unroll)
+    if kernel.is_by_example:  # its addresses take more work than its sum, and steps can share that
+        nest = nest._replace(stride=8 if tile.rows * tile.vectors <= CHAINS else 4)
     return nest._replace(prefetches=tuple(prefetches(kernel, nest, machine)))
 
 

@@ -228,6 +228,7 @@ class Runnable(Strict):
         the composition, and `callbacks` when Python is called: each is a dict of scales. However
         learning ends, the composition holds the weights of the last finished step.
         """
+        # A brief call that is made again is bound, under a key that must hold every option.
         numbers = epochs, minibatch_size, optimizations_per_minibatch, max_grad_norm, min_delta
         key = (
             *(id(self._optimizer), count_of(targets), numbers, *map(type, numbers), patience),

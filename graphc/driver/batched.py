@@ -24,7 +24,7 @@ _LARGE_MINIBATCH = 1 << 14
 
 
 class BatchedQuery:
-    """For minibatches of at most about `examples`, or of exactly one if that is 1."""
+    """A batched query. `examples` is a hint for tuning, except that 1 means exactly one."""
 
     def __init__(self, query: Query, examples: int, team: Team, differentiable: bool) -> None:
         self.team, self._size = team, team.minibatch_size(examples)

@@ -98,14 +98,14 @@ class Learner:
         return [slots[0].steps for _, slots in self._groups]
 
     def set_counts(self, earlier: Sequence[int], taken: int, epochs: int) -> None:
-        """Each group has taken its `earlier` steps and `taken` more, in `epochs` in all."""
+        """Set each group's count of steps to `earlier` plus `taken`, and the model's epochs."""
         self.model.epochs = epochs
         for group, (_, slots) in enumerate(self._groups):
             for slot in slots:
                 slot.steps = earlier[group] + taken
 
     def scalars(self, earlier: Sequence[int], taken: int, steps: int) -> Coefficients:
-        """For `steps` steps, when each group has taken its `earlier` ones and `taken` more."""
+        """The coefficients of the `steps` steps that follow `earlier` plus `taken` others."""
         optimizer = self.optimizer
         scalars: Coefficients = {MAX_GRAD_NORM: self.options.max_grad_norm or 0.0}
         for group, (key, _) in enumerate(self._groups):

@@ -38,7 +38,7 @@ def coefficient_name(group: int, coefficient: str) -> str:
 def learning_program(
     step: BatchedQuery, optimizer: Optimizer, groups: Mapping[str, int], options: StepOptions
 ) -> Program:
-    """It halts on a loss that is not finite. Parameters of one group share their coefficients."""
+    """A step that halts on a loss that is not finite. `groups` share their coefficients."""
     share = step.loss(options.reduction)
     slopes = [Gradient()(share, weight) for weight in step.parameters.values()]
     loss, *slopes = step.team.totals([share, *slopes])

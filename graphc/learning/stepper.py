@@ -89,7 +89,7 @@ class Stepper:
         return sampler.counter + epoch - self._first_epoch, sampler.first_minibatch + minibatch
 
     def take(self, steps: Steps) -> dict[str, Array]:
-        """The outputs of one block."""
+        """Take the steps as one block, and return its outputs."""
         learner, runner, journal = self._learner, self._runner, self._journal
         compiled, before, count = learner.compiled, self._counted, steps.stop - steps.start
         scalars = learner.scalars(self._base_counts, before, count)
@@ -103,7 +103,7 @@ class Stepper:
         runner.run(block, outputs)
         self._counted, self._is_in_block = self.steps, False
         outputs, completed = self._team.gathered(compiled, steps, outputs), self._counted - before
-        # A replay needs all processes, so none may leave the check to its own clock.
+        # Several processes check after every block, since a replay needs all of them at once.
         if completed < count or journal.is_due or self._team is not ALONE:
             journal.check(self._counted, halted=completed < count)
             if journal.failure and not journal.failure.spoiled:

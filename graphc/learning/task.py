@@ -20,7 +20,7 @@ from graphc.tables import Columns
 
 
 class Task:
-    """A traced loss and checked `data`, or where `targets` is None, a `stream` of minibatches.
+    """A traced loss and its `data`, which comes from a `stream` if `targets` is None.
 
     Callbacks may change the graph, the loss and the caller's data, so all three can be read again.
     """

@@ -1,4 +1,4 @@
-"""The loop of `learn`. Python sees only the ends of blocks, never a single step of its own."""
+"""The loop of `learn`. The backend takes steps in blocks, and Python runs between them."""
 
 from __future__ import annotations
 
@@ -139,7 +139,7 @@ class Training:
     def _catch_up(self, sampler: Sampler, step: int) -> bool:
         """Follow what callbacks have changed before this step. True if it takes a new program."""
         task, learner, callbacks = self._task, self.learner, self._options.callbacks
-        # Lists are joined and labels are checked, which takes too long to do for every step.
+        # Reading the data again is slow, so it is done only as an epoch begins.
         begins_epoch = not task.stream and step % sampler.epoch_steps == 0
         was_called = bool(callbacks) if step else BEFORE_MINIBATCH in callbacks
         if task.catch_up(rereads=begins_epoch and was_called):

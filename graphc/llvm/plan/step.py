@@ -72,7 +72,7 @@ class StepPlan:
         """Whether that time is in proportion to the step's rows."""
         wide = (factors(k, x.simd)[1] for k, choices in self.nests.items() for x in choices[1:])
         self.trusted_weights = {fixed[buffer] for buffer in map(buffer_of, wide) if buffer in fixed}
-        """The names of those that `Word.FINITE` must answer for."""
+        """Fixed weights that skipping zeros takes to be finite. A session checks them."""
 
     def _nests(self, kernel: Kernel) -> list[LoopNest]:
         nests = [choose_nest(kernel, self.machine)]

@@ -32,7 +32,7 @@ def graphs():
 
 @pytest.mark.parametrize(("family", "most"), [("noisy", 1), ("voxels", 1), ("recurrent", 7)])
 def test_compilations_are_few_whatever_the_sizes(family, most, request):
-    if family != "voxels":  # tests/examples has Inductor build loops and noise
+    if family == "noisy":  # tests/examples has Inductor build noise, which is slow
         request.getfixturevalue("without_inductor")
     make, before = FAMILIES[family], graphs()
     ours, theirs = make(), make()

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from graphc.data.checks import find_checks
+from graphc.data.dataset import Dataset
 from graphc.data.schema import Schema, field_of, required_inputs
 from graphc.data.screening import screened
 from graphc.data.statistics import find_statistics
@@ -89,6 +90,11 @@ class Query:
         """Without any, no example's results depend on the rest of its minibatch."""
         self.programs = Cache(32)
         """What has been batched and compiled from it."""
+
+    def check_statistics(self, model: Model, data: Dataset, size: int) -> None:
+        """Raise if minibatches of `size` are too small for one of the batch norms."""
+        for statistics in self.statistics if data.count else ():
+            statistics.check(model, data, size)
 
     def specialized(self, roots: Sequence[Node]) -> list[Node]:
         """Nodes of the graph, in this query's precision, phase and axes."""

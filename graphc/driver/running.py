@@ -144,8 +144,7 @@ def _sampler(
 ) -> Sampler:
     """Minibatches of `size`, or without one, as large as is useful and fits in memory."""
     most = run_size(query, size)
-    for statistics in query.statistics if data.count else ():
-        statistics.check(model, data, most)
+    query.check_statistics(model, data, most)
     if size or query.states:
         return Sampler(data, most, seed, counter)
     cuts = query.working_set.cuts(data, most)

@@ -111,8 +111,7 @@ class BoundLearn:
         try:
             pair = read_pair(learner.model, inputs, targets, self._outputs, new_columns)
             data = learner.query.schema.check(*pair)
-            for statistics in learner.query.statistics:
-                statistics.check(learner.model, data, learner.options.minibatch_size)
+            learner.query.check_statistics(learner.model, data, learner.options.minibatch_size)
         except InputError:  # the general path may yet take it, as with labels for probabilities
             return None
         return data if data.count == self._count and not new_columns else None

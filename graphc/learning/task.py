@@ -53,8 +53,7 @@ class Task:
             self._trace()
             size = options.minibatch_size
             minibatches = -(-self.data.count // size)
-            for statistics in self.query.statistics:
-                statistics.check(cache.model, self.data, size)
+            self.query.check_statistics(cache.model, self.data, size)
         steps = options.epochs * minibatches * options.repeats
         self.size = tuned_size(cache, self.query, options.backend, size, steps)
         """The minibatch size to compile for."""

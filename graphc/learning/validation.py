@@ -37,8 +37,7 @@ class Validation:
             )
             query = query_for(cache, (), self._objective, update_state=task.options.update_state)
             self._query, self._data = query, not_empty(query.schema.check(given, wanted), "in it")
-            for statistics in query.statistics:
-                statistics.check(cache.model, self._data, run_size(query, None))
+            query.check_statistics(cache.model, self._data, run_size(query, None))
         except InputError as error:
             raise InputError(f"in `validation`: {error}") from None
 

@@ -7,8 +7,10 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from graphc.arguments import Choice
+from graphc.driver.ensembles import InTurn
 from graphc.errors import BackendError
 from graphc.interrupts import keeping_interrupts
+from graphc.ir.ensemble import Ensemble
 from graphc.ir.interpreter import InterpretedProgram
 from graphc.ir.program import Executable, Program
 from graphc.passes import prepare
@@ -51,6 +53,10 @@ class Backend(NamedTuple):
 
         compiled = self.mode is ExecutionMode.TORCH
         return torch.compile_program(program, compiled=compiled, device=self.device)
+
+    def compile_ensemble(self, program: Program, members: int, varying: frozenset[str]) -> Ensemble:
+        """The program for up to that many members, who differ in the `varying` placeholders."""
+        return InTurn(program, self.compile(program))
 
 
 def checked_backend(execution_mode: object, device: object) -> Backend:

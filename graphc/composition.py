@@ -107,9 +107,15 @@ class Composition(Runnable):
         """
         return self._builder.input(name, shape, dtype)
 
-    def parameter(self, name: str, array: Any, *, trainable: bool = True) -> Value:
-        """A weight that starts as a copy of `array`."""
-        return self._builder.parameter(name, array, trainable=bool(trainable))
+    def parameter(
+        self, name: str, array: Any, *, trainable: bool = True, bounds: Any = None
+    ) -> Value:
+        """A weight that starts as a copy of `array`.
+
+        `bounds` is `(low, high)`, each a number, an array or None. `learn` clips the weight to them
+        after each step, and values outside them are refused.
+        """
+        return self._builder.parameter(name, array, trainable=bool(trainable), bounds=bounds)
 
     def state(self, name: str, array: Any) -> Value:
         """Memory that lasts between minibatches and takes no gradient. `update` changes it."""

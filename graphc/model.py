@@ -9,16 +9,40 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from graphc.errors import InputError
 from graphc.ir.example import Pool
 from graphc.ir.graph import substitute, walk
 from graphc.ir.node import Array, Node
 from graphc.tables import Columns
 
 Draw: TypeAlias = Callable[["np.random.Generator"], Any]
+
+
+class Bounds(NamedTuple):
+    """The values that a weight may take. Each array has its dtype, and broadcasts to its shape."""
+
+    low: Array | None
+    high: Array | None
+
+    def dense(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """Both in the weight's shape, and infinite where there is no bound."""
+        low = -np.inf if self.low is None else self.low
+        high = np.inf if self.high is None else self.high
+        return np.broadcast_to(low, shape), np.broadcast_to(high, shape)
+
+    def require(self, name: str, array: Array) -> None:
+        """Raise unless the weight called `name` may hold `array`."""
+        low, high = self.dense(array.shape)
+        for place in map(tuple, np.argwhere(~((low <= array) & (array <= high)))[:1].tolist()):
+            where = f" at {list(place)}" if place else ""
+            raise InputError(
+                f"{name!r} cannot be {array[place]!s}{where}, which is outside its bounds of "
+                f"{low[place]!s} to {high[place]!s}. Clip the values first, or widen the bounds."
+            )
 
 
 class Variable:
@@ -31,8 +55,15 @@ class Variable:
     """Held to assign or to read several variables, so that no thread sees half of a step."""
     _fetch: Callable[[], None] | None
 
-    def __init__(self, array: Array, *, trainable: bool = False, resets: bool = False) -> None:
-        self.trainable = trainable
+    def __init__(
+        self,
+        array: Array,
+        *,
+        trainable: bool = False,
+        resets: bool = False,
+        bounds: Bounds | None = None,
+    ) -> None:
+        self.trainable, self.bounds = trainable, bounds
         self.initial = array if resets else None
         """What `reset_state` restores, if it touches this variable."""
         self.assign(array)
@@ -54,10 +85,12 @@ class Variable:
         self.version = Variable.latest = next(Variable._versions)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"array": self.array, "trainable": self.trainable, "initial": self.initial}
+        fixed = {"trainable": self.trainable, "initial": self.initial, "bounds": self.bounds}
+        return {"array": self.array, **fixed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.trainable, self.initial = state["trainable"], state["initial"]
+        self.bounds = state.get("bounds")
         self.assign(state["array"])
 
 
@@ -107,7 +140,10 @@ class Origin:
 
     def redraw(self, rng: np.random.Generator) -> None:
         assert self._draw is not None
-        self.weight.assign(np.array(self._draw(rng), self.weight.array.dtype, order="C"))
+        array = np.array(self._draw(rng), self.weight.array.dtype, order="C")
+        if self.weight.bounds:
+            self.weight.bounds.require(self._name, array)
+        self.weight.assign(array)
         self._note()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Origin:

@@ -19,8 +19,9 @@ from graphc.driver.bound import BoundCalls
 from graphc.driver.bound_run import bind_run
 from graphc.driver.cache import ModelCache
 from graphc.driver.explanation import explain
-from graphc.driver.gradients import gradients
+from graphc.driver.gradients import gradients, learned
 from graphc.driver.objective import Loss, is_named, trace_objective
+from graphc.driver.objective.penalties import Minimize
 from graphc.driver.query import query_for
 from graphc.driver.tuning import tuned_size
 from graphc.errors import InputError
@@ -177,9 +178,10 @@ class Runnable(Strict):
     def gradients(
         self,
         inputs: Any,
-        targets: Any,
+        targets: Any = None,
         *,
         loss: Loss = "mse",
+        minimize: Minimize = None,
         reduction: str = "mean",
         execution_mode: Mode = "llvm",
         device: Any = None,
@@ -190,10 +192,11 @@ class Runnable(Strict):
         """
         backend, reduction = checked_backend(execution_mode, device), checked_reduction(reduction)
         given, wanted = read_pair(self._model, inputs, targets, self._default_names())
-        objective = trace_objective(self._cache, loss, wanted)
+        objective = trace_objective(self._cache, loss, wanted, minimize)
         query = query_for(self._cache, (), objective, training=True)
         data = query.schema.check(given, wanted)
-        return gradients(self._cache, query, objective, data, backend, reduction)
+        taken = self._optimizer._count(self._model, learned(query)) if objective.weights else 0
+        return gradients(self._cache, query, objective, data, backend, reduction, taken)
 
     def learn(
         self,
@@ -201,6 +204,7 @@ class Runnable(Strict):
         targets: Any = None,
         *,
         loss: Loss = "mse",
+        minimize: Minimize = None,
         reduction: str = "mean",
         optimizer: Optimizer | None = None,
         epochs: int = 1,
@@ -224,17 +228,21 @@ class Runnable(Strict):
         """Learn `targets`, or learn from an iterable of `(inputs, targets)` minibatches.
 
         `loss` is a name, a function of one example's output and target, or a dict of these by
-        target. `retain` says what the history keeps, `sync` when the backend's work is copied to
-        the composition, and `callbacks` when Python is called: each is a dict of scales. However
+        target. `minimize` names a node whose elements join the loss, or is a dict of such nodes'
+        weights, each a number or a function of the step. With it, `targets` may be left out.
+
+        `retain` says what the history keeps, `sync` when the backend's work is copied to the
+        composition, and `callbacks` when Python is called: each is a dict of scales. However
         learning ends, the composition holds the weights of the last finished step.
         """
         # A brief call that is made again is bound, under a key that must hold every option.
         numbers = epochs, minibatch_size, optimizations_per_minibatch, max_grad_norm, min_delta
+        count = count_of(inputs if targets is None else targets)
         key = (
-            *(id(self._optimizer), count_of(targets), numbers, *map(type, numbers), patience),
+            *(id(self._optimizer), count, numbers, *map(type, numbers), patience),
             *(_frozen(loss), _frozen(sync), _frozen(retain), validation is None, not callbacks),
             *(reduction, shuffle, batched_results, update_state, progress),
-            *(distributed, execution_mode, device),
+            *(distributed, execution_mode, device, _frozen(minimize)),
         )
         goes_on = optimizer is None or optimizer is self._optimizer
         if goes_on:
@@ -244,7 +252,7 @@ class Runnable(Strict):
 
         options = checked_options(locals(), self._sync, self._retain)
         chosen = self._optimizer if optimizer is None else checked_optimizer(optimizer)
-        task = Task(self._cache, self._default_names, inputs, targets, loss, options)
+        task = Task(self._cache, self._default_names, inputs, targets, loss, minimize, options)
         held_out = None if validation is None else Validation(task, validation)
         training = Training(self, task, chosen, held_out)
         history = training.run()
@@ -261,22 +269,26 @@ class Runnable(Strict):
         outputs: Names = None,
         minibatch_size: int | None = None,
         loss: Loss | None = None,
+        minimize: Minimize = None,
         optimizer: Optimizer | None = None,
     ) -> str:
         """The text of what computes `outputs`; with a `loss` or an `optimizer`, what learns them.
 
+        With `minimize` alone, it is the step that learns from those nodes without targets.
         The stages are "graph" (one example), "batched", "ir" (differentiated and simplified), and
         the LLVM mode's "schedule", "llvm" and "assembly".
         """
         size = None if minibatch_size is None else whole("minibatch_size", minibatch_size, 1)
         names = self._names(outputs)
-        if loss is None and optimizer is None:
+        if loss is None and minimize is None and optimizer is None:
             query = query_for(self._cache, names, update_state=True)
             step = batched(query, running.run_size(query, size), differentiable=False)
             return explain(query, running.running_program(step), stage)
+        if loss is None and minimize is not None and outputs is None:
+            names = ()
         targets = dict.fromkeys(loss if isinstance(loss, Mapping) else names)
         targets = by_name(targets, "target", self._model.nodes, ())
-        objective = trace_objective(self._cache, loss or "mse", targets)
+        objective = trace_objective(self._cache, loss or "mse", targets, minimize)
         query = query_for(self._cache, (), objective, training=True, update_state=True)
         step = batched(query, size or 1, differentiable=True)
         chosen = self._optimizer if optimizer is None else checked_optimizer(optimizer)

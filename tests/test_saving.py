@@ -206,7 +206,7 @@ def test_truncated_damaged_foreign_and_newer_files(tmp_path):
     refused(path, data.replace(b"tanh", b"sqrt"), "checksum")
     refused(path, pickle.dumps({"w": 1}), "not a safetensors file")
     refused(path, safetensors.numpy.save({"w": np.ones(2)}), "graphc did not write")
-    refused(path, data.replace(b'"version":"1"', b'"version":"3"'), "version 3.*Upgrade")
+    refused(path, data.replace(b'"version":"1"', b'"version":"9"'), "version 9.*Upgrade")
 
 
 def edited(edit):

@@ -11,6 +11,7 @@ from graphc.arguments import as_names
 from graphc.coercion import as_array
 from graphc.composing.naming import LateNames
 from graphc.composing.twins import Twins
+from graphc.composing.weights import checked_bounds
 from graphc.control import conformed
 from graphc.errors import InputError
 from graphc.ir.arrays import fixed_size
@@ -130,8 +131,9 @@ class Builder:
         self.model.revision += 1
         return Value(node, self.model)
 
-    def parameter(self, name: str, array: Any, *, trainable: bool) -> Value:
-        variable = Variable(self._own_copy(name, array, floats=trainable), trainable=trainable)
+    def parameter(self, name: str, array: Any, *, trainable: bool, bounds: Any = None) -> Value:
+        array = self._own_copy(name, array, floats=trainable or bounds is not None)
+        variable = Variable(array, trainable=trainable, bounds=checked_bounds(name, bounds, array))
         return Value(self.register(name, variable), self.model)
 
     def state(self, name: str, array: Any, *, resets: bool) -> Value:

@@ -43,13 +43,13 @@ def read_pair(
     outputs: Collection[str],
     new_columns: dict[str, Columns] | None = None,
 ) -> Pair:
-    """Bare targets are those of the only one of `outputs`.
+    """Bare targets are those of the only one of `outputs`, and None stands for none.
 
     A call that learns passes `new_columns`, which gathers the column names that are new to `model`.
     """
     labels = Labels(model, new_columns)
     given = _read(labels, inputs, "input", model.inputs, model.inputs)
-    return given, _read(labels, targets, "target", model.nodes, outputs)
+    return given, {} if targets is None else _read(labels, targets, "target", model.nodes, outputs)
 
 
 def _read(

@@ -52,7 +52,9 @@ class Schema:
         if targets.keys() != self.targets.keys():
             raise InputError(f"its targets are {sorted(targets)}, not {sorted(self.targets)}.")
         if not (inputs or targets or count):
-            raise InputError("pass at least one input, to say how many examples there are.")
+            if self.inputs:
+                raise InputError("pass at least one input, to say how many examples there are.")
+            count = 1  # a function of the weights alone
         data = Dataset(count)
         for name, examples in inputs.items():
             data.add(self.inputs[name], examples)

@@ -47,6 +47,7 @@ class BatchedQuery:
             nodes = reached(self.loss("sum"))
             found = {node.op.name: node for node in nodes if isinstance(node.op, Placeholder)}
             self.parameters = {name: found[name] for name in query.graph.trainable if name in found}
+        self.bounds = dict(query.graph.bounds)
         self._compiled = Cache(16)
 
     def loss(self, reduction: str) -> Node:

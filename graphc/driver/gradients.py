@@ -31,10 +31,12 @@ def gradients(
     data: Dataset,
     backend: Backend,
     reduction: str,
+    taken: int,
 ) -> tuple[float, dict[str, Array]]:
     """Of all the examples as one minibatch, with the noise that the next epoch would draw.
 
-    Examples that are independent are taken in parts that fit in memory.
+    Examples that are independent are taken in parts that fit in memory. The optimizer has `taken`
+    so many steps.
     """
     if not data.count:
         raise InputError("there are no examples to take gradients on.")
@@ -43,7 +45,7 @@ def gradients(
     with at_one_step(model.variables.values()):
         sampler = UnevenSampler(data, cuts, model.seed, model.epochs)
     steps = (sampler.steps(i, i + 1) for i in range(sampler.length))
-    parts = differentiate(cache, query, objective, steps, backend, reduction)
+    parts = differentiate(cache, query, objective, steps, backend, reduction, taken)
     if sampler.length == 1:
         return loss_and_gradients(model, *parts)
     totals: dict[str, Array] = {}
@@ -61,6 +63,7 @@ def differentiate(
     steps: Iterable[Steps],
     backend: Backend,
     reduction: str,
+    taken: int,
 ) -> Iterator[dict[str, Array]]:
     """The outputs of each of these steps: its loss, its gradients and the query's results."""
     step = batched(query, query.working_set.minibatch_size, differentiable=True)
@@ -73,13 +76,19 @@ def differentiate(
     compiled = step.compiled((_GRADIENT, reduction), program, backend)
     runner = Runner.acquire(cache, compiled)
     runner.load({**cache.model.variables, **objective.variables})
+    scalars = objective.scalars(taken)
     for one in steps:
-        block = compiled.block(one, {})
+        block = compiled.block(one, scalars)
         outputs = compiled.allocate(block)
         runner.run(block, outputs)
         compiled.raise_fault(one, 0, outputs)
         yield outputs
     runner.release(cache)
+
+
+def learned(query: Query) -> Iterable[str]:
+    """The parameters that a gradient of the query's loss reaches."""
+    return batched(query, query.working_set.minibatch_size, differentiable=True).parameters
 
 
 def loss_and_gradients(

@@ -19,7 +19,7 @@ from graphc.driver.objective import Objective
 from graphc.driver.updates import next_states
 from graphc.ir.example import Scope
 from graphc.ir.graph import substitute, walk
-from graphc.ir.leaves import Constant, Placeholder, axis_size
+from graphc.ir.leaves import Constant, Placeholder, axis_size, constant
 from graphc.ir.node import Node
 from graphc.model import Model
 from graphc.passes import specialize
@@ -44,6 +44,8 @@ class Graph(NamedTuple):
     loss: Node | None
     states: tuple[tuple[Node, Node], ...]
     """Each state that a step changes, with its new value."""
+    bounds: tuple[tuple[str, tuple[Node | None, ...]], ...]
+    """In training, the lowest and the highest value of each weight that has either."""
 
     @property
     def roots(self) -> list[Node]:
@@ -143,6 +145,11 @@ def _graph(
         tuple(results.items()),
         objective.loss if objective else None,
         tuple(states.items()),
+        tuple(
+            (name, tuple(None if x is None else constant(x, model.dtype) for x in variable.bounds))
+            for name, variable in model.variables.items()
+            if training and variable.bounds
+        ),
     )
 
 

@@ -122,15 +122,15 @@ def example_losses(
     data: Dataset,
     backend: Backend,
     variables: Mapping[str, Variable],
+    scalars: Mapping[str, float | Array],
 ) -> Array:
     """Each example's loss, as the next `run` would find it. The states stay as they are."""
     model, compiled = cache.model, compile_run(query, None, backend)
     losses = np.empty(data.count, model.dtype)
     sampler = _sampler(model, query, data, None, model.seed, model.runs)
     into = {TRIAL_LOSSES: (EXAMPLES, losses)}
-    _evaluate(
-        cache, compiled, sampler, _with_own_states(compiled, variables), into, Progress(False)
-    )
+    variables = _with_own_states(compiled, variables)
+    _evaluate(cache, compiled, sampler, variables, into, Progress(False), scalars)
     return losses
 
 
@@ -171,6 +171,7 @@ def _evaluate(
     variables: Mapping[str, Variable],
     into: Mapping[str, tuple[str, Array]],
     bar: Progress,
+    scalars: Mapping[str, float | Array] = {},
 ) -> None:
     """Fill arrays, each with rows along an axis. States change only if every step succeeds."""
     if not sampler.length:
@@ -181,7 +182,7 @@ def _evaluate(
     visited = sampler.sample * sampler.data.count
     while done < sampler.length:
         steps = pace.begin(done, sampler.length)
-        block = compiled.block(steps, {})
+        block = compiled.block(steps, scalars)
         ends = {axis: start + block.bounds[axis].item(-1) for axis, start in filled.items()}
         parts = {name: x[filled[axis] : ends[axis]] for name, (axis, x) in into.items()}
         outputs = compiled.allocate(block, parts)

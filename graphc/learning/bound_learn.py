@@ -33,10 +33,10 @@ _MOST_VARIABLE_BYTES = 1 << 20
 """Every call reads them all back. Above this, that outweighs what binding saves."""
 
 
-def count_of(targets: Any) -> int | None:
+def count_of(data: Any) -> int | None:
     """The number of examples, as far as it can be told without reading them."""
     try:
-        return len(next(iter(targets.values())) if type(targets) is dict else targets)
+        return len(next(iter(data.values())) if type(data) is dict else data)
     except (StopIteration, TypeError):
         return None
 

@@ -17,14 +17,16 @@ from graphc.model import Model
 from graphc.passes import reached
 
 
-def require_gradient(model: Model, query: Query, step: BatchedQuery) -> None:
-    """Raise unless a step could change a state, or a weight by its gradient."""
+def require_gradient(
+    model: Model, query: Query, step: BatchedQuery, targets: Sequence[str]
+) -> None:
+    """Raise unless a step could change a state, or a weight by the gradient from `targets`."""
 
     def can_learn() -> bool:
         return bool(step.states) or _has_slope(step.loss("sum"), step.parameters.values())
 
     if not query.programs.get(require_gradient, can_learn):
-        raise _nothing_to_learn(model, query)
+        raise _nothing_to_learn(model, query, targets)
 
 
 def _has_slope(loss: Node, weights: Collection[Node]) -> bool:
@@ -37,13 +39,12 @@ def _has_slope(loss: Node, weights: Collection[Node]) -> bool:
     return not reached(*rewrite([loss], rule)).isdisjoint(weights)
 
 
-def _nothing_to_learn(model: Model, query: Query) -> InputError:
+def _nothing_to_learn(model: Model, query: Query, targets: Sequence[str]) -> InputError:
     """The error for a query that updates no state, and whose loss has no slope."""
     assert query.loss is not None
     variables = model.variables
     read = placeholders([query.loss], "variable")
     learning = [name for name, variable in variables.items() if model.learns(variable)]
-    targets = list(query.schema.targets)
     if trainable := {read[name]: name for name in learning if name in read}:
         cause = (
             f"It depends on {_listed(list(trainable.values()))} only through "

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from graphc.driver.batched import batched
+from graphc.driver.objective import Objective
 from graphc.learning.optimizers import Coefficients, Optimizer, Slot
 from graphc.learning.step import (
     MAX_GRAD_NORM,
@@ -64,6 +65,7 @@ class Learner:
             lambda: learning_program(step, optimizer, groups, chosen),
             options.backend,
         )
+        self.objective = task.objective
         self.variables = {**model.variables, **task.objective.variables}
         self.moments: dict[str, tuple[str, str]] = {}
         """The parameter and the kind of each variable that belongs to the optimizer."""
@@ -77,6 +79,11 @@ class Learner:
         self.updated = {name: self.variables[name] for name in self.compiled.updated}
         self.watched = [name for name, x in self.updated.items() if _is_watched(x)]
         """What must stay finite: weights, moments and statistics. A state may hold anything."""
+
+    def follow(self, objective: Objective) -> None:
+        """Take the numbers of an objective that equals the one which was compiled."""
+        self.objective = objective
+        self.variables.update(objective.variables)
 
     @property
     def is_current(self) -> bool:
@@ -108,6 +115,8 @@ class Learner:
         """The coefficients of the `steps` steps that follow `earlier` plus `taken` others."""
         optimizer = self.optimizer
         scalars: Coefficients = {MAX_GRAD_NORM: self.options.max_grad_norm or 0.0}
+        if self.objective.weights:
+            scalars |= self.objective.scalars(max(earlier, default=0) + taken, steps)
         for group, (key, _) in enumerate(self._groups):
             found = optimizer._coefficients(optimizer._rate(key), earlier[group] + taken, steps)
             for kind, value in found.items():

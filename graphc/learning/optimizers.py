@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
@@ -130,6 +130,11 @@ class Optimizer(Strict):
             return None
         is_same = np.array_equal(known.array, parameter.array)
         return copy.deepcopy(self._slots[known]) if is_same else None
+
+    def _count(self, model: Model, parameters: Iterable[str]) -> int:
+        """What a schedule is given: the most steps that any of these parameters has taken."""
+        slots = (self._find(name, model.variables[name]) for name in parameters)
+        return max((slot.steps for slot in slots if slot), default=0)
 
     def _rate_key(self, names: Sequence[str]) -> str | None:
         """The key that leaves the fewest parts of any of a weight's names unmatched."""

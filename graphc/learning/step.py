@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from graphc.driver.batched import LOSS, TRIAL_LOSSES, BatchedQuery
 from graphc.ir.arrays import reduce
-from graphc.ir.elementwise import absolute, minimum, sqrt
+from graphc.ir.elementwise import absolute, maximum, minimum, sqrt
 from graphc.ir.leaves import EXAMPLES, placeholder
 from graphc.ir.node import Node
 from graphc.ir.program import Gradient, Output, Program
@@ -48,7 +48,8 @@ def learning_program(
     for (name, weight), slope in zip(step.parameters.items(), slopes, strict=True):
         moment = functools.partial(_moment, name, weight)
         coefficient = functools.partial(_coefficient, groups[name], weight)
-        updates[weight], moments = optimizer._step(weight, slope, moment, coefficient)
+        new, moments = optimizer._step(weight, slope, moment, coefficient)
+        updates[weight] = _within(new, *step.bounds.get(name, ()))
         updates |= {moment(kind): value for kind, value in moments.items()}
     outputs = {LOSS: Output(loss)}
     if options.has_trial_losses and step.losses is not None:
@@ -62,6 +63,11 @@ def _moment(name: str, weight: Node, kind: str) -> Node:
 
 def _coefficient(group: int, weight: Node, kind: str) -> Node:
     return placeholder("step", coefficient_name(group, kind), weight.dtype)
+
+
+def _within(weight: Node, low: Node | None = None, high: Node | None = None) -> Node:
+    weight = weight if low is None else maximum(weight, low)
+    return weight if high is None else minimum(weight, high)
 
 
 def _clipped(gradients: list[Node]) -> list[Node]:

@@ -45,6 +45,11 @@ class Stepper:
         """How many have been applied, wherever an interrupt has struck."""
         return self._counted + (self._runner.session.completed if self._is_in_block else 0)
 
+    @property
+    def count(self) -> int:
+        """The optimizer's count of steps, across calls."""
+        return max(self._base_counts, default=0) + self.steps
+
     def open(self) -> None:
         claims.claim(self, self._learner.updated)
         self._first_epoch = self._model.epochs

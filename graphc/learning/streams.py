@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -95,10 +96,37 @@ def _copied(item: Any) -> Any:
     return list(map(_copied, item)) if isinstance(item, list | tuple) else copy.deepcopy(item)
 
 
+def is_stream(model: Model, inputs: Any, targets: Any, minimize: object) -> bool:
+    """Whether `learn` is to take `inputs` as an iterable of pairs, and not as data."""
+    if targets is not None or minimize is None:
+        return targets is None
+    if not isinstance(inputs, Sequence):
+        return not _is_data(inputs)
+    if not (inputs and isinstance(first := inputs[0], list | tuple) and len(first) == 2):
+        return False
+    # The first of two rows of an example has fewer axes than the example, and a minibatch has not.
+    ranks = [node.rank for node in model.inputs.values()]
+    return len(ranks) != 1 or _rank(first[0]) >= ranks[0]
+
+
+def _rank(data: Any) -> float:
+    """How deep its first number lies. Data by name counts as deeper than any array."""
+    if isinstance(data, list | tuple | Ragged):
+        return 1 + (_rank(data[0]) if len(data) else 0)
+    return math.inf if isinstance(data, Mapping) else getattr(data, "ndim", 0)
+
+
+def _is_data(source: Any) -> bool:
+    is_array = hasattr(source, "__array__") or is_tensor(source)
+    return is_array or isinstance(source, Mapping | Ragged) or not is_iterable(source)
+
+
 def _require_stream(source: Any, options: LearnOptions) -> None:
-    is_data = isinstance(source, Mapping | Ragged) or hasattr(source, "__array__")
-    if is_data or is_tensor(source) or not is_iterable(source):
-        raise InputError("`learn` needs `targets`, or an iterable of (inputs, targets) pairs.")
+    if _is_data(source):
+        raise InputError(
+            "`learn` needs `targets`, or an iterable of (inputs, targets) pairs, or a node to "
+            "`minimize`."
+        )
     if options.shuffle or options.minibatch_size != 1:
         raise InputError(
             "an iterable brings its own minibatches in its own order: leave out `minibatch_size` "

@@ -10,17 +10,18 @@ from graphc.data.dataset import Dataset
 from graphc.data.reading import Pair, read_pair
 from graphc.driver.cache import ModelCache
 from graphc.driver.objective import Loss, Objective, trace_objective
+from graphc.driver.objective.penalties import Minimize
 from graphc.driver.query import computable, query_for
 from graphc.driver.tuning import tuned_size
 from graphc.errors import InputError
 from graphc.learning.guards import Guarded
 from graphc.learning.options import LearnOptions
-from graphc.learning.streams import Stream
+from graphc.learning.streams import Stream, is_stream
 from graphc.tables import Columns
 
 
 class Task:
-    """A traced loss and its `data`, which comes from a `stream` if `targets` is None.
+    """A traced loss and its `data`, which may come from a `stream` if `targets` is None.
 
     Callbacks may change the graph, the loss and the caller's data, so all three can be read again.
     """
@@ -32,16 +33,18 @@ class Task:
         inputs: Any,
         targets: Any,
         loss: Loss,
+        minimize: Minimize,
         options: LearnOptions,
     ) -> None:
-        self.cache, self.loss, self.options = cache, loss, options
+        self.cache, self.loss, self.minimize, self.options = cache, loss, minimize, options
         self._given, self._outputs, self._bare_targets = (inputs, targets), outputs, outputs()
         self.new_columns: dict[str, Columns] = {}
         """The column names that the model is to keep once it has taken a step."""
-        self.stream = None if targets is not None else Stream(inputs, options)
+        has_stream = is_stream(cache.model, inputs, targets, minimize)
+        self.stream = Stream(inputs, options) if has_stream else None
         self.may_change = bool(options.callbacks or (self.stream and not self.stream.is_list))
         """Whether the user's code runs between steps."""
-        self._guarded: Guarded[Objective] = Guarded(loss if self.may_change else None)
+        self._guarded = self.guarded()
         if self.stream:
             hint = "Without `targets`, `learn` takes an iterable of such pairs."
             self._pair = self.read(self.stream.peek(), "each minibatch", hint)
@@ -58,6 +61,10 @@ class Task:
         self.size = tuned_size(cache, self.query, options.backend, size, steps)
         """The minibatch size to compile for."""
 
+    def guarded(self) -> Guarded[Objective]:
+        """Keeps an objective until the user's code changes what it was traced from."""
+        return Guarded((self.loss, self.minimize) if self.may_change else None)
+
     def read(self, pair: Any, what: str, hint: str = "") -> Pair:
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             problem = f"{what} must be a pair (inputs, targets), not {type(pair).__name__}."
@@ -72,13 +79,13 @@ class Task:
     def _trace(self) -> None:
         """Make the query from the graph as it stands, and check the latest pair against it."""
         cache, options, (given, wanted) = self.cache, self.options, self._pair
+        self.objective = self._objective()
         retained: Sequence[str] = ()
         synced: Sequence[str] = ()
         if options.retain["outputs"]:
-            retained = computable(cache, (*wanted, *self._outputs()), given)
+            retained = computable(cache, (*self.objective.names, *self._outputs()), given)
         if options.sync.get("values"):
             synced = computable(cache, tuple(cache.model.nodes), given)
-        self.objective = self._objective()
         self.query = query_for(
             cache,
             dict.fromkeys([*retained, *synced]),
@@ -94,7 +101,8 @@ class Task:
 
     def _objective(self) -> Objective:
         return self._guarded.get(
-            self.cache.model.revision, lambda: trace_objective(self.cache, self.loss, self._pair[1])
+            self.cache.model.revision,
+            lambda: trace_objective(self.cache, self.loss, self._pair[1], self.minimize),
         )
 
     def catch_up(self, *, rereads: bool) -> bool:

@@ -42,7 +42,7 @@ class Training:
         self._owner, self._task, self._validation = owner, task, validation
         self._model, self._options = task.cache.model, task.options
         self.learner = Learner(task, optimizer)
-        require_gradient(self._model, task.query, self.learner.batched)
+        require_gradient(self._model, task.query, self.learner.batched, task.objective.names)
         self._stepper = Stepper(task.cache, self.learner)
         self._stopping = EarlyStopping(task.options.patience, task.options.min_delta)
         self._stopped = False
@@ -146,7 +146,7 @@ class Training:
             sampler.data = task.data
         optimizer = self._owner.optimizer
         if learner.query is task.query and learner.optimizer is optimizer and learner.is_current:
-            learner.variables.update(task.objective.variables)
+            learner.follow(task.objective)
             return False
         self._stepper.publish()  # the new learner reads the optimizer's counts
         self.learner = Learner(task, optimizer)
@@ -170,7 +170,7 @@ class Training:
         watched = self._recorder.spans[Scale.EPOCH].latest
         if self._validation:
             when = f"after step {self._stepper.steps - 1} (epoch {self._epoch})"
-            watched = self._validation.loss(self._stepper.variables(), when)
+            watched = self._validation.loss(self._stepper.variables(), self._stepper.count, when)
             self._recorder.add_validation(watched)
         self._arrive(Scale.EPOCH)
         self._stopped |= self._stopping.stops_after(watched)

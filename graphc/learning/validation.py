@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from graphc.driver.objective import Objective, trace_objective
+from graphc.driver.objective import trace_objective
 from graphc.driver.query import query_for
 from graphc.driver.running import example_losses, run_size
 from graphc.errors import DivergenceError, InputError
 from graphc.learning.divergence import bad_data
-from graphc.learning.guards import Guarded
 from graphc.learning.task import Task, not_empty
 from graphc.model import Variable
 
@@ -23,17 +22,20 @@ class Validation:
 
     def __init__(self, task: Task, pair: Any) -> None:
         self._task, self._pair = task, pair
-        self._guarded: Guarded[Objective] = Guarded(task.loss if task.may_change else None)
+        self._guarded = task.guarded()
         self._read()
 
     def _read(self) -> None:
         task, cache, loss = self._task, self._task.cache, self._task.loss
         try:
             given, wanted = task.read(self._pair, "it")
-            if isinstance(loss, Mapping):
+            if not wanted:
+                loss = "mse"
+            elif isinstance(loss, Mapping):
                 loss = {name: fn for name, fn in loss.items() if name in wanted}
             self._objective = self._guarded.get(
-                (cache.model.revision, *wanted), lambda: trace_objective(cache, loss, wanted)
+                (cache.model.revision, *wanted),
+                lambda: trace_objective(cache, loss, wanted, task.minimize),
             )
             query = query_for(cache, (), self._objective, update_state=task.options.update_state)
             self._query, self._data = query, not_empty(query.schema.check(given, wanted), "in it")
@@ -41,15 +43,14 @@ class Validation:
         except InputError as error:
             raise InputError(f"in `validation`: {error}") from None
 
-    def loss(self, variables: Mapping[str, Variable], when: str) -> float:
-        """The mean over the examples. An error says `when` it was not finite."""
+    def loss(self, variables: Mapping[str, Variable], taken: int, when: str) -> float:
+        """The examples' mean after `taken` steps. An error says `when` it was not finite."""
         task = self._task
         if task.may_change:
             self._read()
         variables = {**variables, **self._objective.variables}
-        losses = example_losses(
-            task.cache, self._query, self._data, task.options.backend, variables
-        )
+        backend, scalars = task.options.backend, self._objective.scalars(taken)
+        losses = example_losses(task.cache, self._query, self._data, backend, variables, scalars)
         for i in np.flatnonzero(~np.isfinite(losses))[:1]:
             cause = bad_data(self._data, np.array([i]), 0)
             problem = f"the validation loss of example {i} is {losses[i]} {when}."

@@ -90,12 +90,15 @@ class Layer:
         is_declared = name_of(value._node).startswith(self._qualified(""))
         return is_declared or self._qualified(attribute) in self._added_to.model.variables
 
-    def parameter(self, name: str, array: Any, *, trainable: bool = True) -> Value:
+    def parameter(
+        self, name: str, array: Any, *, trainable: bool = True, bounds: Any = None
+    ) -> Value:
         """A weight called `<layer>.<name>`. `array` may be a function that draws it from `rng`."""
         home, name = self._home(), self._qualified(name)
         draw = array if callable(array) else None
         trainable = bool(trainable) and not self._is_frozen
-        weight = home.parameter(name, draw(self.rng) if draw else array, trainable=trainable)
+        array = draw(self.rng) if draw else array
+        weight = home.parameter(name, array, trainable=trainable, bounds=bounds)
         if self._has_drawn():
             origin = Origin(home.model.variables[name], name, draw, home.model.is_seeded)
             home.twins.admit({name: origin})

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from graphc.composing.builder import Builder, update_roots
+from graphc.composing.weights import checked_bounds
 from graphc.ir.node import Array, Node, Shape, require
-from graphc.model import Header, Model, Position, Update, Variable
+from graphc.model import Bounds, Header, Model, Position, Update, Variable
 from graphc.saving import files
 from graphc.saving.checks import verified
 from graphc.saving.graphs import decode_graph, encode_graph, is_count, is_flag, is_text, normalized
@@ -31,6 +32,9 @@ def encode(saved: Checkpoint) -> bytes:
         tensors[f"variable:{name}"] = variable.array
         if variable.initial is not None:
             tensors[f"initial:{name}"] = variable.initial
+        for side, bound in zip(Bounds._fields, variable.bounds or (), strict=False):
+            if bound is not None:
+                tensors[f"{side}:{name}"] = bound
     scopes = [update.scope for update in model.updates if update.scope]
     roots = [*model.inputs.values(), *model.nodes.values(), *update_roots(model.updates), *scopes]
     graph, places = encode_graph(roots, tensors)
@@ -129,8 +133,10 @@ def _variable(name: str, trainable: Any, dtype: str, tensors: Mapping[str, Array
     check_size(array.shape)
     allowed = (dtype,) if trainable else (dtype, "int64", "bool")
     require(is_flag(trainable) and array.dtype.name in allowed, f"{name!r} has a wrong dtype")
+    bounds = checked_bounds(name, [tensors.get(f"{x}:{name}") for x in Bounds._fields], array)
+    require(not bounds or (array.dtype == dtype and initial is None), f"{name!r} takes no bounds")
     if initial is None:
-        return Variable(normalized(array), trainable=trainable)
+        return Variable(normalized(array), trainable=trainable, bounds=bounds)
     fits = (initial.dtype, initial.shape) == (array.dtype, array.shape)
     require(fits and not trainable, f"the first value of {name!r} does not fit it")
     state = Variable(normalized(initial), resets=True)

@@ -11,7 +11,7 @@ from graphc.data.dataset import Examples
 from graphc.data.reading import read_pair
 from graphc.data.sampler import Sampler, Steps
 from graphc.driver.backends import ExecutionMode, checked_backend
-from graphc.driver.gradients import differentiate, loss_and_gradients
+from graphc.driver.gradients import differentiate, learned, loss_and_gradients
 from graphc.driver.objective import trace_objective
 from graphc.driver.query import computable, query_for
 from graphc.errors import InputError
@@ -20,6 +20,7 @@ from graphc.learning.history import Event
 from graphc.learning.optimizers import checked_optimizer, optimizer_state, restore_optimizer
 from graphc.learning.options import checked_callbacks
 from graphc.learning.recording import block_examples
+from graphc.learning.streams import is_stream
 from graphc.ragged import Ragged
 from graphc.tables import Columns
 
@@ -50,14 +51,20 @@ class Course:
         self.net.optimizer = restore_optimizer(*state, self.net._model)
         self._device = self.options.pop("device", None)
         self._first_epoch = net._model.epochs
-        pairs = inputs if targets is None else [(inputs, targets)]
-        model, cache = self.net._model, self.net._cache
+        model, cache, minimize = self.net._model, self.net._cache, options.get("minimize")
+        self._is_stream = is_stream(model, inputs, targets, minimize)
+        pairs = inputs if self._is_stream else [(inputs, targets)]
         columns: dict[str, Columns] = {}
         read = [read_pair(model, x, y, net.outputs, columns) for x, y in pairs]
-        self._objective = trace_objective(cache, self.options.get("loss", "mse"), read[0][1])
-        self.query = query_for(cache, (), self._objective, training=True)
+        self.objective = trace_objective(cache, options.get("loss", "mse"), read[0][1], minimize)
+        self.query = query_for(cache, (), self.objective, training=True)
         self._given = list(read[0][0])
         self._read = read
+
+    @property
+    def taken(self) -> int:
+        """The count of the copied optimizer's steps."""
+        return self.net.optimizer._count(self.net._model, learned(self.query))
 
     def learn(
         self, mode: ExecutionMode, after_step: Callable[[Event], None] | None = None
@@ -100,7 +107,7 @@ class Course:
             for data in datasets:
                 sampler = Sampler(
                     data,
-                    data.count if self._targets is None else options.get("minibatch_size", 1),
+                    data.count if self._is_stream else options.get("minibatch_size", 1),
                     self.net.seed,
                     self._first_epoch + epoch,
                     repeats=options.get("optimizations_per_minibatch", 1),
@@ -113,16 +120,16 @@ class Course:
     def probe(self, mode: ExecutionMode, step: Steps) -> Probe:
         """From the weights that the copy has now."""
         cache, where = self.net._cache, checked_backend(**self._where(mode))
-        reduction = self.options.get("reduction", "mean")
+        arguments = self.objective, [step], where, self.options.get("reduction", "mean"), self.taken
 
         def nodes() -> dict[str, Array]:
             names = computable(cache, tuple(self.net.nodes), self._given)
-            query = query_for(cache, names, self._objective, training=True)
+            query = query_for(cache, names, self.objective, training=True)
             query.schema.measure_axes(step.sampler.data)
-            (outputs,) = differentiate(cache, query, self._objective, [step], where, reduction)
+            (outputs,) = differentiate(cache, query, *arguments)
             return {x.name: rows(block_examples(x, step, outputs)) for x in query.results}
 
-        (outputs,) = differentiate(cache, self.query, self._objective, [step], where, reduction)
+        (outputs,) = differentiate(cache, self.query, *arguments)
         return Probe(*loss_and_gradients(cache.model, outputs), nodes)
 
     def _where(self, mode: ExecutionMode) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from graphc.driver.backends import ExecutionMode, checked_backend
 from graphc.errors import DivergenceError, InputError
 from graphc.ir.node import Array
 from graphc.learning.history import Event
+from graphc.learning.streams import is_stream
 from graphc.testing.course import Course, Probe
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ _TOLERANCES = {"float64": (1e-9, 1e-9), "float32": (1e-4, 1e-6)}
 def assert_equivalent(
     net: Composition,
     inputs: Any,
-    targets: Any,
+    targets: Any = None,
     *,
     modes: Iterable[ExecutionMode | str] = ("numpy", "llvm", "torch"),
     reference: Any = None,
@@ -60,7 +61,7 @@ def assert_equivalent(
         default_rtol if rtol is None else amount("rtol", rtol),
         default_atol if atol is None else amount("atol", atol),
     )
-    if targets is None:
+    if is_stream(net._model, inputs, targets, learn_options.get("minimize")):
         inputs = list(inputs)
     if reference is None:
         standard = chosen.pop(0) if len(chosen) > 1 else ExecutionMode.NUMPY

@@ -90,24 +90,32 @@ class Reference:
     def learn(self, steps: int) -> Array:
         """The loss of each of the course's first `steps` steps."""
         optimizer, losses = self._optimizer() if self._trained else None, []
-        for step in itertools.islice(self._course.steps(), steps):
-            losses.append(self._backward(step)[0])
+        for taken, step in enumerate(
+            itertools.islice(self._course.steps(), steps), self._course.taken
+        ):
+            losses.append(self._backward(step, taken)[0])
             if (limit := self._options.get("max_grad_norm")) is not None:
                 torch.nn.utils.clip_grad_norm_(list(self._distinct), limit)
             if optimizer is not None:
                 optimizer.step()
+                self._clamp()
         return np.array(losses)
 
     def probe(self, step: Steps) -> Probe:
         """From the weights that the course has now."""
         self._load_weights()
-        loss, outputs = self._backward(step)
+        loss, outputs = self._backward(step, self._course.taken)
         gradients = {
             name: (torch.zeros_like(x) if x.grad is None else x.grad).numpy()
             for name, x in self._trained.items()
         }
         nodes = {n: torch.cat(x) if isinstance(x, list) else x for n, x in outputs.items()}
         return Probe(loss, gradients, lambda: {n: x.detach().numpy() for n, x in nodes.items()})
+
+    def _clamp(self) -> None:
+        for parameter, name in self._distinct.items():
+            if bounds := self._course.net._model.variables[name].bounds:
+                parameter.data.clamp_(*(None if x is None else torch.tensor(x) for x in bounds))
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors = self._parameters | dict(self._module.named_buffers())
@@ -141,17 +149,21 @@ class Reference:
         return theirs
 
     @torch.enable_grad()
-    def _backward(self, step: Steps) -> tuple[float, dict[str, Batch]]:
-        data, query = step.sampler.data, self._course.query
+    def _backward(self, step: Steps, taken: int) -> tuple[float, dict[str, Batch]]:
+        data, query, objective = step.sampler.data, self._course.query, self._course.objective
         inputs = [field for field in query.schema.inputs.values() if field in data.fields]
         returned = self._module(*(_batch(data.pick(field, step.examples)) for field in inputs))
         if not isinstance(returned, Mapping):
-            returned = {next(iter(query.schema.targets)): returned}
+            returned = {objective.names[0]: returned}
         outputs = {name: _unbound(value) for name, value in returned.items()}
         total = torch.zeros((), dtype=getattr(torch, query.graph.dtype))
+        for name in objective.names:
+            if name not in outputs:
+                raise InputError(f"the reference must return a dict that has {name!r}.")
+        for name, weight in objective.weights.items():
+            elements = sum(example.sum() for example in outputs[name])
+            total = total + float(weight(taken) if callable(weight) else weight) * elements
         for field in query.schema.targets.values():
-            if field.name not in outputs:
-                raise InputError(f"the reference must return a dict that has {field.name!r}.")
             targets = _batch(data.pick(field, step.examples))
             if isinstance(targets, list) and self._is_ragged(field.name):
                 outputs[field.name] = _sequences(outputs[field.name], [len(x) for x in targets])

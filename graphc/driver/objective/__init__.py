@@ -1,4 +1,4 @@
-"""One example's loss, traced on placeholders for its targets."""
+"""One example's loss: that of its targets, traced on placeholders, plus the minimised nodes."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from graphc.driver.cache import ModelCache
 from graphc.driver.objective.broadcasts import pairings
 from graphc.driver.objective.constants import with_variables
 from graphc.driver.objective.masked_logs import with_safe_logs
+from graphc.driver.objective.penalties import Minimize, Weight, checked_weights, penalty, scalars
 from graphc.errors import InputError, ShapeError
 from graphc.ir.arrays import reshape
 from graphc.ir.elementwise import cast
 from graphc.ir.leaves import placeholder
-from graphc.ir.node import Dim, Node, Type
+from graphc.ir.node import Array, Dim, Node, Type
 from graphc.model import Model, Variable
 from graphc.nn import losses
 from graphc.ragged import Ragged
@@ -33,12 +34,23 @@ Loss: TypeAlias = str | LossFunction | Mapping[str, str | LossFunction]
 
 @dataclass(frozen=True)
 class Objective:
-    """Equal ones share their compiled programs, whatever their `variables` hold."""
+    """Equal ones share their compiled programs, whatever their `variables` and `weights` hold."""
 
     loss: Node
     targets: tuple[tuple[str, Node], ...]
     variables: Mapping[str, Variable] = field(default_factory=dict, compare=False)
     """What the loss reads beside the model's own: the numbers in it that have ever changed."""
+    weights: Mapping[str, Weight] = field(default_factory=dict, compare=False)
+    """Of the nodes that `minimize` names."""
+
+    @property
+    def names(self) -> list[str]:
+        """The nodes that it is made of."""
+        return list(dict.fromkeys([*dict(self.targets), *self.weights]))
+
+    def scalars(self, taken: int, steps: int = 1) -> dict[str, float | Array]:
+        """What the loss reads in `steps` steps, after the optimizer has taken `taken`."""
+        return scalars(self.weights, taken, steps)
 
 
 class _Term(NamedTuple):
@@ -50,11 +62,29 @@ class _Term(NamedTuple):
 
 
 def trace_objective(
-    cache: ModelCache, loss: Loss, targets: Mapping[str, Examples | None]
+    cache: ModelCache, loss: Loss, targets: Mapping[str, Examples | None], minimize: Minimize = None
 ) -> Objective:
     """The targets' data, where there is any, tells class indices from probabilities."""
+    model, weights = cache.model, checked_weights(cache.model, minimize)
+    if not (targets or weights):
+        raise InputError(
+            "there are no targets. Pass them as a dict by node, or name a node in `minimize`."
+        )
+    if not targets and loss != "mse":
+        raise InputError("`loss` has no effect without targets. Leave it out, or pass them.")
+    if not weights:
+        return _of_targets(cache, loss, targets)
+    total = cache.get(
+        (penalty, *weights),
+        lambda: functools.reduce(operator.add, (penalty(model, name) for name in weights)),
+    )
     if not targets:
-        raise InputError("there are no targets. Pass them as a dict by node.")
+        return Objective(total, (), {}, weights)
+    fit = _of_targets(cache, loss, targets)
+    return Objective(fit.loss + total, fit.targets, fit.variables, weights)
+
+
+def _of_targets(cache: ModelCache, loss: Loss, targets: Mapping[str, Examples | None]) -> Objective:
     model, functions = cache.model, _functions(loss, targets)
     terms = tuple(
         _Term(name, fn, _target_type(name, model.nodes[name], fn, targets[name]))

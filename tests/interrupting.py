@@ -37,8 +37,8 @@ def interrupted_in_native_code():
     """Ctrl-C comes during a native call, which meets it the first time that it looks."""
     watch, call = session._watch_signals, session.NativeSession._call
 
-    def pending(caught):
-        watcher = watch(caught)
+    def pending(*arguments):
+        watcher = watch(*arguments)
         yield next(watcher)
         yield watcher.throw(KeyboardInterrupt)
 

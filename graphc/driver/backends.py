@@ -54,8 +54,13 @@ class Backend(NamedTuple):
         compiled = self.mode is ExecutionMode.TORCH
         return torch.compile_program(program, compiled=compiled, device=self.device)
 
+    @keeping_interrupts()
     def compile_ensemble(self, program: Program, members: int, varying: frozenset[str]) -> Ensemble:
         """The program for up to that many members, who differ in the `varying` placeholders."""
+        if self.mode is ExecutionMode.LLVM:
+            from graphc import llvm
+
+            return llvm.compile_ensemble(program)
         return InTurn(program, self.compile(program))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphc.ir.ensemble import Ensemble
 from graphc.ir.program import Executable, Program
 
 
@@ -9,6 +10,12 @@ def compile_program(program: Program) -> Executable:
     from graphc.llvm import backend
 
     return backend.compile_program(program)
+
+
+def compile_ensemble(program: Program) -> Ensemble:
+    from graphc.llvm import backend
+
+    return backend.compile_ensemble(program)
 
 
 def explain(program: Program, stage: str) -> str:

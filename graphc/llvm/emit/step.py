@@ -94,7 +94,8 @@ class _Emitter:
             self.pointer(buffer).store(counts[axis])
         for port in schedule.ports:
             first = step if port.axis is None else starts[port.axis]
-            start = self.get(memory.arrays[port], "ptr").at(first * port.stride)
+            stride = self.get(memory.strides[port]) if port in memory.strides else port.stride
+            start = self.get(memory.arrays[port], "ptr").at(first * stride)
             if port.axis and port.role == "data":
                 blank = self.block.at(memory.header + memory.blank_row)
                 start = counts[port.axis].eq(0).select(blank, start)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping
 
@@ -18,7 +19,7 @@ from graphc.llvm.plan.step import StepPlan
 from graphc.llvm.runtime import borrowing, jit
 from graphc.llvm.runtime.buffers import View, address_of, aligned_bytes
 from graphc.llvm.runtime.governor import Governor
-from graphc.llvm.runtime.pool import shared_pool
+from graphc.llvm.runtime.pool import most_threads, shared_pool
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _Poll = ctypes.CFUNCTYPE(ctypes.c_int64)
@@ -61,27 +62,46 @@ class NativeProgram:
             examples = max(examples, bounds[axis].item(-1) / ROWS_PER_EXAMPLE)
         return bool(self._step_cycles * steps + self._example_cycles * examples <= _WAKING_CYCLES)
 
+    def cycles(self, steps: int, rows: Mapping[str, int]) -> float:
+        """A guess for steps with so many rows in all. It is infinite if only the run can tell."""
+        if not self._is_linear:
+            return math.inf
+        examples = max([rows[EXAMPLES], *(rows[x] / ROWS_PER_EXAMPLE for x in self._ragged_axes)])
+        return self._step_cycles * steps + self._example_cycles * examples
+
     def start(self) -> NativeSession:
         return NativeSession(self)
 
 
-def _watch_signals(caught: list[BaseException]) -> Generator[int, None, None]:
-    """Long calls resume this now and then, which lets Python run its signal handlers.
+def threads_worth(cycles: float) -> int:
+    """How many repay their waking, if they share so much work."""
+    if cycles <= _WAKING_CYCLES:
+        return 1
+    return math.ceil(min(cycles / max(_WAKING_CYCLES, 1), most_threads()))
 
-    It is a generator so that it is already inside `try` when a handler raises.
+
+def _watch_signals(
+    caught: list[BaseException], attend: Callable[[], object]
+) -> Generator[int, None, None]:
+    """Long calls resume this now and then, which lets Python run its signal handlers and `attend`.
+
+    It is a generator so that it is already inside `try` when either raises. It stops the call as
+    soon as anything is `caught`, by this thread or another.
     """
     countdown, last = _FIRST_COUNTDOWN, time.perf_counter()
     try:
-        while True:
-            yield countdown
+        yield countdown
+        while not caught:
+            attend()
             before, last = last, time.perf_counter()
             is_early = last - before < _POLL_SECONDS
             countdown = min(2 * countdown, _LONGEST_COUNTDOWN) if is_early else countdown // 4 + 1
+            yield countdown
     except GeneratorExit:
         raise
     except BaseException as error:
         caught.append(error)
-        yield 0
+    yield 0
 
 
 class NativeSession:
@@ -94,6 +114,8 @@ class NativeSession:
         self._address = ctypes.c_void_p(self._block.ctypes.data)
         self._words = self._block[: plan.header].data.cast("q")
         self._words[_THREADS] = 1
+        for port, word in plan.strides.items():
+            self._words[word] = port.stride
         self._arena = aligned_bytes(0)
         self._bound: dict[int, Array] = {}
         """The arrays whose addresses the block holds, by word."""
@@ -113,12 +135,15 @@ class NativeSession:
         self._caught: list[BaseException] = []
         self._poll: object = None
 
-    def _watch(self) -> None:
-        watcher = _watch_signals(self._caught)
+    def _watch(
+        self, caught: list[BaseException], attend: Callable[[], object] = lambda: None
+    ) -> Generator[int, None, None]:
+        watcher = _watch_signals(caught, attend)
         next(watcher)
         poll = _Poll(watcher.__next__)
         self._words[Word.POLL] = ctypes.cast(poll, ctypes.c_void_p).value or 0
         self._poll = poll
+        return watcher
 
     @property
     def completed(self) -> int:
@@ -221,7 +246,7 @@ class NativeSession:
         words = self._words
         words[_STEP], words[_COUNTDOWN] = first, _FIRST_COUNTDOWN
         if self._program.is_open_ended and self._poll is None:
-            self._watch()
+            self._watch(self._caught)
         while status := self._program.entry(self._address):
             if status == Status.HALTED:
                 return

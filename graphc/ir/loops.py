@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from graphc.ir.elementwise import is_a
 from graphc.ir.graph import fresh_tag
-from graphc.ir.leaves import as_node
+from graphc.ir.leaves import Iota, as_node
 from graphc.ir.node import Dim, Node, Op, Type, require
 from graphc.ir.rows import Indices, Scatter, window
 
@@ -37,6 +37,14 @@ def new_round(count: Dim, bounds: Node, total: Dim) -> Node:
 
 def round_rows(round_: Node) -> Node:
     return window(round_.operands[1], round_)
+
+
+def takes_one_row(round_: Node) -> bool:
+    """Whether round `i` has just row `i`, as in a scan of one example.
+
+    The window's size is still a node, so that passes can tell its axis from any other of size 1.
+    """
+    return isinstance(round_.operands[1].op, Iota)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from graphc.ir.arrays import UFUNCS, Reduction, identity
 from graphc.ir.elementwise import cast, eq, where
-from graphc.ir.leaves import as_dim, as_node, constant, iota
+from graphc.ir.leaves import Iota, as_dim, as_node, constant, iota
 from graphc.ir.node import Array, Dim, Node, Op, Type, require
 
 
@@ -96,7 +96,8 @@ class Window(Indices):
 
 
 def window(bounds: Node, part: Node) -> Node:
-    return Window()(bounds, part, gather(bounds, part + 1) - gather(bounds, part))
+    start, stop = (x if isinstance(bounds.op, Iota) else row(bounds, x) for x in (part, part + 1))
+    return Window()(bounds, part, stop - start)
 
 
 @dataclass(frozen=True)

@@ -53,15 +53,19 @@ def _report(frame: Frame, faults: Node, space: Space) -> None:
 class _Rounds:
     """A `Loop` over `items`, each of which is computed in the round that `keys` gives it.
 
-    `tally` is the same keys in any order. Loops that share it have the same rounds.
+    `tally` is the same keys in any order. Loops that share it have the same rounds. With none, the
+    items have a round each, in their order or in reverse, and so need no sorting.
     """
 
-    def __init__(self, frame: Frame, items: Segments, keys: Node, tally: Node) -> None:
+    def __init__(self, frame: Frame, items: Segments, keys: Node, tally: Node | None) -> None:
         self.frame, self.items = frame, items
-        count = maximum(reduce(tally, "max"), -1) + 1
-        bounds = offsets(scatter(full(tally.shape, 1, "int64"), tally, count))
-        self.rank = ranks(keys, bounds)
-        self.packed = Space(items.size, items, inverse(self.rank))
+        if tally is None:
+            count, bounds, self.rank = items.size, iota(items.size + 1), keys
+        else:
+            count = maximum(reduce(tally, "max"), -1) + 1
+            bounds = offsets(scatter(full(tally.shape, 1, "int64"), tally, count))
+            self.rank = ranks(keys, bounds)
+        self.packed = Space(items.size, items, keys if tally is None else inverse(self.rank))
         self.round = new_round(count, bounds, items.size)
         self.rows = round_rows(self.round)
         self.live = Space(self.rows.shape[0], self.packed, self.rows)
@@ -116,13 +120,18 @@ def _scan(
     reverse: bool = False,
 ) -> list[Batched]:
     """An item's slot holds the carry that it starts from, and the spare holds the last carry."""
-    remaining = gather(items.counts, items.up) - 1 - items.position
+    is_alone = frame.space.size == 1
+    lengths = as_node(items.size) if is_alone else gather(items.counts, items.up)
+    remaining = lengths - 1 - items.position
     done, to_do = (remaining, items.position) if reverse else (items.position, remaining)
-    rounds = _Rounds(frame, items, done, items.position)
-    start = gather(items.starts, iota(frame.space.size)) + (items.counts - 1 if reverse else 0)
-    first = rounds.slot_of(start, items.counts > 0, rounds.spare)
-    successor = iota(items.size) + (-1 if reverse else 1)
-    following = rounds.this_round(rounds.slot_of(successor, to_do > 0, items.up + rounds.end))
+    rounds = _Rounds(frame, items, done, None if is_alone else items.position)
+    if is_alone:
+        first, following = full([1], 0, "int64"), rounds.rows + 1
+    else:
+        start = gather(items.starts, iota(frame.space.size)) + (items.counts - 1 if reverse else 0)
+        first = rounds.slot_of(start, items.counts > 0, rounds.spare)
+        successor = iota(items.size) + (-1 if reverse else 1)
+        following = rounds.this_round(rounds.slot_of(successor, to_do > 0, items.up + rounds.end))
 
     carries, nexts = halves(carried)
     tables = [table(rounds.round, _put(frame, c.operands[1], rounds.slots, first)) for c in carries]

@@ -8,7 +8,7 @@ as weight gradients, are made after it.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import add
 
@@ -31,7 +31,7 @@ from graphc.ir.loops import Final, Loop, Table, changes, final, loop, table, ter
 from graphc.ir.node import Node, Op, is_float
 from graphc.ir.rows import Gather, Window, gather, scatter
 
-_ROW_WISE = (
+ROW_WISE = (
     Elementwise | Cast | Broadcast | Reshape | Transpose | Slice | Concat | Reduce | Contract
 )
 
@@ -69,27 +69,30 @@ def _needed(region: Node, tables: list[Node]) -> set[Op]:
 
 
 def lift(roots: Sequence[Node]) -> list[Node]:
-    results: dict[Node, dict[int, Node]] = {}
+    return rewrite_loops(roots, _lifted)
+
+
+def rewrite_loops(roots: Sequence[Node], finals: Callable[[Node], dict[Node, Node]]) -> list[Node]:
+    """Replace each `Loop`, innermost first. `finals` gives the last value of each of its tables."""
+    results: dict[Node, dict[Op, Node]] = {}
 
     def rule(node: Node, operands: list[Node]) -> Node:
         if isinstance(node.op, Final) and isinstance(operands[0].op, Loop):
             if operands[0] not in results:
-                results[operands[0]] = _lifted(operands[0])
-            return results[operands[0]][node.op.key]
+                results[operands[0]] = {t.op: x for t, x in finals(operands[0]).items()}
+            return results[operands[0]][Table(node.op.key)]
         return node.with_operands(operands)
 
     return rewrite(roots, rule)
 
 
-def _lifted(region: Node) -> dict[int, Node]:
-    """The final value of each table, by key."""
+def _lifted(region: Node) -> dict[Node, Node]:
     round_, increments = region.operands[0], changes(region)
     unchanged = {t: t.operands[1] for t, x in increments.items() if filled_with(x) == 0}
     changing = [stored for stored in increments if stored not in unchanged]
     totals = substitute([increments[stored] for stored in changing], unchanged)
     body = _Body(loop(round_, dict(zip(changing, totals, strict=True))))
-    results = unchanged | body.finals()
-    return {t.op.key: value for t, value in results.items() if isinstance(t.op, Table)}
+    return unchanged | body.finals()
 
 
 class _Body:
@@ -118,7 +121,7 @@ class _Body:
         total = self.round.operands[2]
         self.whole[rows] = iota(total)
         for node in self.steps:
-            if not isinstance(node.op, _ROW_WISE | Gather) or not self._has_rows(node):
+            if not isinstance(node.op, ROW_WISE | Gather) or not self._has_rows(node):
                 continue
             inputs = list(node.operands)
             if isinstance(node.op, Broadcast | Reshape):

@@ -36,8 +36,8 @@ from graphc.ir.elementwise import Cast, Elementwise, is_a
 from graphc.ir.example import Capture
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant, Iota, constant
-from graphc.ir.node import Node
-from graphc.ir.rows import Gather, Inverse, Ranks, Scatter, gather, inverse
+from graphc.ir.node import Node, is_float
+from graphc.ir.rows import Gather, Inverse, Offsets, Ranks, Scatter, gather, inverse
 
 _LARGEST_FOLDED = 4096
 
@@ -218,6 +218,11 @@ def _gather(node: Node, op: Gather) -> Node | None:
     x, index = node.operands
     if isinstance(x.op, Iota):
         return index
+    if filled_with(index) == 0 and isinstance(x.op, Offsets):
+        return index
+    # Not for floats: work on a broadcast is done even for no rows, and its slope may be NaN.
+    if filled_with(index) == 0 and x.shape[0] == 1 and not is_float(x.dtype):
+        return broadcast(reshape(x, x.shape[1:]), node.shape)
     return x if _is_every_row(index, x.shape[0]) else None
 
 
@@ -225,6 +230,8 @@ def _scatter(node: Node, op: Scatter) -> Node | None:
     values, index, _ = node.operands
     if isinstance(index.op, Ranks | Inverse) and index.shape == node.shape[:1]:
         return gather(values, inverse(index))
+    if filled_with(index) == 0 and node.shape[0] == 1 and node.dtype != "bool":
+        return reshape(reduce(values, op.kind, range(index.rank)), node.shape)
     return values if _is_every_row(index, node.shape[0]) else None
 
 

@@ -95,6 +95,11 @@ class Segments(Space):
     def __init__(self, parent: Space, counts: Node, size: Dim | None = None) -> None:
         self.counts = counts
         self.starts = offsets(counts)
+        if parent.size == 1:  # it has all of the rows, so there is nothing to look up
+            size = reshape(counts, ()) if size is None else size
+            super().__init__(size, parent, full([size], 0, "int64"))
+            self.position = iota(size)
+            return
         size = row(self.starts, parent.size) if size is None else size
         super().__init__(size, parent, owners(self.starts, size))
         self.position = iota(size) - gather(self.starts, self.up)
@@ -106,7 +111,8 @@ class Positions(Segments):
     def total(self, dim: Dim) -> Dim | None:
         if isinstance(dim, int):
             return super().total(dim)
-        return PairCount()(offsets(self.lengths(dim)), self.up, self.parent.child(dim).starts)
+        examples = owners(self.starts, self.size)
+        return PairCount()(offsets(self.lengths(dim)), examples, self.parent.child(dim).starts)
 
 
 def widen(x: Node, rank: int) -> Node:

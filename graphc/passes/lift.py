@@ -31,9 +31,7 @@ from graphc.ir.loops import Final, Loop, Table, changes, final, loop, table, ter
 from graphc.ir.node import Node, Op, is_float
 from graphc.ir.rows import Gather, Window, gather, scatter
 
-ROW_WISE = (
-    Elementwise | Cast | Broadcast | Reshape | Transpose | Slice | Concat | Reduce | Contract
-)
+ROW_WISE = Elementwise | Cast | Broadcast | Reshape | Transpose | Slice | Concat | Reduce | Contract
 
 
 def prune(roots: Sequence[Node]) -> list[Node]:

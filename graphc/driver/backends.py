@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import NamedTuple
 
 from graphc.arguments import Choice
 from graphc.driver.ensembles import InTurn
+from graphc.driver.lanes import InLanes
 from graphc.errors import BackendError
 from graphc.interrupts import keeping_interrupts
 from graphc.ir.ensemble import Ensemble
 from graphc.ir.interpreter import InterpretedProgram
 from graphc.ir.program import Executable, Program
 from graphc.passes import prepare
+from graphc.passes.vectorize import Lanes
 
 
 class ExecutionMode(Choice):
@@ -61,6 +64,11 @@ class Backend(NamedTuple):
             from graphc import llvm
 
             return llvm.compile_ensemble(program)
+        return InLanes(program, members, varying, Lanes(members, first=True), self._in_turn)
+
+    def _in_turn(self, program: Program, members: int, varying: frozenset[str]) -> Ensemble:
+        if self.mode._uses_torch:  # its host never sees a halt, and each lane masks its own updates
+            program = replace(program, halt=None)
         return InTurn(program, self.compile(program))
 
 

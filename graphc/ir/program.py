@@ -54,6 +54,8 @@ class Program:
     """If this boolean is true, the step gives its outputs, updates nothing and is the last."""
     examples: int = 1
     """The most examples that a step is expected to have. Speed and rounding depend on it."""
+    is_prepared: bool = False
+    """Whether the passes are done with it, as they are once it has been vectorized."""
 
     @property
     def roots(self) -> list[Node]:
@@ -87,12 +89,21 @@ class Column(NamedTuple):
 
     source: Array
     rows: slice | Array = slice(None)
+    """With two axes, a row of the column is several of the source's, one for each lane."""
 
     def part(self, start: int, stop: int) -> Column:
         if not isinstance(self.rows, slice):
             return Column(self.source, self.rows[start:stop])
         rows = range(len(self.source))[self.rows][start:stop]
         return Column(self.source, slice(rows.start, rows.stop, rows.step))
+
+    def pick(self, rows: Array) -> Column:
+        """Some of its rows. An index past the end stands for the last."""
+        if not isinstance(self.rows, slice):
+            return Column(self.source, self.rows.take(rows, axis=0, mode="clip"))
+        own = range(len(self.source))[self.rows]
+        rows = np.minimum(rows, len(own) - 1)
+        return Column(self.source, rows if own == range(len(own)) else rows * own.step + own.start)
 
     def take(self, dtype: str | np.dtype[Any]) -> Array:
         """The rows, aligned and contiguous. Nothing is copied where they already are."""

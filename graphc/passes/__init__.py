@@ -55,6 +55,8 @@ def prepare(program: Program, *, differentiate: bool, own: tuple[Pass, ...] = ()
 
     A backend's `own` passes come before differentiation.
     """
+    if program.is_prepared:
+        return program
     verify_program(program)
     for run_pass in RECOGNIZE + OPTIMIZE + own + (DIFFERENTIATE if differentiate else ()):
         try:

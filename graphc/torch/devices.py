@@ -14,6 +14,7 @@ from torch import Tensor
 from graphc.errors import BackendError
 from graphc.ir.node import Array
 from graphc.ir.program import Column
+from graphc.torch.kernels import gather
 
 CHUNK_BYTES = 64 << 20
 """About how much is staged, or held for the host, at a time."""
@@ -94,7 +95,7 @@ class Residents:
             return upload(column.take(dtype), self._device)
         if isinstance(column.rows, slice):
             return whole[column.rows]
-        return whole.index_select(0, upload(column.rows.astype(np.int64), self._device))
+        return gather(whole, upload(column.rows.astype(np.int64), self._device))
 
     def _resident(self, source: Array, dtype: str) -> Tensor | None:
         key, copies = (id(source), dtype), self._copies

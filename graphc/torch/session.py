@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphc.ir.arrays import fixed_size
 from graphc.ir.elementwise import cast, where
 from graphc.ir.leaves import EXAMPLES, Placeholder, placeholder
 from graphc.ir.node import Array, Node
@@ -161,9 +162,9 @@ class TorchSession:
         if block.steps == 1:
             return [(0, 1)]
         size = sum(array.nbytes for array in outputs.values())
-        for op in self._program.fed.values():
+        for key, op in self._program.fed.items():
             if op.axis is not None:
-                width = np.prod(block.data[op.name].source.shape[1:], dtype=int)
+                width = fixed_size(node_of(key).shape)
                 size += int(block.bounds[op.axis][-1] * width) * np.dtype(op.dtype).itemsize
         count = min(max(1, block.steps * devices.CHUNK_BYTES // max(1, size)), _MOST_STEPS)
         return pairwise([*range(0, block.steps, count), block.steps])

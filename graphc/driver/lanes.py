@@ -1,0 +1,224 @@
+"""An `Ensemble` that lays members into the lanes of a vectorized program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from graphc.ir.ensemble import Blocks, Ensemble, Outcome
+from graphc.ir.leaves import Placeholder
+from graphc.ir.node import Array
+from graphc.ir.program import Column, Program
+from graphc.passes import fuse_updates, merge_loops, prepare
+from graphc.passes.vectorize import (
+    COMPLETED,
+    HALTED,
+    STEPS,
+    TAKING,
+    Lanes,
+    size_column,
+    varies,
+    vectorize,
+)
+from graphc.ragged import offsets_of
+
+CompileInner = Callable[[Program, int, frozenset[str]], Ensemble]
+"""`(program, members, varying)`, as `Backend.compile_ensemble` takes them."""
+
+
+class InLanes:
+    """Runs an inner ensemble of the vectorized program, whose members are groups of lanes."""
+
+    def __init__(
+        self,
+        program: Program,
+        members: int,
+        varying: frozenset[str],
+        lanes: Lanes,
+        compile_inner: CompileInner,
+    ) -> None:
+        if lanes.first:
+            prepared = prepare(program, differentiate=True, own=(merge_loops,))
+        else:
+            prepared = prepare(fuse_updates(program), differentiate=True)
+        self.lanes, self.program = lanes, vectorize(prepared, lanes, varying)
+        variables = self.program.placeholders("variable")
+        updated = {name for name, x in variables.items() if x in self.program.updates}
+        self._variables = variables
+        self._columns = {
+            name: (x.op, x.dtype)
+            for name, x in self.program.placeholders("data").items()
+            if isinstance(x.op, Placeholder)
+        }
+        laid = {name for name, (op, _) in self._columns.items() if varies(op, {*varying, STEPS})}
+        self._varying = varying | updated | laid | {HALTED}
+        self._inner = compile_inner(self.program, -(-members // lanes.width), self._varying)
+
+    def run(self, variables: Mapping[str, Array], blocks: Blocks) -> Outcome:
+        groups = _Groups(self.lanes, blocks)
+        own = {HALTED: groups.is_padding, COMPLETED: np.zeros(groups.members.shape, np.int64)}
+        for name in self._variables.keys() - own.keys():
+            x = variables[name]
+            own[name] = groups.of_variable(x) if name in self._varying else x
+        inner = self._blocks(groups, blocks)
+        outcome = self._inner.run(own, inner)
+        new = {name: groups.by_member(x, 1) for name, x in outcome.variables.items()}
+        new.pop(HALTED, None)
+        outputs = {
+            name: groups.by_member(outcome.outputs[name], 3)
+            if axis is None
+            else groups.rows_by_member(outcome.outputs[name], axis, inner)
+            for name, (_, axis) in self.program.outputs.items()
+        }
+        return Outcome(new.pop(COMPLETED), new, outputs)
+
+    def _blocks(self, groups: _Groups, blocks: Blocks) -> Blocks:
+        by_step = {size_column(axis): cut.sizes for axis, cut in groups.cuts.items()}
+        by_step[TAKING] = ~groups.resting
+        data, starts = {}, {}
+        for name, (op, dtype) in self._columns.items():
+            if op.axis == STEPS:
+                x = by_step[name] if name in by_step else groups.split(blocks.scalars[name])
+                data[name], starts[name] = groups.of_scalars(x, dtype)
+            elif name in self._varying:
+                assert op.axis is not None
+                column, start = blocks.data[name], blocks.starts[name]
+                data[name], starts[name] = groups.of_column(column, start, op.axis, dtype)
+            else:
+                data[name], starts[name] = blocks.data[name], blocks.starts[name]
+        bounds = {axis: cut.padded for axis, cut in groups.cuts.items()}
+        bounds[STEPS] = np.arange(blocks.longest + 1, dtype=np.int64)[None, None]
+        scalars = {name: x for name, x in blocks.scalars.items() if name not in self._varying}
+        return Blocks(groups.steps, bounds, data, starts, scalars)
+
+
+class _Cut(NamedTuple):
+    """How one axis is cut into steps."""
+
+    own: Array
+    """`(groups, passes, longest + 1, lanes)`: the members' bounds."""
+    sizes: Array
+    """`(groups, passes, longest, lanes)`: the rows that each lane is fed."""
+    padded: Array
+    """`(groups, passes, longest + 1)`: bounds with room for the longest lane of each step."""
+
+
+class _Groups:
+    """Which member is in which lane during one call, and the arrays that follow from that.
+
+    As in `Blocks`, an axis of length 1 stands for all, and is never expanded without need.
+    """
+
+    def __init__(self, lanes: Lanes, blocks: Blocks) -> None:
+        self._lanes, self._blocks = lanes, blocks
+        count, passes = blocks.steps.shape
+        steps = _compact(blocks.steps, 2)
+        bounds = {axis: _compact(x, 1) for axis, x in blocks.bounds.items()}
+        work = np.zeros(count, np.int64)
+        for x in bounds.values():
+            work += (x[..., -1] * (steps > 0)).sum(1)
+        order = np.argsort(-work, kind="stable")
+        places = np.arange(-(-count // lanes.width) * lanes.width).reshape(-1, lanes.width)
+        self.members, self.is_padding = order[np.minimum(places, count - 1)], places >= count
+        self._group, self._lane = np.divmod(np.argsort(order), lanes.width)
+
+        own = self.split(steps[..., None])
+        most, step = own.max(-1, keepdims=True), np.arange(blocks.longest)[:, None]
+        self.steps = np.broadcast_to(most[..., 0, 0], (len(places), passes))
+        is_even = (own == most).all()
+        self.resting = np.zeros([1] * 4, bool) if is_even else (own <= step) & (step < most)
+        self._leader = own.argmax(-1, keepdims=True)
+        self.cuts = {axis: self._cut(self.split(x)) for axis, x in bounds.items()}
+        self._rows: dict[tuple[str, int, int], tuple[slice | Array, Array]] = {}
+
+    def split(self, x: Array) -> Array:
+        """From `(members, ...)` to `(groups, ..., lanes)`."""
+        return x[..., None] if len(x) == 1 else np.moveaxis(x[self.members], 1, -1)
+
+    def _led(self, x: Array) -> Array:
+        """A resting lane is fed the same as the lane with the most steps, whose data is sound."""
+        if x.shape[-1] == 1 or not self.resting.any():
+            return x
+        return np.where(self.resting, np.take_along_axis(x, self._leader, -1), x)
+
+    def _cut(self, own: Array) -> _Cut:
+        sizes = self._led(np.diff(own, axis=2))
+        padded = np.zeros((*sizes.shape[:2], own.shape[2]), np.int64)
+        np.cumsum(sizes.max(-1), -1, out=padded[..., 1:])
+        return _Cut(own, sizes, padded)
+
+    def of_variable(self, x: Array) -> Array:
+        members = self.members[: 1 if len(x) == 1 else None] % len(x)
+        if not self._lanes.first:
+            return np.moveaxis(x[members], 1, -1)
+        is_in_order = np.array_equal(members.ravel(), np.arange(len(x)))
+        return x.reshape(*members.shape, *x.shape[1:]) if is_in_order else x[members]
+
+    def of_scalars(self, x: Array, dtype: str) -> tuple[Column, Array]:
+        """A column with a row for each step, and where each block starts in it."""
+        blocks, longest, width = x.shape[:2], self._blocks.longest, self._lanes.width
+        rows = np.empty((*blocks, longest, width), dtype)
+        rows[...] = x
+        starts = np.arange(blocks[0] * blocks[1], dtype=np.int64).reshape(blocks) * longest
+        return Column(rows.reshape(-1, width)), starts
+
+    def of_column(self, x: Column, starts: Array, axis: str, dtype: str) -> tuple[Column, Array]:
+        key = axis, id(starts), id(x.rows) if isinstance(x.rows, np.ndarray) else id(x)
+        if key not in self._rows:  # columns are mostly shuffled alike
+            self._rows[key] = self._rows_of(x, starts, self.cuts[axis])
+        rows, starts = self._rows[key]
+        column = Column(x.source, rows)
+        if self._lanes.first:  # a device may gather them from its own copy of the source
+            return column, starts
+        return Column(np.ascontiguousarray(np.moveaxis(column.take(dtype), 1, -1))), starts
+
+    def _rows_of(self, x: Column, starts: Array, cut: _Cut) -> tuple[slice | Array, Array]:
+        """`(rows, lanes)` indices of the source, and where each block starts among them."""
+        # A lane's rows are consecutive for a step, or for a whole block if all lanes keep pace.
+        first = self.split(starts[..., None])
+        is_even = cut.own.shape[-1] == 1 and not self.resting.any()
+        first = first if is_even else self._led(first + cut.own[:, :, :-1])
+        lengths = cut.padded[..., -1:] if is_even else np.diff(cut.padded)
+        shape = np.broadcast_shapes(first.shape[:3], lengths.shape)
+        lengths = np.broadcast_to(lengths, shape)
+        first = np.broadcast_to(first, (*shape, self._lanes.width))
+        rows = _runs(first.reshape(-1, self._lanes.width), lengths.ravel())
+        return x.pick(rows).rows, offsets_of(lengths.sum(-1).ravel())[:-1].reshape(shape[:2])
+
+    def by_member(self, x: Array, axes: int) -> Array:
+        """From `(groups, ...)` to `(members, ...)`. `axes` come before the program's own."""
+        by_lane = np.moveaxis(x, axes if self._lanes.first else -1, 1)
+        return np.asarray(by_lane[self._group, self._lane])
+
+    def rows_by_member(self, x: Array, axis: str, inner: Blocks) -> Array:
+        """An output's rows without their padding."""
+        cut, (groups, passes) = self.cuts[axis], self.steps.shape
+        if cut.own.shape[0] == cut.own.shape[-1] == 1:
+            rows = self.by_member(x.reshape(groups, len(x) // groups, *x.shape[1:]), 2)
+            return rows.reshape(len(rows) * rows.shape[1], *rows.shape[2:])
+        blocks = inner.output_offsets(axis)[:-1].reshape(groups, passes, 1)
+        first = (blocks + cut.padded[..., :-1])[self._group]
+        lengths = np.broadcast_to(np.diff(self._blocks.bounds[axis]), first.shape)
+        x = x if self._lanes.first else np.moveaxis(x, -1, 1)
+        if not len(x):  # all of the rows belong to steps that were not taken
+            return np.empty((lengths.sum(), *x.shape[2:]), x.dtype)
+        rows = _runs(first.reshape(-1, 1), lengths.ravel())[:, 0].clip(max=len(x) - 1)
+        return np.asarray(x[rows, np.repeat(self._lane, lengths.sum((1, 2)))])
+
+
+def _runs(first: Array, lengths: Array) -> Array:
+    """Each row of `first`, followed by the next integers until there are `lengths` rows."""
+    ends = offsets_of(lengths)
+    rows: Array = np.repeat(first - ends[:-1, None], lengths, axis=0)
+    rows += np.arange(ends[-1])[:, None]
+    return rows
+
+
+def _compact(x: Array, axes: int) -> Array:
+    """With length 1 along any of the first `axes` that it merely repeats along."""
+    for axis in range(axes):
+        first = x[(slice(None),) * axis + (slice(1),)]
+        x = first if (x == first).all() else x
+    return x

@@ -26,6 +26,7 @@ Axes: TypeAlias = int | Sequence[int] | None
 _OPS_OF_UFUNCS = {
     "absolute": "abs",
     "remainder": "mod",
+    "rint": "round",
     "greater": "less",
     "greater_equal": "less_equal",
 }

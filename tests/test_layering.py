@@ -19,7 +19,7 @@ LAYERS = [
     "data llvm torch",
     "nn",
     "composing",
-    "arguments control random",
+    "arguments control linalg random",
     "ops",
     "value",
     "tracing",

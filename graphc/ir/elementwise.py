@@ -29,6 +29,9 @@ FLOATS: tuple[DType, ...] = ("float", "float32", "float64")
 NUMBERS: tuple[DType, ...] = ("int64", *FLOATS)
 BITS: tuple[DType, ...] = ("bool", "int64")
 COMPARISONS = ("eq", "ne", "lt", "le")
+BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
+"""The numbers B2, B4 and so on, of Stirling's series."""
+_DIGAMMA_STEPS = 9
 
 Builder = Callable[..., Node]
 Slope = Builder | None
@@ -111,6 +114,30 @@ def _erf(x: Array) -> Any:
     return np.vectorize(math.erf, otypes=[x.dtype])(x)
 
 
+def _lgamma(x: Array) -> Any:
+    def one(number: float) -> float:
+        try:
+            return math.lgamma(number)
+        except (OverflowError, ValueError):  # the second at a pole
+            return math.inf
+
+    return np.vectorize(one, otypes=[np.float64])(x).astype(x.dtype)
+
+
+def _digamma(x: Node) -> Node:
+    """The slope of `lgamma`. It is written in ops, so that it has slopes of every order itself."""
+    is_reflected = x < 0
+    y = where(is_reflected, 1 - x, x)
+    far = y + _DIGAMMA_STEPS  # from where Stirling's series has converged
+    inverse = 1 / far
+    series = constant(0, x.dtype)
+    for k, bernoulli in reversed(list(enumerate(BERNOULLI, 1))):
+        series = (series + bernoulli / (2 * k)) * (inverse * inverse)
+    steps = sum((1 / (y + k) for k in reversed(range(_DIGAMMA_STEPS))), series + 0.5 * inverse)
+    angle = math.pi * where(is_reflected, x - rint(x), 0.5)
+    return log(far) - steps - where(is_reflected, math.pi * cos(angle) / sin(angle), 0)
+
+
 def _shift_right(x: Array, bits: Array) -> Any:
     return (x.astype(np.uint64) >> bits.astype(np.uint64)).astype(np.int64)
 
@@ -147,7 +174,11 @@ mod = elementwise("mod", np.mod, NUMBERS,
 power = elementwise("pow", np.power, FLOATS, _base_slope, _exponent_slope)
 absolute = elementwise("abs", np.abs, NUMBERS, lambda g, out, x: g * sign(x))
 sign = elementwise("sign", np.sign, NUMBERS, None)
+floor = elementwise("floor", np.floor, FLOATS, None)
+ceil = elementwise("ceil", np.ceil, FLOATS, None)
+rint = elementwise("round", np.rint, FLOATS, None)
 exp = elementwise("exp", np.exp, FLOATS, lambda g, out, x: g * out)
+expm1 = elementwise("expm1", np.expm1, FLOATS, lambda g, out, x: g * exp(x))
 log = elementwise("log", np.log, FLOATS, lambda g, out, x: g / x)
 log1p = elementwise("log1p", np.log1p, FLOATS, lambda g, out, x: g / (1 + x))
 sqrt = elementwise("sqrt", np.sqrt, FLOATS, lambda g, out, x: g / (2 * out))
@@ -157,6 +188,7 @@ tanh = elementwise("tanh", np.tanh, FLOATS, lambda g, out, x: g * (1 - out * out
 sigmoid = elementwise("sigmoid", _sigmoid, FLOATS, lambda g, out, x: g * (out * (1 - out)))
 erf = elementwise("erf", _erf, FLOATS,
                   lambda g, out, x: g * (2 / math.sqrt(math.pi) * exp(-(x * x))))
+lgamma = elementwise("lgamma", _lgamma, FLOATS, lambda g, out, x: g * _digamma(x))
 relu = elementwise("relu", lambda x: np.maximum(x, 0), NUMBERS,
                    lambda g, out, x: where(out <= 0, 0, g))
 maximum = elementwise("maximum", np.maximum, NUMBERS,

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 from collections.abc import Callable
 from typing import Any
 
 from graphc.errors import InputError
 from graphc.ir.node import ELEMENTWISE, DType, is_float
-from graphc.ops.arguments import common_shape, listed
+from graphc.ops.arguments import common_shape, is_integer, listed
 from graphc.tracing.blame import shape_error
 from graphc.tracing.dtypes import parse_dtype
 from graphc.value import Value, ValueLike, apply, asarray, describe, promoted, retyped
@@ -51,6 +52,7 @@ def _binary(name: str, at_least: DType, doc: str, verb: str) -> Binary:
 
 
 exp = _unary("exp", "float", "e to the power of each element.")
+expm1 = _unary("expm1", "float", "`exp(x) - 1`, accurate for small `x`.")
 log = _unary("log", "float", "The natural logarithm.")
 log1p = _unary("log1p", "float", "`log(1 + x)`, accurate for small `x`.")
 sqrt = _unary("sqrt", "float", "The square root.")
@@ -59,6 +61,7 @@ cos = _unary("cos", "float", "The cosine of radians.")
 tanh = _unary("tanh", "float", "The hyperbolic tangent.")
 sigmoid = _unary("sigmoid", "float", "`1 / (1 + exp(-x))`.")
 erf = _unary("erf", "float", "The error function.")
+lgamma = _unary("lgamma", "float", "The logarithm of the size of the gamma function.")
 abs = _unary("abs", "int64", "The absolute value. Its slope at 0 is 0.")
 sign = _unary("sign", "int64", "-1, 0 or 1.")
 relu = _unary("relu", "int64", "`maximum(x, 0)`. Its slope at 0 is 0.")
@@ -126,6 +129,48 @@ def clip(x: ValueLike, min: ValueLike | None = None, max: ValueLike | None = Non
     if max is not None:
         x = where(x <= max, x, minimum(x, max))
     return x
+
+
+def _whole(name: str, x: ValueLike) -> Value:
+    x = asarray(x)
+    return apply(ELEMENTWISE[name], x) if is_float(x._node.dtype) else x
+
+
+def floor(x: ValueLike) -> Value:
+    """The largest whole number that is not above `x`, in the dtype of `x`."""
+    return _whole("floor", x)
+
+
+def ceil(x: ValueLike) -> Value:
+    """The smallest whole number that is not below `x`, in the dtype of `x`."""
+    return _whole("ceil", x)
+
+
+def round(x: ValueLike, decimals: int = 0) -> Value:
+    """The nearest number with so many decimals, in the dtype of `x`. Halves go to the even one."""
+    if not is_integer(decimals):
+        raise InputError(f"`decimals` must be a whole number, not {decimals!r}.")
+    x, scale = asarray(x), 10.0 ** builtins.abs(int(decimals))
+    if decimals < 0:
+        return retyped(_whole("round", x / scale) * scale, x._node.dtype)
+    if decimals and is_float(x._node.dtype):
+        return _whole("round", x * scale) / scale
+    return _whole("round", x)
+
+
+def isnan(x: ValueLike) -> Value:
+    """Whether each element is NaN."""
+    return not_equal(x, x)
+
+
+def isinf(x: ValueLike) -> Value:
+    """Whether each element is infinite."""
+    return equal(abs(x), math.inf)
+
+
+def isfinite(x: ValueLike) -> Value:
+    """Whether each element is neither infinite nor NaN."""
+    return abs(x) < math.inf
 
 
 def square(x: ValueLike) -> Value:

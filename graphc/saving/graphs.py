@@ -83,6 +83,7 @@ ELEMENTWISE_OPS = frozenset({
     "neg", "add", "sub", "mul", "div", "floordiv", "mod", "pow", "abs", "sign", "exp", "log",
     "log1p", "sqrt", "sin", "cos", "tanh", "sigmoid", "erf", "relu", "maximum", "minimum", "where",
     "eq", "ne", "lt", "le", "and", "or", "xor", "not", "shift_right", "stop_gradient",
+    "floor", "ceil", "round", "expm1", "lgamma",
 })
 # fmt: on
 

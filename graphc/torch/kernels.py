@@ -45,6 +45,25 @@ def sign(x: Tensor) -> Tensor:
     return torch.where(x.isnan(), x, x.sign()).detach()
 
 
+def floor(x: Tensor) -> Tensor:
+    return x.detach().floor()
+
+
+def ceil(x: Tensor) -> Tensor:
+    return x.detach().ceil()
+
+
+def rint(x: Tensor) -> Tensor:
+    return x.detach().round()
+
+
+def expm1(x: Tensor) -> Tensor:
+    """Inductor computes torch's as `exp(x) - 1`, and autograd its slope as the result plus 1."""
+    is_small = x.abs() < 0.5
+    half = torch.tanh(torch.where(is_small, x, 0) / 2)
+    return torch.where(is_small, 2 * half / (1 - half), x.exp() - 1)
+
+
 def equal(x: Tensor, y: Tensor) -> Tensor:
     return ~unequal(x, y) if x.dtype == torch.bool else x == y
 

@@ -112,6 +112,8 @@ ELEMENTWISE: dict[str, Callable[..., torch.Tensor]] = {
     "neg": torch.neg, "add": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torch.div,
     "floordiv": kernels.floordiv, "mod": kernels.mod, "pow": torch.pow,
     "abs": torch.abs, "sign": kernels.sign,
+    "floor": kernels.floor, "ceil": kernels.ceil, "round": kernels.rint,
+    "expm1": kernels.expm1, "lgamma": torch.lgamma,
     "exp": torch.exp, "log": torch.log, "log1p": torch.log1p, "sqrt": torch.sqrt,
     "sin": torch.sin, "cos": torch.cos, "tanh": torch.tanh, "sigmoid": torch.sigmoid,
     "erf": torch.erf, "relu": torch.relu, "maximum": torch.maximum, "minimum": torch.minimum,

@@ -7,6 +7,7 @@ import math
 from types import SimpleNamespace
 
 import numpy as np
+from scipy import special
 
 UNSUPPORTED = {"noise", "layer", "may fail"}
 
@@ -79,7 +80,7 @@ def _fold(fn, xs, children, empty):
 
 _AS_IN_NUMPY = """abs all any arange asarray broadcast_to clip concat cos exp expand_dims log log1p
 maximum minimum ones ones_like outer reshape sign sin sqrt square squeeze stack sum tanh transpose
-where zeros"""
+where zeros ceil expm1 floor isfinite isnan linalg logaddexp round"""
 
 _OPS = SimpleNamespace(
     **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
@@ -90,6 +91,11 @@ _OPS = SimpleNamespace(
     leaky_relu=lambda x: np.where(x > 0, x, 0.01 * x),
     softplus=lambda x: np.where(x > 20, x, np.logaddexp(x, 0)),
     erf=_erf,
+    lgamma=special.gammaln,
+    log_ndtr=special.log_ndtr,
+    log_sigmoid=special.log_expit,
+    silu=lambda x: x * special.expit(x),
+    elu=lambda x: np.where(x > 0, x, np.expm1(x)),
     gelu=_gelu,
     softmax=_softmax,
     log_softmax=lambda x, axis: _shifted(x, axis) - _logsumexp(_shifted(x, axis), axis, True),

@@ -15,7 +15,7 @@ from graphc.ir.rows import Scatter
 
 ULPS = 4
 _ROUNDED = {"add", "sub", "mul", "div", "pow", "sqrt", "exp", "log", "log1p"}
-_ROUNDED |= {"sin", "cos", "tanh", "sigmoid", "erf"}
+_ROUNDED |= {"sin", "cos", "tanh", "sigmoid", "erf", "expm1", "lgamma"}
 
 
 def _noise(x, salt):

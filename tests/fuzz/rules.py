@@ -16,6 +16,11 @@ from tests.fuzz.writer import Unsuitable, is_ragged
 UNARY = [
     *(f"gx.{name}({{x}})" for name in ("tanh", "sigmoid", "relu", "sin", "cos", "erf", "abs")),
     *(f"gx.{name}({{x}})" for name in ("gelu", "softplus", "leaky_relu", "sign", "square")),
+    *(f"gx.{name}({{x}})" for name in ("log_sigmoid", "log_ndtr", "silu", "elu")),
+    *(f"gx.{name}({{x}} * 0.77 + 0.13)" for name in ("floor", "ceil", "round")),
+    "gx.expm1(gx.minimum({x}, 2.0))",
+    "gx.lgamma(gx.abs({x}) + 2.5)",
+    "gx.where(gx.isnan({x}) | ~gx.isfinite({x}), 0.5, {x})",
     "-{x}",
     "{x} * 0.7 + 0.2",
     "gx.exp(gx.minimum({x}, 2.0))",
@@ -35,6 +40,7 @@ PARTIAL = ["gx.log({x})", "gx.sqrt({x})", "1 / gx.relu({x})", "{x} ** 0.7", "gx.
 BINARY = [
     *["{x} + {y}", "{x} * {y}", "{x} - {y}", "{y} - {x}"] * 2,
     "{x} / ({y} * {y} + 0.5)",
+    "gx.logaddexp({x}, {y})",
     "gx.maximum({x}, {y})",
     "gx.minimum({y}, {x})",
     "gx.sigmoid({x}) ** gx.tanh({y})",
@@ -155,6 +161,19 @@ def attention(w):
 def outer(w):
     x, y = (floats(w, lambda x: x.rank == 1) for _ in range(2))
     w.offer(w.let(f"gx.outer({x}, {y})"))
+
+
+def factored(w):
+    """Of well-conditioned matrices, one for each vector on the last axis."""
+    x = floats(w, lambda x: x.rank - 1 in x.fixed and 0 < x.shape[-1] < 6)
+    size, v = x.shape[-1], w.let(f"gx.tanh({x})")
+    a = w.let(f"{v}[..., None] * {v}[..., None, :] + np.eye({size})")
+    form = w.choose(
+        "gx.linalg.solve({a}[..., ::-1, :], {x}[..., None])[..., 0]",
+        "gx.linalg.cholesky({a})",
+        "gx.stack(gx.linalg.slogdet({a}[..., ::-1]), -1)",
+    )
+    w.offer(w.let(form.format(a=a, x=x)))
 
 
 def reduction(w):
@@ -296,5 +315,5 @@ RULES = [
     *[given, product, normalized, joined, sliced, indexed, layer, transposed, by_position] * 2,
     *(pairwise, integer, boolean, masked, left_weight, from_weights, attention, outer, reshaped),
     *(unit_axis, repeated, differences, looked_up, positions, noisy, detached, not_finite),
-    other_precision,
+    *(other_precision, factored),
 ]

@@ -19,20 +19,8 @@ def _truth(x: ValueLike) -> Value:
     return ops.astype(x, bool)
 
 
-def _floor(x: Value) -> Value:
-    return ops.where(ops.abs(x) < math.inf, x // 1, x)
-
-
 def _trunc(x: Value) -> Value:
-    return ops.sign(x) * _floor(ops.abs(x))
-
-
-def _round(x: Value, decimals: int = 0) -> Value:
-    """Halves go to the even neighbour."""
-    x = _scaled(x, 10.0**decimals)
-    below = _floor(x)
-    rises = (x - below > 0.5) | ((x - below == 0.5) & (below % 2 == 1))
-    return ops.where(rises, below + 1, below) / 10.0**decimals
+    return ops.sign(x) * ops.floor(ops.abs(x))
 
 
 def _fmod(x: Value, y: ValueLike) -> Value:
@@ -45,15 +33,8 @@ def _divide(x: Value, y: ValueLike, rounding_mode: str | None = None) -> Value:
     return ops.floor_divide(x, y) if rounding_mode == "floor" else ops.divide(x, y)
 
 
-def _expm1(x: Value) -> Value:
-    """Near 0, where `exp(x) - 1` would lose its digits, it is found from `tanh`."""
-    is_small = ops.abs(x) < 1
-    half = ops.tanh(ops.where(is_small, x, 0) / 2)
-    return ops.where(is_small, 2 * half / (1 - half), ops.exp(x) - 1)
-
-
 def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
-    negative = _expm1(_scaled(ops.where(x > 0, 0, x), input_scale))
+    negative = ops.expm1(_scaled(ops.where(x > 0, 0, x), input_scale))
     return ops.where(x > 0, x, negative * alpha) * scale
 
 
@@ -66,8 +47,9 @@ def _same(x: Value) -> Value:
     return x
 
 
-_SAME_NAME = """abs bitwise_and bitwise_or bitwise_xor cos erf exp floor_divide gelu leaky_relu log
-log1p maximum minimum relu sigmoid sign sin softplus sqrt stop_gradient tanh where"""
+_SAME_NAME = """abs bitwise_and bitwise_or bitwise_xor ceil cos erf exp expm1 floor floor_divide
+gelu isinf isnan leaky_relu lgamma log log1p logaddexp maximum minimum relu round sigmoid sign
+sin softplus sqrt stop_gradient tanh where"""
 
 POINTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(ops, name) for name in _SAME_NAME.split()},
@@ -82,23 +64,19 @@ POINTWISE: dict[str, Callable[..., Any]] = {
     "pow": ops.power,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / ops.sqrt(x),
-    "expm1": _expm1,
     "exp2": lambda x: 2.0**x,
     "log2": lambda x: ops.log(x) / math.log(2),
     "log10": lambda x: ops.log(x) / math.log(10),
     "tan": lambda x: ops.sin(x) / ops.cos(x),
-    "sinh": lambda x: (_expm1(x) - _expm1(-x)) / 2,
+    "sinh": lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2,
     "cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
     "atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2,
-    "floor": _floor,
-    "ceil": lambda x: -_floor(-x),
+    "special_log_ndtr": ops.log_ndtr,
+    "log_sigmoid": ops.log_sigmoid,
     "trunc": _trunc,
-    "round": _round,
     "clamp": ops.clip,
     "hardtanh": _hardtanh,
     "elu": _elu,
-    "isnan": lambda x: x != x,
-    "isinf": lambda x: ops.abs(x) == math.inf,
     "bitwise_not": ops.invert,
     "logical_not": lambda x: ~_truth(x),
     "logical_and": lambda x, y: _truth(x) & _truth(y),

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from graphc import ops
+from graphc import linalg, ops
 from graphc.importers.torch import noise
 from graphc.importers.torch.examples import Site, batch_axis
 from graphc.ir.rows import gather
@@ -299,6 +299,28 @@ def _addmm(site: Site, bias: Value, a: Value, b: Value, beta: float = 1, alpha: 
     return (a @ b) * alpha + (bias * beta if beta else 0)
 
 
+def _on_matrices(function: Callable[..., Any]) -> Rule:
+    def rule(site: Site, a: Value, *args: Any, **options: Any) -> Any:
+        site.within_examples([-2, -1])
+        return function(a, *args, **options)
+
+    return rule
+
+
+def _solve(a: Value, b: Value, left: bool = True) -> Value:
+    """Unlike NumPy, torch takes a `b` that has one axis fewer than `a` as vectors."""
+    if b.shape == a.shape[:-1]:
+        return linalg.solve(a, b[..., None])[..., 0]
+    return linalg.solve(a, b) if left else b @ linalg.inv(a)
+
+
+def _cholesky(a: Value, upper: bool = False) -> Value:
+    """Torch reads one triangle too, but shares the gradient between both."""
+    mirrored = ops.transpose(a, [*range(a.ndim - 2), -1, -2])
+    half = (mirrored - a) / 2
+    return linalg.cholesky(a + (half - ops.stop_gradient(half)), upper=upper)
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("view", "_unsafe_view", "squeeze", "unsqueeze"), _reshape),
     "permute": lambda site, x, dims: ops.transpose(x, dims),
@@ -346,6 +368,10 @@ RULES: dict[str, Rule] = {
     "_trilinear": _trilinear,
     "prod": _product,
     "linalg_vector_norm": _norm,
+    "linalg_solve": _on_matrices(_solve),
+    **dict.fromkeys(("linalg_inv", "inverse"), _on_matrices(linalg.inv)),
+    **dict.fromkeys(("linalg_slogdet", "slogdet"), _on_matrices(linalg.slogdet)),
+    "linalg_cholesky": _on_matrices(_cholesky),
     "_softmax": _softmax(ops.softmax),
     "_log_softmax": _softmax(ops.log_softmax),
     **dict.fromkeys(("mm", "bmm"), lambda site, a, b: a @ b),

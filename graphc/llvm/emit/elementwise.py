@@ -21,6 +21,12 @@ def _sign(x: Value) -> Value:
     return (x > 0).select(1, (x < 0).select(-1, x))
 
 
+def _floor(x: Value) -> Value:
+    """For SSE2, LLVM's own would call a function that Windows cannot link."""
+    nearest = x.intrinsic("rint")
+    return (nearest > x).select(nearest - 1, nearest)
+
+
 def _divmod(x: Value, y: Value) -> tuple[Value, Value]:
     """NumPy's: the remainder has the divisor's sign, and integers divided by 0 give 0."""
     divisor = y if y.is_float else (y.eq(0) | y.eq(-1)).select(1, y)  # those two can trap
@@ -56,7 +62,11 @@ EMITTERS: dict[str, Callable[..., Value]] = {
     "pow": lambda x, y: x.intrinsic("pow", y),
     "abs": abs,
     "sign": _sign,
+    "floor": _floor,
+    "ceil": lambda x: -_floor(-x),
+    "round": lambda x: x.intrinsic("rint"),
     "exp": vector_math.exp,
+    "expm1": vector_math.expm1,
     "log": vector_math.log,
     "log1p": vector_math.log1p,
     "sqrt": lambda x: x.intrinsic("sqrt"),
@@ -65,6 +75,7 @@ EMITTERS: dict[str, Callable[..., Value]] = {
     "tanh": vector_math.tanh,
     "sigmoid": vector_math.sigmoid,
     "erf": vector_math.erf,
+    "lgamma": vector_math.lgamma,
     "relu": lambda x: x.at_least(0),
     "maximum": _maximum,
     "minimum": _minimum,

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphc.ir.elementwise import BERNOULLI
 from graphc.llvm.emit.builder import BYTES, Local, Number, Value
 
 
@@ -23,19 +24,24 @@ class _Format(NamedTuple):
     coth_terms: int
     log_terms: int
     erf_terms: int
+    lgamma_terms: int
+    stirling_terms: int
     ln2_high: float
     """ln 2 with enough trailing zeros that its product with an exponent is exact."""
     ln2_low: float
 
 
 _FORMATS = {
-    "float": _Format("i32", 23, 127, 5, 2, 4, 11, 0.693359375, -2.1219444005469057e-4),
-    "double": _Format("i64", 52, 1023, 11, 5, 10, 19, 0.6931471803691238, 1.9082149292705877e-10),
+    "float": _Format("i32", 23, 127, 5, 2, 4, 11, 12, 3, 0.693359375, -2.1219444005469057e-4),
+    "double": _Format(
+        "i64", 52, 1023, 11, 5, 10, 19, 26, 7, 0.6931471803691238, 1.9082149292705877e-10
+    ),
 }
 _LN2 = math.log(2)
 _HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32)
 """Parts that add up to pi / 2. The first three have 33 bits, so their multiples are exact."""
 _LARGEST_ANGLE = 1e6
+_STIRLING_FROM = 8
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -127,6 +133,17 @@ def exp(x: Value) -> Value:
     half = n >> 1  # 2^n alone may overflow when the result does not
     scale = _power_of_two(half, x.kind)
     return p.fma(scale, scale) * _power_of_two(n - half, x.kind)
+
+
+def expm1(x: Value) -> Value:
+    form = _FORMATS[x.kind]
+    low, high = -(form.mantissa + 4) * _LN2, (form.bias + 2) * _LN2
+    n, p = _split_exp(x.at_least(low).at_most(high))
+    # 2^n alone may overflow when the result does not. By then the 1 is lost in rounding.
+    is_large = x > 60
+    scale = _power_of_two(is_large.select(n - 2, n), x.kind)
+    result = p.fma(scale, scale - 1)
+    return is_large.select(4 * result, result)
 
 
 def sigmoid(x: Value) -> Value:
@@ -228,3 +245,40 @@ def erf(x: Value) -> Value:
     near = scaled.fma(_polynomial(square, [taylor[0] - 1, *taylor[1:]]), scaled) / 16
     far = 1 - _exp_plus(-square, 0) * _polynomial(9.6 / (size + 2) - 2.2, _erfc_series(terms - 2))
     return (size < 1).select(near, far).intrinsic("copysign", x)
+
+
+@cache
+def _lgamma_series(terms: int) -> list[float]:
+    """lgamma(2 + z) / z, whose coefficients come from zeta(k) - 1."""
+
+    def zeta_less_one(k: int, cut: int = 1000) -> float:
+        tail = cut ** (1 - k) / (k - 1) + cut**-k / 2 + k * cut ** (-k - 1) / 12
+        return math.fsum([*(n**-k for n in range(2, cut)), tail])
+
+    return [1 - np.euler_gamma, *((-1) ** k * zeta_less_one(k) / k for k in range(2, terms + 1))]
+
+
+def _positive_lgamma(x: Value) -> Value:
+    """Stirling's series, or for a small `x` whole steps to near 2. They share one logarithm."""
+    form, is_small = _FORMATS[x.kind], x < _STIRLING_FROM
+    n, _ = _nearest(x, 1)
+    z, product = x - n, (n < 2).select((n < 1).select(x.fma(x, x), x), 1)
+    for k in range(2, _STIRLING_FROM):
+        product = (n > k).select(product * (z + k), product)
+    logarithm = log(is_small.select(product, x))
+    near = z.fma(
+        _polynomial(z, _lgamma_series(form.lgamma_terms)), (n < 2).select(-logarithm, logarithm)
+    )
+    series = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(BERNOULLI[: form.stirling_terms], 1)]
+    inverse = 1 / x
+    rest = inverse.fma(_polynomial(inverse * inverse, series), math.log(2 * math.pi) / 2 - 0.5)
+    return is_small.select(near, (x - 0.5).fma(logarithm - 1, rest))
+
+
+def lgamma(x: Value) -> Value:
+    result, is_reflected = Local(_positive_lgamma(abs(x))), (x < 0) & (x > -math.inf)
+    with x.fn.when(is_reflected.any()):  # gamma(x) gamma(-x) = -pi / (x sin(pi x))
+        sine = abs(sin(math.pi * (x - x.intrinsic("rint")))) / math.pi
+        reflected = sine.eq(0).select(math.inf, -(log(sine) + (log(-x) + result.get())))
+        result.set(is_reflected.select(reflected, result.get()))
+    return result.get()

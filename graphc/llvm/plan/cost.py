@@ -22,6 +22,7 @@ TASK_CYCLES = 4000
 """The least work that is worth handing to another core."""
 _INSTRUCTIONS = {"div": 4, "sqrt": 5, "exp": 14, "sigmoid": 18, "tanh": 20, "log": 26, "log1p": 32}
 _INSTRUCTIONS |= {"sin": 40, "cos": 40, "erf": 48, "floordiv": 48, "mod": 48, "pow": 100}
+_INSTRUCTIONS |= {"expm1": 18, "lgamma": 100}
 
 
 def op_cost(op: Op) -> int:

@@ -13,6 +13,7 @@ from graphc.llvm.runtime import jit
 
 REFERENCES = {
     "exp": np.exp,
+    "expm1": np.expm1,
     "log": np.log,
     "log1p": np.log1p,
     "tanh": np.tanh,
@@ -23,6 +24,7 @@ REFERENCES = {
 }
 MOST_ULPS = {
     "exp": 2,
+    "expm1": 2,
     "log": 1,
     "log1p": 2,
     "tanh": 3,

@@ -66,6 +66,7 @@ def every_function(dtype):
     """LLVM turns some of these into calls of the C library, and some powers into other calls."""
     x, y = (placeholder("data", name, dtype, (axis_size(EXAMPLES), 5), EXAMPLES) for name in "xy")
     unary = ["exp", "log", "log1p", "sqrt", "sin", "cos", "tanh", "sigmoid", "erf"]
+    unary += ["expm1", "lgamma", "floor", "ceil", "rint"]
     nodes = [getattr(elementwise, name)(x) for name in unary]
     pairs = [(x, y), (2.0, x), (10.0, x), (x, 0.5), (x, 7.0), (x, 1 / 3)]
     pairs.append((2.0, cast(x < y, dtype)))

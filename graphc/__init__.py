@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from graphc import linalg, nn, ops, random
-from graphc.composition import Composition, load
+from graphc.composition import Composition
 from graphc.control import cond, fold, scan, while_loop
 from graphc.driver.backends import ExecutionMode
 from graphc.errors import (
@@ -19,6 +19,8 @@ from graphc.learning.history import History
 from graphc.learning.optimizers import SGD, Adam, AdamW, Optimizer
 from graphc.learning.options import LearningScale
 from graphc.llvm.runtime.threads import get_num_threads, set_num_threads
+from graphc.loading import load
+from graphc.marks import each
 from graphc.ops import (
     abs,
     all,
@@ -86,6 +88,7 @@ from graphc.ops import (
     zeros,
     zeros_like,
 )
+from graphc.population import Population
 from graphc.ragged import Ragged
 from graphc.value import Value, asarray
 
@@ -108,6 +111,7 @@ __all__ = [
     "InputError",
     "LearningScale",
     "Optimizer",
+    "Population",
     "Ragged",
     "ShapeError",
     "TraceError",
@@ -126,6 +130,7 @@ __all__ = [
     "concat",
     "cond",
     "cos",
+    "each",
     "elu",
     "erf",
     "exp",

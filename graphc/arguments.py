@@ -53,10 +53,12 @@ def checked_seed(seed: Any) -> int:
     return int(seed)
 
 
-def amount(name: str, value: Any, below: float = math.inf) -> float:
+def amount(name: str, value: Any, below: float = math.inf, whose: str = "") -> float:
     if not isinstance(value, _REAL) or not 0 <= float(value) < below:
         limit = "finite" if below == math.inf else f"below {below}"
-        raise InputError(f"`{name}` must be a number, at least 0 and {limit}, not {value!r}.")
+        raise InputError(
+            f"`{name}`{whose} must be a number, at least 0 and {limit}, not {value!r}."
+        )
     return float(value)
 
 

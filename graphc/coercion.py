@@ -11,6 +11,7 @@ import numpy as np
 from graphc.errors import InputError
 from graphc.ir.node import Array
 from graphc.limits import MAX_RANK
+from graphc.marks import Each
 
 
 class UnevenError(InputError):
@@ -46,6 +47,11 @@ def as_array(data: Any, what: str) -> Array:
     if array.dtype.kind not in "biuf":
         if hasattr(data, "toarray"):  # one of SciPy's
             raise InputError(f"{what} is a sparse matrix. Pass its `.toarray()`.")
+        if isinstance(data, Each):
+            raise InputError(
+                f"{what} is a `gx.each`. That stands for a whole input or target of a "
+                "`gx.Population`."
+            )
         if array.size == 1 and type(array.item()) is int:
             raise InputError(f"{what} is {array.item()}, which 64 bits cannot hold. Pass a float.")
         held = type(array.item()).__name__ if array.size == 1 else array.dtype.name

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 import numpy as np
 
@@ -208,6 +208,12 @@ class Composition(Runnable):
         self._start(saved.builder, saved.sync, saved.retain)
         self.optimizer = restore_optimizer(saved.optimizer, saved.moments, self._model)
 
+    @classmethod
+    def _resumed(cls, saved: Checkpoint) -> Self:
+        net = cls.__new__(cls)
+        net._resume(saved)
+        return net
+
     def __getstate__(self) -> bytes:
         from graphc.saving.checkpoint import encode
 
@@ -218,7 +224,7 @@ class Composition(Runnable):
         from graphc.saving import checkpoint, files
 
         with files.refusing("The pickled composition"):
-            self._resume(checkpoint.decode(state))
+            self._resume(checkpoint.decode(*files.unpack(state)))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Composition:
         with at_one_step(self._model.variables.values()):
@@ -239,9 +245,7 @@ class Composition(Runnable):
             headers=copy.deepcopy(old.headers, memo),
         )
         builder = Builder(model, self._builder.layers, self._builder.chosen_outputs)
-        twin = type(self).__new__(type(self))
-        twin._resume(saved._replace(builder=builder))
-        return twin
+        return self._resumed(saved._replace(builder=builder))
 
     def __copy__(self) -> Composition:
         return copy.deepcopy(self)
@@ -251,16 +255,6 @@ class Composition(Runnable):
 
     def __repr__(self) -> str:
         return f"<Composition of {self.inputs} to {self.outputs}, {self._model.dtype}>"
-
-
-def load(path: str | os.PathLike[str]) -> Composition:
-    """The composition that `save` wrote. The file is verified, and no code in it is run."""
-    from graphc.saving import checkpoint, files
-
-    net = Composition.__new__(Composition)
-    with files.refusing(repr(os.fspath(path))):
-        net._resume(checkpoint.decode(files.read(path)))
-    return net
 
 
 def _precision(dtype: Any) -> Any:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
@@ -35,6 +35,15 @@ def keeping_interrupts() -> Iterator[None]:
             if isinstance(event.exc_value, KeyboardInterrupt):
                 raise event.exc_value
             report(event)
+
+
+def finishing(work: Callable[[], object]) -> None:
+    """Do what must not be left half done, and may be begun again. Ctrl-C comes out afterwards."""
+    try:
+        work()
+    except KeyboardInterrupt:
+        work()
+        raise
 
 
 class WeakKeys(Generic[K, V]):

@@ -126,7 +126,7 @@ class Runnable(Strict):
         data = query.schema.check(read_inputs(self._model, inputs), {})
         tuned = size and tuned_size(cache, query, backend, size, data.count // size)
         compiled = running.compile_run(query, tuned, backend)
-        options = running.RunOptions(size, batched_results, progress, *_noise(seed, repeats))
+        options = running.RunOptions(size, batched_results, progress, *checked_noise(seed, repeats))
         results = running.run(cache, query, compiled, data, options)
         if is_plain:
             bind = partial(bind_run, cache, query, compiled, data, running.run_size(query, size))
@@ -168,12 +168,12 @@ class Runnable(Strict):
             raise InputError(f"{error} (`run_one` adds the axis of examples itself.)") from None
         size = 1 if repeats is None else None  # repeats may share a step
         compiled = running.compile_run(query, size, backend)
-        options = running.RunOptions(size, False, False, *_noise(seed, repeats))
+        options = running.RunOptions(size, False, False, *checked_noise(seed, repeats))
         results = running.run(cache, query, compiled, data, options)
         if seed is None and repeats is None:
             bind = partial(bind_run, cache, query, compiled, data, None)
             self._bound.note(key, frozenset(given), bind)
-        return {name: _only_example(x, repeats is not None) for name, x in results.items()}
+        return {name: only_example(x, repeats is not None) for name, x in results.items()}
 
     def gradients(
         self,
@@ -312,14 +312,14 @@ class Runnable(Strict):
         return names
 
 
-def _noise(seed: Any, repeats: Any) -> tuple[int | None, int | None]:
+def checked_noise(seed: Any, repeats: Any) -> tuple[int | None, int | None]:
     return (
         None if seed is None else checked_seed(seed),
         None if repeats is None else whole("repeats", repeats, 1),
     )
 
 
-def _only_example(result: Any, is_repeated: bool) -> Array:
+def only_example(result: Any, is_repeated: bool) -> Array:
     """What `run` gives for one example, without the axis of examples."""
     if isinstance(result, list):
         return np.stack([each.values for each in result])

@@ -1,4 +1,4 @@
-"""The labels of pandas frames and series. pandas is never imported here."""
+"""The labels of pandas frames and series. pandas is imported only to make one."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphc.errors import InputError
+from graphc.errors import InputError, MissingExtraError
 
 Columns: TypeAlias = tuple[str | int, ...]
 """The labels of a table's columns, in a form that can be saved."""
@@ -18,6 +18,14 @@ Columns: TypeAlias = tuple[str | int, ...]
 def is_table(data: object) -> bool:
     pandas = sys.modules.get("pandas")  # whoever holds a table has imported it
     return pandas is not None and isinstance(data, (pandas.DataFrame, pandas.Series))
+
+
+def import_pandas(user: str) -> Any:
+    try:
+        import pandas
+    except ImportError as error:
+        raise MissingExtraError(f"`{user}` needs pandas: pip install pandas.") from error
+    return pandas
 
 
 def as_columns(index: Any) -> Columns:

@@ -12,9 +12,13 @@ ROOT = Path(graphc.__file__).parent
 
 LAYERS = [
     "importers testing",
+    "loading",
+    "population",
     "composition",
     "runnable torch.module drawing",
-    "learning saving",
+    "saving",
+    "populations",
+    "learning",
     "driver",
     "data llvm torch",
     "nn",
@@ -25,7 +29,7 @@ LAYERS = [
     "tracing",
     "model ragged passes",
     "coercion tables attributes",
-    "ir",
+    "ir marks",
     "errors interrupts limits",
 ]
 """From the top. A part may import itself and those on later lines."""
@@ -82,7 +86,10 @@ def test_there_is_no_cycle():
     ("library", "parts"),
     [
         ("llvmlite", ("llvm.emit", "llvm.runtime")),
-        ("torch", ("torch", "importers", "testing", "driver.distributed")),
+        (
+            "torch",
+            ("torch", "importers", "testing", "driver.distributed", "populations.distributed"),
+        ),
         ("psyneulink", ("importers.psyneulink",)),
     ],
 )

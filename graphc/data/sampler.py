@@ -5,12 +5,12 @@ All of it is arithmetic on step numbers, so results do not depend on how steps f
 
 from __future__ import annotations
 
-import functools
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from graphc.data.dataset import Dataset
+from graphc.data.keys import Count, example_keys, permutations, step_keys
 from graphc.ir.example import NOISE_KEY
 from graphc.ir.leaves import Placeholder
 from graphc.ir.node import Array
@@ -20,40 +20,6 @@ from graphc.ragged import lengths_of, rows_of
 assert isinstance(NOISE_KEY.op, Placeholder)
 NOISE = NOISE_KEY.op.name
 """The column that has a key for each example's noise."""
-
-Count = TypeVar("Count", int, Array)
-_ALL_BITS = 2**64 - 1
-_NOISE, _SHUFFLING = 1, 2
-
-
-def _wrapped(x: Count) -> Count:
-    """Arrays are uint64, and wrap by themselves. For one number, an int is far quicker."""
-    return x & _ALL_BITS if isinstance(x, int) else x
-
-
-def _hash(key: Count | int, word: Count) -> Count:
-    """SplitMix64's output number `word` from the state `key`."""
-    x: Count = _wrapped(key + (word + 1) * 0x9E3779B97F4A7C15)
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        x ^= x >> shift
-        x *= factor
-        x = _wrapped(x)
-    x ^= x >> 31
-    return x
-
-
-@functools.lru_cache(maxsize=64)
-def _stream(seed: int, purpose: int) -> int:
-    return _hash(_hash(0, seed), purpose)
-
-
-def _step_key(seed: int, counter: Count, repeat: Count) -> Count:
-    return _hash(_hash(_stream(seed, _NOISE), counter), repeat)
-
-
-def lone_noise_key(seed: int, counter: int) -> int:
-    """That of an example that is all of its call's data, as 64 bits without a sign."""
-    return _hash(_step_key(seed, counter, 0), 0)
 
 
 class Steps(NamedTuple):
@@ -152,15 +118,15 @@ class Sampler:
 
     def noise_keys(self, steps: Steps) -> Array:
         """A key for each example that these steps visit."""
-        examples = (steps.indices + self.first_example).view(np.uint64)
+        examples = steps.indices + self.first_example
         epoch = steps.start // self.epoch_steps
         if self.repeats == 1 and steps.stop <= (epoch + 1) * self.epoch_steps:
-            key = _step_key(self.seed, self.counter + epoch, self.sample)  # the same for all steps
-            return _hash(key, examples).view(np.int64)
+            key = step_keys(self.seed, self.counter + epoch, self.sample)  # the same for all steps
+            return example_keys(key, examples)
         numbers = steps.numbers.view(np.uint64)
         counters = numbers // self.epoch_steps + self.counter
-        keys = _step_key(self.seed, counters, numbers % self.repeats)
-        return _hash(steps.for_examples(keys), examples).view(np.int64)
+        keys = step_keys(self.seed, counters, numbers % self.repeats)
+        return example_keys(steps.for_examples(keys), examples)
 
     def epochs_begun(self, steps: int) -> int:
         """The counter after that many steps. An epoch that has begun has used its order."""
@@ -187,13 +153,7 @@ class Sampler:
     def _permutations(self, epochs: range) -> Array:
         if self._permuted is None or self._permuted[0] != epochs:
             counters = np.arange(epochs.start, epochs.stop, dtype=np.uint64) + self.counter
-            keys = _hash(_stream(self.seed, _SHUFFLING), counters)
-            # Each index rides in the low bits of its hash, since a sort is far faster than argsort.
-            indices = np.arange(self.data.count, dtype=np.uint64)
-            low_bits = (1 << self.data.count.bit_length()) - 1
-            ranked = _hash(keys[:, None], indices) & (_ALL_BITS - low_bits) | indices
-            ranked.sort(axis=1)
-            self._permuted = epochs, (ranked & low_bits).view(np.int64).ravel()
+            self._permuted = epochs, permutations(self.seed, counters, self.data.count).ravel()
         return self._permuted[1]
 
 
@@ -223,5 +183,5 @@ class TiledSampler(Sampler):
 
     def noise_keys(self, steps: Steps) -> Array:
         samples = np.arange(self._copies, dtype=np.uint64) + self.sample
-        keys = _step_key(self.seed, np.full_like(samples, self.counter), samples)
-        return _hash(keys.repeat(self.data.count), steps.indices.view(np.uint64)).view(np.int64)
+        keys = step_keys(self.seed, np.full_like(samples, self.counter), samples)
+        return example_keys(keys.repeat(self.data.count), steps.indices)

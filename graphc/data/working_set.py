@@ -97,6 +97,18 @@ class WorkingSet:
         each = self._elements(data).sum()
         return max(1, int(min(wanted, size // data.count, self._room(wanted * each) // each)))
 
+    def fitting(self, data: Dataset, size: int) -> int:
+        """How many of the largest of these examples, up to `size`, fit in a minibatch."""
+        each = self._largest(data)
+        return max(1, min(size, self._room(size * each) // each))
+
+    def step_bytes(self, data: Dataset, size: int) -> int:
+        """About the most that a minibatch of `size` of these examples takes."""
+        return size * self._largest(data) * self._bytes_each
+
+    def _largest(self, data: Dataset) -> int:
+        return int(self._elements(data).max(initial=1)) if self._axes else self._widest[()]
+
     def _is_small(self, data: Dataset) -> bool:
         """A quick bound, which takes all the examples for one long one."""
         if self._is_derived:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
+from typing import TypeVar
 
 from graphc.data.checks import Faults
 from graphc.driver.backends import Backend
 from graphc.driver.cache import Cache
-from graphc.driver.compiled import FAULT, Compiled
+from graphc.driver.compiled import FAULT, Signature
 from graphc.driver.query import Query
 from graphc.driver.team import ALONE, Team
 from graphc.ir.arrays import filled_with, reduce
@@ -17,6 +18,7 @@ from graphc.ir.node import Node
 from graphc.ir.program import Output, Program
 from graphc.passes import reached
 
+Kind = TypeVar("Kind", bound=Signature)
 LOSS, TRIAL_LOSSES = "loss", "trial losses"
 """The outputs that have a step's loss, and each of its examples'."""
 _LARGE_MINIBATCH = 1 << 14
@@ -66,10 +68,12 @@ class BatchedQuery:
             halt = self._faulted if halt is None else halt | self._faulted
         return Program({**self._outputs, **outputs}, updates, halt, self._examples)
 
-    def compiled(self, key: Hashable, make: Callable[[], Program], backend: Backend) -> Compiled:
+    def compiled(
+        self, kind: type[Kind], key: Hashable, make: Callable[[], Program], backend: Backend
+    ) -> Kind:
         """The program that `make` gives, which `key` tells from this query's others."""
-        key = key, backend.key()
-        return self._compiled.get(key, lambda: Compiled(make(), backend, self._faults))
+        known_as: tuple[object, ...] = kind, key, backend.key()
+        return self._compiled.get(known_as, lambda: kind(make(), backend, self._faults))
 
 
 def batched(

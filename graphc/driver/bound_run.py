@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from graphc.data.dataset import Dataset, Field
+from graphc.data.keys import lone_noise_key
 from graphc.data.reading import read_example, read_inputs
-from graphc.data.sampler import NOISE, lone_noise_key
+from graphc.data.sampler import NOISE
 from graphc.driver.backends import ExecutionMode
 from graphc.driver.bound import ROOM_BYTES, BoundBlock
 from graphc.driver.cache import ModelCache

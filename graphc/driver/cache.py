@@ -30,6 +30,9 @@ class Cache:
         entries[key] = value
         return value
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
     def clear(self) -> None:
         self._entries = {}
 

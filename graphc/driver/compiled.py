@@ -40,12 +40,11 @@ def _column_rows(column: Node) -> Rows:
     return _rows(column, column.op.axis)
 
 
-class Compiled:
-    """An executable and its signature. It holds no weights: a `Runner` does."""
+class Signature:
+    """What a program reads and gives, in the host's terms."""
 
     def __init__(self, program: Program, backend: Backend, faults: Faults) -> None:
-        self.program, self.backend, self._faults = program, backend, faults
-        self.executable = backend.compile(program)
+        self.program, self.backend, self.faults = program, backend, faults
         variables = program.placeholders("variable")
         self.variables = list(variables)
         self.updated = [name for name, node in variables.items() if node in program.updates]
@@ -55,6 +54,14 @@ class Compiled:
         self.ragged_axes = program.placeholders("size").keys() - {EXAMPLES}
         self.seconds_per_byte: float | None = None
         """As last measured. Bytes of data stand for work, so that lengths are allowed for."""
+
+
+class Compiled(Signature):
+    """An executable and its signature. It holds no weights: a `Runner` does."""
+
+    def __init__(self, program: Program, backend: Backend, faults: Faults) -> None:
+        super().__init__(program, backend, faults)
+        self.executable = backend.compile(program)
 
     def block(self, steps: Steps, scalars: Mapping[str, float | Array]) -> Block:
         """What the program reads in these steps. Each scalar is one for all, or one a step."""
@@ -87,4 +94,4 @@ class Compiled:
             codes, examples = outputs[FAULT][rows], steps.indices[rows]
             for i in np.flatnonzero(codes)[:1]:
                 data, first = steps.sampler.data, steps.sampler.first_example
-                raise InputError(self._faults.explain(codes[i], data, int(examples[i]), first))
+                raise InputError(self.faults.explain(codes[i], data, int(examples[i]), first))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -10,9 +11,9 @@ from graphc.data.dataset import Dataset
 from graphc.data.sampler import Steps, UnevenSampler
 from graphc.data.working_set import even_cuts
 from graphc.driver.backends import Backend
-from graphc.driver.batched import LOSS, batched
+from graphc.driver.batched import LOSS, BatchedQuery, batched
 from graphc.driver.cache import ModelCache
-from graphc.driver.compiled import FAULT
+from graphc.driver.compiled import FAULT, Compiled
 from graphc.driver.objective import Objective
 from graphc.driver.query import Query
 from graphc.driver.runner import Runner
@@ -21,7 +22,7 @@ from graphc.ir.node import Array
 from graphc.ir.program import Gradient, Output, Program
 from graphc.model import Model, at_one_step
 
-_GRADIENT = "gradient:"
+GRADIENT = "gradient:"
 
 
 def gradients(
@@ -68,12 +69,8 @@ def differentiate(
     """The outputs of each of these steps: its loss, its gradients and the query's results."""
     step = batched(query, query.working_set.minibatch_size, differentiable=True)
 
-    def program() -> Program:
-        loss = step.loss(reduction)
-        slopes = {_GRADIENT + name: Gradient()(loss, x) for name, x in step.parameters.items()}
-        return step.program({name: Output(x) for name, x in (slopes | {LOSS: loss}).items()}, {})
-
-    compiled = step.compiled((_GRADIENT, reduction), program, backend)
+    program = partial(gradient_program, step, reduction)
+    compiled = step.compiled(Compiled, (gradient_program, reduction), program, backend)
     runner = Runner.acquire(cache, compiled)
     runner.load({**cache.model.variables, **objective.variables})
     scalars = objective.scalars(taken)
@@ -84,6 +81,12 @@ def differentiate(
         compiled.raise_fault(one, 0, outputs)
         yield outputs
     runner.release(cache)
+
+
+def gradient_program(step: BatchedQuery, reduction: str) -> Program:
+    loss = step.loss(reduction)
+    slopes = {GRADIENT + name: Gradient()(loss, x) for name, x in step.parameters.items()}
+    return step.program({name: Output(x) for name, x in (slopes | {LOSS: loss}).items()}, {})
 
 
 def learned(query: Query) -> Iterable[str]:
@@ -98,7 +101,7 @@ def loss_and_gradients(
     found = {}
     for variable, (name, *tied) in model.variable_names().items():
         if model.learns(variable):
-            gradient = outputs.get(_GRADIENT + name)
+            gradient = outputs.get(GRADIENT + name)
             found[name] = np.zeros_like(variable.array) if gradient is None else gradient[0, ...]
             found |= {other: found[name].copy() for other in tied}
     return float(outputs[LOSS][0]), found

@@ -157,11 +157,18 @@ def _shared_query(graph: Graph) -> Query:
     nodes = walk(graph.roots)
     if sum(x.op.array.nbytes for x in nodes if isinstance(x.op, Constant)) > _MOST_CONSTANT_BYTES:
         return Query(graph)
-    # Each tracing makes new binders, so they are numbered afresh, below any that a pass may add.
-    scopes = [node for node in nodes if isinstance(node.op, Scope)]
-    if renamed := {scope: Scope(~number)() for number, scope in enumerate(scopes)}:
-        graph = graph.with_roots(substitute(graph.roots, renamed))
+    graph = graph.with_roots(with_numbered_scopes(graph.roots, nodes))
     return QUERIES.get(graph, lambda: Query(graph))
+
+
+def with_numbered_scopes(roots: Sequence[Node], nodes: Sequence[Node] = ()) -> Sequence[Node]:
+    """Each tracing makes new binders. These are numbered afresh, below any that a pass may add.
+
+    `nodes` saves a walk from the roots, for a caller that has made one.
+    """
+    scopes = [node for node in nodes or walk(roots) if isinstance(node.op, Scope)]
+    renamed = {scope: Scope(~number)() for number, scope in enumerate(scopes)}
+    return substitute(roots, renamed) if renamed else roots
 
 
 def computable(cache: ModelCache, names: tuple[str, ...], given: Collection[str]) -> list[str]:

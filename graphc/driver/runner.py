@@ -12,6 +12,10 @@ from graphc.ir.program import Block
 from graphc.model import Variable
 
 _MOST_IDLE = 4
+STEP_TOO_LARGE = (
+    "one step needs more memory than this machine can give. Use a smaller minibatch_size, or "
+    "shorter examples."
+)
 
 
 class Runner:
@@ -62,10 +66,7 @@ class Runner:
         try:
             self.session.run(block, outputs)
         except MemoryError as error:
-            raise BackendError(
-                "one step needs more memory than this machine can give. Use a smaller "
-                "minibatch_size, or shorter examples."
-            ) from error
+            raise BackendError(STEP_TOO_LARGE) from error
 
     def store(self, variables: Mapping[str, Variable]) -> None:
         """Read back what the steps changed."""

@@ -39,7 +39,7 @@ def running_program(step: BatchedQuery) -> Program:
 
 def compile_run(query: Query, minibatch_size: int | None, backend: Backend) -> Compiled:
     step = batched(query, run_size(query, minibatch_size), differentiable=False)
-    return step.compiled("run", lambda: running_program(step), backend)
+    return step.compiled(Compiled, "run", lambda: running_program(step), backend)
 
 
 class RunOptions(NamedTuple):
@@ -55,7 +55,9 @@ def run(
 ) -> Results:
     """The query's results for every example."""
     model, repeats = cache.model, options.repeats
-    rows = {field: _room_for(field, data, repeats or 1) for field in query.results}
+    rows = {
+        field: room_for(field, (repeats or 1) * data.rows(field.axis)) for field in query.results
+    }
     into = {field.column: (field.axis, array) for field, array in rows.items()}
     states = [model.variables[name] for name in compiled.updated]
     with (
@@ -73,7 +75,7 @@ def run(
     cuts = None
     if options.batched_results:
         cuts = sampler.steps(0, sampler.length).bounds if data.count else np.zeros(1, np.int64)
-    return {field.name: _result(field, x, data, cuts, repeats) for field, x in rows.items()}
+    return {field.name: arranged(field, x, data, cuts, repeats) for field, x in rows.items()}
 
 
 @contextmanager
@@ -103,7 +105,7 @@ def _repeated(query: Query, sampler: Sampler, options: RunOptions) -> Iterator[S
         yield sampler
 
 
-def _result(
+def arranged(
     field: Field, rows: Array, data: Dataset, cuts: Array | None, repeats: int | None
 ) -> Any:
     """Rows as the caller gets them: by repeat if there are `repeats`, by minibatch if `cuts`."""
@@ -111,7 +113,7 @@ def _result(
         by_repeat = rows.reshape(repeats, data.rows(field.axis), *field.shape)
         if field.axis == EXAMPLES and cuts is None:
             return by_repeat
-        return [_result(field, each, data, cuts, None) for each in by_repeat]
+        return [arranged(field, each, data, cuts, None) for each in by_repeat]
     examples = rows if field.axis == EXAMPLES else Ragged(rows, data.offsets[field.axis])
     return examples if cuts is None else split(examples, cuts)
 
@@ -154,9 +156,9 @@ def _sampler(
     return UnevenSampler(data, cuts, seed, counter)
 
 
-def _room_for(field: Field, data: Dataset, repeats: int) -> Array:
+def room_for(field: Field, rows: int) -> Array:
     try:
-        return np.empty((repeats * data.rows(field.axis), *field.shape), field.dtype)
+        return np.empty((rows, *field.shape), field.dtype)
     except (MemoryError, ValueError) as error:  # the second past 2**63 bytes
         raise BackendError(
             f"the results of {field.label} do not fit in memory ({error}). Run fewer examples at "

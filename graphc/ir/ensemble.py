@@ -35,6 +35,20 @@ class Blocks(NamedTuple):
         """The steps of the longest block."""
         return int(next(iter(self.bounds.values())).shape[-1]) - 1
 
+    def of(self, members: Array) -> Blocks:
+        """Those of some of the members."""
+
+        def pick(arrays: Mapping[str, Array]) -> dict[str, Array]:
+            return {name: x[members] if len(x) > 1 else x for name, x in arrays.items()}
+
+        bounds, starts, scalars = map(pick, (self.bounds, self.starts, self.scalars))
+        return Blocks(self.steps[members], bounds, self.data, starts, scalars)
+
+    def up_to(self, totals: Array) -> Blocks:
+        """The same, except that each member stops when it has taken its total of steps."""
+        earlier = self.steps.cumsum(axis=1) - self.steps
+        return self._replace(steps=np.clip(totals[:, None] - earlier, 0, self.steps))
+
     def output_offsets(self, axis: str) -> Array:
         """Cuts the rows of an output along `axis` into blocks: by member, and then by pass."""
         rows = np.broadcast_to(self.bounds[axis][..., -1], self.steps.shape)

@@ -11,8 +11,8 @@ import numpy as np
 
 from graphc.attributes import Strict
 from graphc.data.dataset import Examples, Results, split
-from graphc.errors import MissingExtraError
 from graphc.ir.node import Array
+from graphc.learning.plots import as_loss_curves, new_axes
 from graphc.ragged import Ragged, lengths_of, offsets_of
 
 _MOST_PIECES = 1024
@@ -193,14 +193,7 @@ class History(Strict):
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> Any:
         """Draw the loss curves on matplotlib axes, and return those. `path` saves the figure."""
-        try:
-            from matplotlib import pyplot
-        except ImportError as error:
-            raise MissingExtraError(
-                "`plot` needs matplotlib: pip install 'graphc[plot]'."
-            ) from error
-        if ax is None:
-            _, ax = pyplot.subplots(figsize=(6.4, 4), layout="constrained")
+        ax = new_axes() if ax is None else ax
         epochs, detail = len(self.epoch_losses), len(self.losses)
         if detail > epochs:
             times = np.arange(1, detail + 1) * (max(epochs, 1) / detail)
@@ -210,13 +203,7 @@ class History(Strict):
             if len(losses):
                 style = f"C{colour}{'o' if len(losses) <= 30 else ''}-"
                 ax.plot(np.arange(1, len(losses) + 1), losses, style, markersize=4, label=label)
-        ax.set(xlabel="epoch", ylabel="loss")
-        ax.locator_params(axis="x", integer=True)
-        if ax.lines:
-            ax.legend()
-        if path is not None:
-            ax.figure.savefig(path)
-        return ax
+        return as_loss_curves(ax, path)
 
     def __repr__(self) -> str:
         last = {"loss": self.epoch_losses, "validation_loss": self.validation_losses}

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from graphc.driver.batched import batched
+from graphc.driver.compiled import Compiled
 from graphc.driver.objective import Objective
 from graphc.learning.optimizers import Coefficients, Optimizer, Slot
 from graphc.learning.step import (
@@ -61,6 +62,7 @@ class Learner:
         is_clipped = options.max_grad_norm is not None
         chosen = StepOptions(options.reduction, is_clipped, options.needs_trial_losses)
         self.compiled = step.compiled(
+            Compiled,
             (chosen, optimizer._formula(), *groups.values()),
             lambda: learning_program(step, optimizer, groups, chosen),
             options.backend,

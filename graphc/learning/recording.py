@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graphc.data.dataset import Examples, Field
+from graphc.data.dataset import Examples, Field, Results
 from graphc.data.sampler import Steps
 from graphc.driver.batched import LOSS, TRIAL_LOSSES
 from graphc.ir.leaves import EXAMPLES
@@ -106,6 +107,13 @@ def block_examples(field: Field, steps: Steps, outputs: Mapping[str, Array]) -> 
     return Ragged(outputs[field.column], offsets_of(lengths))
 
 
+def last_values(steps: Steps, outputs: Mapping[str, Array], nodes: Sequence[Field]) -> Results:
+    """Copies of the inputs, and of some nodes, in a block's last step."""
+    data, last = steps.sampler.data, slice(int(steps.bounds[-2]), None)
+    inputs = {x.name: data.pick(x, steps.indices[last]) for x in data.fields if x.kind == "input"}
+    return inputs | {x.name: copy.deepcopy(block_examples(x, steps, outputs)[last]) for x in nodes}
+
+
 class Recorder:
     """`epoch_steps` is None where epochs end by `close`, as those of an iterable do."""
 
@@ -124,9 +132,15 @@ class Recorder:
 
     def add(self, steps: Steps, outputs: Mapping[str, Array], nodes: Sequence[Field]) -> None:
         """`nodes` are those to retain."""
-        history, retain, data = self.history, self._retain, steps.sampler.data
         for scale, spans in self.spans.items():
             self._keep(scale, spans.add(outputs[LOSS], steps.bounds))
+        self.add_examples(steps, outputs, nodes)
+
+    def add_examples(
+        self, steps: Steps, outputs: Mapping[str, Array], nodes: Sequence[Field]
+    ) -> None:
+        """Only what is retained for each example."""
+        history, retain, data = self.history, self._retain, steps.sampler.data
         if retain["losses"] == Scale.TRIAL:
             history._losses.extend(outputs[TRIAL_LOSSES][_last_steps(steps)[1]])
         if retain["outputs"]:

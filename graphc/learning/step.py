@@ -11,10 +11,10 @@ from typing import NamedTuple
 from graphc.driver.batched import LOSS, TRIAL_LOSSES, BatchedQuery
 from graphc.ir.arrays import reduce
 from graphc.ir.elementwise import absolute, maximum, minimum, sqrt
-from graphc.ir.leaves import EXAMPLES, placeholder
+from graphc.ir.leaves import EXAMPLES, constant, placeholder
 from graphc.ir.node import Node
 from graphc.ir.program import Gradient, Output, Program
-from graphc.learning.optimizers import Optimizer
+from graphc.learning.optimizers import Coefficients, Optimizer
 
 MAX_GRAD_NORM = "max_grad_norm"
 
@@ -44,10 +44,10 @@ def learning_program(
     loss, *slopes = step.team.totals([share, *slopes])
     if options.is_clipped and slopes:
         slopes = _clipped(slopes)
-    updates = dict(step.states)
+    updates, constants = dict(step.states), optimizer._constants()
     for (name, weight), slope in zip(step.parameters.items(), slopes, strict=True):
         moment = functools.partial(_moment, name, weight)
-        coefficient = functools.partial(_coefficient, groups[name], weight)
+        coefficient = functools.partial(_coefficient, constants, groups[name], weight)
         new, moments = optimizer._step(weight, slope, moment, coefficient)
         updates[weight] = _within(new, *step.bounds.get(name, ()))
         updates |= {moment(kind): value for kind, value in moments.items()}
@@ -61,7 +61,9 @@ def _moment(name: str, weight: Node, kind: str) -> Node:
     return placeholder("variable", moment_name(name, kind), *weight.type)
 
 
-def _coefficient(group: int, weight: Node, kind: str) -> Node:
+def _coefficient(constants: Coefficients, group: int, weight: Node, kind: str) -> Node:
+    if isinstance(number := constants.get(kind), float | int):
+        return constant(number, weight.dtype)
     return placeholder("step", coefficient_name(group, kind), weight.dtype)
 
 

@@ -27,7 +27,7 @@ class Stream:
     """Reads the iterable once an epoch."""
 
     def __init__(self, source: Any, options: LearnOptions) -> None:
-        _require_stream(source, options)
+        require_stream(source, options)
         self._source = source
         self.is_list = isinstance(source, list | tuple)
         """If so, no code of the user's makes the minibatches, and all can be checked at once."""
@@ -121,7 +121,7 @@ def _is_data(source: Any) -> bool:
     return is_array or isinstance(source, Mapping | Ragged) or not is_iterable(source)
 
 
-def _require_stream(source: Any, options: LearnOptions) -> None:
+def require_stream(source: Any, options: LearnOptions) -> None:
     if _is_data(source):
         raise InputError(
             "`learn` needs `targets`, or an iterable of (inputs, targets) pairs, or a node to "

@@ -11,7 +11,7 @@ from graphc.data.reading import Pair, read_pair
 from graphc.driver.cache import ModelCache
 from graphc.driver.objective import Loss, Objective, trace_objective
 from graphc.driver.objective.penalties import Minimize
-from graphc.driver.query import computable, query_for
+from graphc.driver.query import Query, computable, query_for
 from graphc.driver.tuning import tuned_size
 from graphc.errors import InputError
 from graphc.learning.guards import Guarded
@@ -56,7 +56,7 @@ class Task:
             self._trace()
             size = options.minibatch_size
             minibatches = -(-self.data.count // size)
-            self.query.check_statistics(cache.model, self.data, size)
+            self.check_statistics(self.query, self.data, size)
         steps = options.epochs * minibatches * options.repeats
         self.size = tuned_size(cache, self.query, options.backend, size, steps)
         """The minibatch size to compile for."""
@@ -66,19 +66,30 @@ class Task:
         return Guarded((self.loss, self.minimize) if self.may_change else None)
 
     def read(self, pair: Any, what: str, hint: str = "") -> Pair:
-        if not isinstance(pair, list | tuple) or len(pair) != 2:
-            problem = f"{what} must be a pair (inputs, targets), not {type(pair).__name__}."
-            raise InputError(f"{problem} {hint}".strip())
-        return read_pair(self.cache.model, pair[0], pair[1], self._bare_targets, self.new_columns)
+        require_pair(pair, what, hint)
+        return self._read(pair[0], pair[1])
+
+    def _read(self, inputs: Any, targets: Any) -> Pair:
+        return read_pair(self.cache.model, inputs, targets, self._bare_targets, self.new_columns)
+
+    def check(self, query: Query, pair: Pair, where: str) -> Dataset:
+        """The data of a pair that was read. An error says `where` there are no examples."""
+        data = query.schema.check(*pair)
+        if not data.count:
+            raise InputError(f"there are no examples {where}.")
+        return data
+
+    def check_statistics(self, query: Query, data: Dataset, size: int) -> None:
+        query.check_statistics(self.cache.model, data, size)
 
     def minibatch(self, pair: Any) -> Dataset:
         """The data of one of the stream's items."""
         self._pair = self.read(pair, "it")
-        return not_empty(self.query.schema.check(*self._pair), "in it")
+        return self.check(self.query, self._pair, "in it")
 
     def _trace(self) -> None:
         """Make the query from the graph as it stands, and check the latest pair against it."""
-        cache, options, (given, wanted) = self.cache, self.options, self._pair
+        cache, options, given = self.cache, self.options, self._pair[0]
         self.objective = self._objective()
         retained: Sequence[str] = ()
         synced: Sequence[str] = ()
@@ -97,7 +108,7 @@ class Task:
         self.retained = [field for field in self.query.results if field.name in retained]
         self.synced = [field for field in self.query.results if field.name in synced]
         self._revision = cache.model.revision
-        self.data = not_empty(self.query.schema.check(given, wanted), "to learn from")
+        self.data = self.check(self.query, self._pair, "to learn from")
 
     def _objective(self) -> Objective:
         return self._guarded.get(
@@ -135,7 +146,7 @@ class Task:
             )
 
 
-def not_empty(data: Dataset, where: str) -> Dataset:
-    if not data.count:
-        raise InputError(f"there are no examples {where}.")
-    return data
+def require_pair(pair: Any, what: str, hint: str) -> None:
+    if not isinstance(pair, list | tuple) or len(pair) != 2:
+        problem = f"{what} must be a pair (inputs, targets), not {type(pair).__name__}."
+        raise InputError(f"{problem} {hint}".strip())

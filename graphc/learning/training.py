@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from functools import partial
 from typing import Protocol
@@ -19,7 +18,7 @@ from graphc.learning.learner import Learner
 from graphc.learning.optimizers import Optimizer
 from graphc.learning.options import BEFORE_MINIBATCH
 from graphc.learning.options import LearningScale as Scale
-from graphc.learning.recording import Recorder, block_examples, example_totals
+from graphc.learning.recording import Recorder, example_totals, last_values
 from graphc.learning.stepper import Stepper
 from graphc.learning.streams import Stream
 from graphc.learning.task import Task
@@ -183,7 +182,7 @@ class Training:
             if sync.get("parameters") == scale:
                 self._stepper.publish()
             if sync.get("values") == scale:
-                self._sync_values(steps, outputs)
+                self._owner._values = last_values(steps, outputs, self._task.synced)
         if scale not in self._options.callbacks:
             return
         if scale is Scale.TRIAL:
@@ -191,16 +190,6 @@ class Training:
                 self._call(scale, loss)
         else:
             self._call(scale, self._recorder.spans[scale].latest)
-
-    def _sync_values(self, steps: Steps, outputs: Mapping[str, Array]) -> None:
-        data, last = steps.sampler.data, slice(int(steps.bounds[-2]), None)
-        values = self._owner._values
-        values.clear()
-        for field in data.fields:
-            if field.kind == "input":
-                values[field.name] = data.pick(field, steps.indices[last])
-        for field in self._task.synced:
-            values[field.name] = copy.deepcopy(block_examples(field, steps, outputs)[last])
 
     def _call(self, moment: str, loss: float | None) -> None:
         event = Event(self._epoch, self._minibatch, loss, self._recorder.history, self._stop)

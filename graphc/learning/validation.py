@@ -13,7 +13,7 @@ from graphc.driver.query import query_for
 from graphc.driver.running import example_losses, run_size
 from graphc.errors import DivergenceError, InputError
 from graphc.learning.divergence import bad_data
-from graphc.learning.task import Task, not_empty
+from graphc.learning.task import Task
 from graphc.model import Variable
 
 
@@ -28,7 +28,7 @@ class Validation:
     def _read(self) -> None:
         task, cache, loss = self._task, self._task.cache, self._task.loss
         try:
-            given, wanted = task.read(self._pair, "it")
+            _, wanted = pair = task.read(self._pair, "it")
             if not wanted:
                 loss = "mse"
             elif isinstance(loss, Mapping):
@@ -38,8 +38,8 @@ class Validation:
                 lambda: trace_objective(cache, loss, wanted, task.minimize),
             )
             query = query_for(cache, (), self._objective, update_state=task.options.update_state)
-            self._query, self._data = query, not_empty(query.schema.check(given, wanted), "in it")
-            query.check_statistics(cache.model, self._data, run_size(query, None))
+            self._query, self._data = query, task.check(query, pair, "in it")
+            task.check_statistics(query, self._data, run_size(query, None))
         except InputError as error:
             raise InputError(f"in `validation`: {error}") from None
 

@@ -26,6 +26,11 @@ class Checkpoint(NamedTuple):
 
 
 def encode(saved: Checkpoint) -> bytes:
+    return files.pack(*describe(saved))
+
+
+def describe(saved: Checkpoint) -> tuple[dict[str, Any], dict[str, Array]]:
+    """A file's JSON description, and its tensors."""
     model = saved.builder.model
     tensors = {f"moment:{key}": array for key, array in saved.moments.items()}
     for name, variable in model.variables.items():
@@ -64,12 +69,11 @@ def encode(saved: Checkpoint) -> bytes:
         "retain": saved.retain,
         "graph": graph,
     }
-    return files.pack(description, tensors)
+    return description, tensors
 
 
-def decode(data: bytes) -> Checkpoint:
+def decode(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> Checkpoint:
     """Call it under `files.refusing`: a description of the wrong form fails where it is read."""
-    description, tensors = files.unpack(data)
     builder = Builder(verified(_model(description, tensors)), description["layers"])
     require(all(map(is_text, builder.layers)), "a layer has no name")
     builder.choose_outputs(description["outputs"])

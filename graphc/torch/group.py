@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from graphc.errors import BackendError, InputError
 from graphc.ir.node import Array
 from graphc.torch.devices import download, find_device, upload
 
+T = TypeVar("T")
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _TIMEOUT = "GRAPHC_DISTRIBUTED_TIMEOUT"
 
@@ -105,3 +107,11 @@ def numbers_of_all(numbers: list[int], device: torch.device) -> Array:
     rows = np.zeros((size(), len(numbers)), np.int64)
     rows[rank()] = numbers
     return summed_array(rows, device)
+
+
+def objects_of_all(own: T) -> list[T]:
+    """What each process gives, by rank."""
+    found = [own] * size()
+    with _reporting_failure():
+        dist.all_gather_object(found, own)
+    return found

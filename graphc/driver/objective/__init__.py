@@ -48,7 +48,7 @@ class Objective:
         """The nodes that it is made of."""
         return list(dict.fromkeys([*dict(self.targets), *self.weights]))
 
-    def scalars(self, taken: int, steps: int = 1) -> dict[str, float | Array]:
+    def scalars(self, taken: int | Array, steps: int = 1) -> dict[str, float | Array]:
         """What the loss reads in `steps` steps, after the optimizer has taken `taken`."""
         return scalars(self.weights, taken, steps)
 

@@ -43,14 +43,17 @@ def penalty(model: Model, name: str) -> Node:
     return placeholder("step", _scalar(name), "float") * total._node
 
 
-def scalars(weights: Mapping[str, Weight], taken: int, steps: int) -> dict[str, float | Array]:
-    """What the `steps` steps that follow `taken` others read as these weights."""
+def scalars(
+    weights: Mapping[str, Weight], taken: int | Array, steps: int
+) -> dict[str, float | Array]:
+    """What the `steps` steps that follow `taken` others read as these weights, on the last axis."""
     found: dict[str, float | Array] = {}
     for name, weight in weights.items():
         if callable(weight):
             label = f"the result of the schedule in `minimize[{name!r}]`"
-            values = [_number(label, weight(step)) for step in range(taken, taken + steps)]
-            found[_scalar(name)] = np.array(values)
+            counts, places = np.unique(taken + np.arange(steps), return_inverse=True)
+            values = [_number(label, weight(count)) for count in counts.tolist()]
+            found[_scalar(name)] = np.array(values)[places]
         else:
             found[_scalar(name)] = weight
     return found

@@ -35,6 +35,7 @@ from graphc.model import Model, Variable
 from graphc.passes import Batcher, prepare, specialize
 from graphc.ragged import Ragged, offsets_of
 from graphc.saving.checkpoint import Checkpoint, decode, encode
+from graphc.saving.files import unpack
 from graphc.torch.lowering import copy_of
 from graphc.torch.module.function import Function
 from graphc.torch.module.inputs import Batch, Inputs
@@ -71,7 +72,7 @@ class Graphs:
         return encode(Checkpoint(Builder(self._model, outputs=self.outputs), {}, {}, {}, {}))
 
     def __setstate__(self, state: bytes) -> None:
-        builder = decode(state).builder
+        builder = decode(*unpack(state)).builder
         Graphs.__init__(self, builder.model, builder.outputs)
 
 

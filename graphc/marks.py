@@ -1,0 +1,54 @@
+"""`gx.each`, which marks what differs between the members of a population."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Set
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import InputError
+
+
+class Each:
+    """One value for each member: what `gx.each` returns."""
+
+    def __init__(self, values: Any) -> None:
+        self.values = values
+
+    def __repr__(self) -> str:
+        return f"each({len(self.values)} values)"
+
+    def require_size(self, members: int, what: str) -> None:
+        """Raise unless there is one value for each of that many members. `what` names this."""
+        count = len(self.values)
+        if count != members:
+            odd = f"member {count} has none" if count < members else f"there is no member {members}"
+            raise InputError(
+                f"`gx.each` has {count} values for {what}, but the population has {members} "
+                f"members, so {odd}. Give one value for each member."
+            )
+
+
+def each(values: Iterable[Any]) -> Each:
+    """One value for each member of a population, in a list or along axis 0 of an array.
+
+    It can stand for inputs, targets or validation data, whole or by name, and for any number of an
+    optimizer. What is not marked is shared by all members.
+    """
+    is_unordered = isinstance(values, str | bytes | Mapping | Set) or hasattr(values, "columns")
+    if is_unordered or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
+        raise InputError(
+            f"`gx.each` takes a list with one value for each member, not {type(values).__name__}. "
+            "For data by name, mark each entry, as in `{'x': gx.each(xs)}`."
+        )
+    return Each(values if type(values) is np.ndarray else list(values))
+
+
+def map_each(tree: Any, replace: Callable[[Each], Any]) -> Any:
+    """A value, or dicts and tuples of them, with `replace(x)` for each `x` that is an `Each`."""
+    if isinstance(tree, Each):
+        return replace(tree)
+    if isinstance(tree, Mapping):
+        return {key: map_each(x, replace) for key, x in tree.items()}
+    return tuple(map_each(x, replace) for x in tree) if type(tree) is tuple else tree

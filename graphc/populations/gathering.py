@@ -1,0 +1,144 @@
+"""Turns compositions of one graph into members, and a member back into a composition's parts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphc.driver.query import with_numbered_scopes
+from graphc.errors import InputError
+from graphc.ir.node import Array
+from graphc.learning.optimizers import Optimizer
+from graphc.marks import Each, map_each
+from graphc.model import Model, Variable
+from graphc.populations.members import Members, Memory, Stacks, stacked
+
+
+def traits(model: Model) -> dict[str, object]:
+    """All that members must have in common, by what a message calls it, upstream parts first."""
+    updates = [(*x.states, *x.results, *filter(None, [x.scope])) for x in model.updates]
+    roots = [*model.nodes.values(), *(node for update in updates for node in update)]
+    numbered = dict(zip(roots, with_numbered_scopes(roots), strict=True))
+    found: dict[str, object] = {"the dtype": model.dtype}
+    found |= {f"the input {name!r}": node for name, node in model.inputs.items()}
+    found |= {f"the node {name!r}": numbered[node] for name, node in model.nodes.items()}
+    for variable, names in model.variable_names().items():
+        shape, bounds = variable.array.shape, variable.bounds
+        found[f"the variable {names[0]!r}"] = (
+            (shape, variable.array.dtype, names),
+            (model.learns(variable), variable.initial is None),
+            bounds and [x.tobytes() for x in bounds.dense(shape)],
+        )
+    found["the updates of states"] = [[numbered[node] for node in update] for update in updates]
+    return found
+
+
+def require_alike(first: Mapping[str, object], other: Mapping[str, object], member: int) -> None:
+    """Compare a member's traits with those of member 0."""
+    differing = [x for x in {**first, **other} if first.get(x) != other.get(x)]
+    if differing:
+        lacks = [
+            f"member {lacking} lacks {x}"
+            for x in differing[:1]
+            for lacking, has in ((0, first), (member, other))
+            if x not in has
+        ]
+        problem = lacks[0] if lacks else ", and in ".join(differing[:3])
+        raise InputError(
+            f"member {member} differs from member 0{': ' if lacks else ' in '}{problem}. Members "
+            "share one graph, and may differ only in weights, state and seed. Make a number that "
+            "differs a weight, as with `net.parameter(name, value, trainable=False)`."
+        )
+
+
+def common_columns(template: Model, model: Model, member: int) -> None:
+    """Give the template a member's column names, unless they contradict its own."""
+    for name in model.headers:
+        own, known = model.columns(name), template.columns(name)
+        if own and known and own != known:
+            raise InputError(
+                f"member {member} learned {name!r} with the columns {list(own[0])}, and an "
+                f"earlier member with {list(known[0])}. Members must agree on them."
+            )
+        if own:
+            template.name_columns({name: own[0]})
+
+
+def gather(models: Sequence[Model], optimizers: Sequence[Optimizer]) -> Members:
+    """Copies of what some compositions own. Their graphs are alike."""
+    members = Members(Stacks(), Stacks(), Stacks(), Memory())
+    for name, *_ in models[0].variable_names().values():
+        variables = [model.variables[name] for model in models]
+        members.variables[name] = stacked([x.array for x in variables])
+        if initial := [x.initial for x in variables if x.initial is not None]:
+            members.initial[name] = stacked(initial)
+        slots = [x._find(name, v) for x, v in zip(optimizers, variables, strict=True)]
+        if any(slots):
+            members.memory.counts[name] = np.array([x.steps if x else 0 for x in slots], np.int64)
+        zeros = Variable(np.zeros_like(variables[0].array))
+        for kind in dict.fromkeys(kind for slot in slots if slot for kind in slot.moments):
+            moments = [slot.moments.get(kind, zeros) if slot else zeros for slot in slots]
+            members.memory.moments[name, kind] = stacked([x.array for x in moments])
+    members.position["seed"] = np.array([model.seed for model in models], np.uint64)
+    for counter in "epochs", "runs":
+        members.position[counter] = np.array([getattr(x, counter) for x in models], np.int64)
+    return members
+
+
+def remember(optimizer: Optimizer, model: Model, memory: Memory, member: int) -> None:
+    """Give a new optimizer what was remembered of one member, for that member's own model."""
+    for name, counts in memory.counts.items():
+        optimizer._slot(name, model.variables[name]).steps = int(counts[member])
+    for (name, kind), array in memory.moments.items():
+        if kind in optimizer._moments:
+            slot = optimizer._slots[model.variables[name]]
+            slot.moments[kind] = Variable(np.array(array[member, ...]))
+
+
+def first_unlike(optimizers: Sequence[Optimizer]) -> int | None:
+    """The first that differs from the others in more than numbers, if any does."""
+    if len(optimizers) == 1:
+        return None
+    forms = [(type(x), *_form(x._arguments())) for x in optimizers]
+    return next((member for member, form in enumerate(forms) if form != forms[0]), None)
+
+
+def merged(optimizers: Sequence[Optimizer]) -> Optimizer:
+    """One optimizer with no memory, and with a `gx.each` wherever these differ in a number."""
+    return optimizers[0]._with(_merged([x._arguments() for x in optimizers]))
+
+
+def has_marks(optimizer: Optimizer) -> bool:
+    found: list[Each] = []
+    map_each(optimizer._arguments(), found.append)
+    return bool(found)
+
+
+def _form(tree: Any) -> Iterator[object]:
+    """All but the numbers."""
+    if isinstance(tree, dict | tuple):
+        for key, part in sorted(tree.items()) if isinstance(tree, dict) else enumerate(tree):
+            yield from (key, *_form(part))
+    elif not isinstance(tree, float):
+        yield tree
+
+
+def _merged(trees: Sequence[Any]) -> Any:
+    first = trees[0]
+    if isinstance(first, dict):
+        return {key: _merged([tree[key] for tree in trees]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(map(_merged, zip(*trees, strict=True)))
+    return first if all(x == first for x in trees) else Each(np.array(trees))
+
+
+def of_members(optimizer: Optimizer, chosen: Array) -> Optimizer:
+    """A copy with no memory, for some of the members."""
+    return optimizer._with(map_each(optimizer._arguments(), lambda x: Each(x.values[chosen])))
+
+
+def of_member(optimizer: Optimizer, member: int) -> Optimizer:
+    """A copy with no memory, for one member as a composition."""
+    return optimizer._with(map_each(optimizer._arguments(), lambda x: float(x.values[member])))

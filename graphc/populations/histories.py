@@ -1,0 +1,178 @@
+"""What a population's `learn` returns, and what its callbacks receive."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any, ClassVar, overload
+
+import numpy as np
+
+from graphc.attributes import Strict
+from graphc.ir.node import Array
+from graphc.learning.history import Event, History
+from graphc.learning.plots import as_loss_curves, new_axes
+from graphc.populations.members import chosen_members
+from graphc.tables import import_pandas
+
+_MOST_CURVES = 1000
+"""More would only darken a plot, and slowly."""
+
+
+class Curves:
+    """A series of numbers for each member, which are only ever added to."""
+
+    def __init__(self, size: int) -> None:
+        self._buffer, self.lengths = np.empty((size, 0)), np.zeros(size, np.int64)
+
+    def extend(self, members: Array, values: Array, kept: Array | None = None) -> None:
+        """A row for each member, of which only what is `kept` counts. It may be taken over."""
+        size, room = self._buffer.shape
+        if not room and len(members) == size and kept is None:
+            self._buffer, self.lengths = values, np.full(size, values.shape[1])
+            return
+        starts = self.lengths[members]
+        stops = starts + (values.shape[1] if kept is None else kept.sum(axis=1))
+        if stops.max(initial=0) > room:
+            grown = np.empty((size, max(stops.max(), 2 * room)), values.dtype)
+            grown[:, :room] = self._buffer
+            self._buffer = grown
+        if kept is None and len(members) and (starts == starts[0]).all():
+            self._buffer[members, starts[0] : stops[0]] = values
+        else:
+            kept = np.ones(values.shape, bool) if kept is None else kept
+            places = (starts[:, None] + kept.cumsum(axis=1) - 1)[kept]
+            self._buffer[np.repeat(members, stops - starts), places] = values[kept]
+        self.lengths[members] = stops
+
+    def of(self, member: int) -> Array:
+        return self._buffer[member, : self.lengths[member]]
+
+    def padded(self) -> Array:
+        """A row for each member, with NaN after its end."""
+        numbers = self._buffer[:, : self.lengths.max()]
+        return np.where(np.arange(numbers.shape[1]) < self.lengths[:, None], numbers, np.nan)
+
+
+class Histories(Strict, Sequence[History]):
+    """The `History` of each member in one call of `learn`."""
+
+    def __init__(self, size: int, batched: bool, steps_a_loss: int) -> None:
+        self._losses, self._epoch_losses, self._validation_losses = (Curves(size) for _ in range(3))
+        self._diverged = np.zeros(size, bool)
+        self._batched, self._steps_a_loss = batched, steps_a_loss
+        self._retained: dict[int, History] = {}
+        """By member, a history of just what is retained for each example."""
+
+    @property
+    def diverged(self) -> Array:
+        """For each member, whether it stopped because a loss or a weight was not finite."""
+        return self._diverged.copy()
+
+    @property
+    def epoch_losses(self) -> Array:
+        """`(members, epochs)`, with NaN for the epochs after a member has stopped."""
+        return self._epoch_losses.padded()
+
+    @property
+    def validation_losses(self) -> Array:
+        """`(members, epochs)`, with NaN for the epochs after a member has stopped."""
+        return self._validation_losses.padded()
+
+    def __len__(self) -> int:
+        return len(self._diverged)
+
+    @overload
+    def __getitem__(self, index: int) -> History: ...
+    @overload
+    def __getitem__(self, index: slice | Array) -> list[History]: ...
+    def __getitem__(self, index: Any) -> History | list[History]:
+        chosen = chosen_members(index, len(self))
+        return self._of(chosen) if isinstance(chosen, int) else list(map(self._of, chosen.tolist()))
+
+    def _of(self, member: int) -> History:
+        history, losses, span = History(self._batched), self._losses.of(member), self._steps_a_loss
+        if span > 1:
+            losses = losses[: len(losses) // span * span].reshape(-1, span)
+            losses = losses.mean(axis=1, dtype=np.float64)
+        if (retained := self._retained.get(member)) is not None:
+            vars(history).update(_outputs=retained._outputs, _targets=retained._targets)
+            losses = losses if len(losses) else retained.losses
+        history._losses.extend(losses)
+        history._epoch_losses.extend(self._epoch_losses.of(member))
+        if self._validation_losses.lengths[member]:
+            history._validation_losses.extend(self._validation_losses.of(member))
+        return history
+
+    def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> Any:
+        """Draw the members' curves, their median, and the band that holds the middle half of them.
+
+        It returns the matplotlib axes, and `path` saves the figure. Of more than 1,000 members,
+        1,000 have their own curves.
+        """
+        ax = new_axes() if ax is None else ax
+        curves = {"training": self.epoch_losses, "validation": self.validation_losses}
+        for number, (label, losses) in enumerate(curves.items()):
+            if not losses.shape[1]:
+                continue
+            epochs, colour = np.arange(1, losses.shape[1] + 1), f"C{number}"
+            shown = losses[:: -(-len(losses) // _MOST_CURVES)]
+            style = {"color": colour, "marker": "o" if len(epochs) == 1 else "", "markersize": 4}
+            ax.plot(epochs, shown.T, alpha=min(0.5, len(shown) ** -0.5), linewidth=0.6, **style)
+            low, median, high = np.nanpercentile(losses, (25, 50, 75), axis=0)
+            band = f"{label}, middle half"
+            ax.fill_between(epochs, low, high, color=colour, alpha=0.3, linewidth=0, label=band)
+            ax.plot(epochs, median, linewidth=2, label=f"{label}, median", **style)
+        return as_loss_curves(ax, path)
+
+    def to_frame(self) -> Any:
+        """A pandas frame with a row for each member's each epoch, both numbered from 0.
+
+        Its columns are `member`, `epoch`, `loss`, `validation_loss` if any, and `diverged`.
+        """
+        pandas = import_pandas("to_frame")
+        losses, held_out = self.epoch_losses, self.validation_losses
+        members, epochs = np.nonzero(
+            np.arange(losses.shape[1]) < self._epoch_losses.lengths[:, None]
+        )
+        columns = {"member": members, "epoch": epochs, "loss": losses[members, epochs]}
+        if missing := held_out.shape[1] and (0, losses.shape[1] - held_out.shape[1]):
+            held_out = np.pad(held_out, [(0, 0), missing], constant_values=np.nan)
+            columns["validation_loss"] = held_out[members, epochs]
+        return pandas.DataFrame(columns | {"diverged": self._diverged[members]})
+
+    def __repr__(self) -> str:
+        lengths = self._epoch_losses.lengths
+        last = [self._epoch_losses.of(i)[-1] for i in np.flatnonzero(lengths)]
+        loss = f", median_loss={np.median(last):.4g}" if last else ""
+        counts = f"members={len(self)}, epochs={lengths.max()}, diverged={self._diverged.sum()}"
+        return f"Histories({counts}{loss})"
+
+
+class MemberEvent(Strict):
+    """Where a population's learning stands when a callback is called."""
+
+    _remedies: ClassVar = Event._remedies
+
+    epoch: int
+    """From 0, in this call of `learn`."""
+    minibatch: int
+    """From 0, in this epoch."""
+    loss: Array
+    """By member, of the span that has just ended. It is NaN for one who had no part in that."""
+    history: Histories
+    _stopping: Array
+
+    def __init__(
+        self, epoch: int, minibatch: int, loss: Array, history: Histories, stopping: Array
+    ) -> None:
+        vars(self).update(epoch=epoch, minibatch=minibatch, loss=loss, history=history)
+        self._stopping = stopping
+
+    def stop(self, members: Any = None) -> None:
+        """End learning after the current minibatch: for all, or for these indices or this mask."""
+        chosen = slice(None) if members is None else members
+        self._stopping[chosen_members(chosen, len(self._stopping))] = True
+
+    def __repr__(self) -> str:
+        return f"MemberEvent(epoch={self.epoch}, minibatch={self.minibatch}, loss={self.loss})"

@@ -19,7 +19,6 @@ from graphc.learning.history import History
 from graphc.learning.optimizers import SGD, Adam, AdamW, Optimizer
 from graphc.learning.options import LearningScale
 from graphc.llvm.runtime.threads import get_num_threads, set_num_threads
-from graphc.loading import load
 from graphc.marks import each
 from graphc.ops import (
     abs,
@@ -88,7 +87,6 @@ from graphc.ops import (
     zeros,
     zeros_like,
 )
-from graphc.population import Population
 from graphc.ragged import Ragged
 from graphc.value import Value, asarray
 
@@ -97,6 +95,8 @@ if TYPE_CHECKING:
     from graphc.importers.psyneulink import from_psyneulink as from_psyneulink
     from graphc.importers.psyneulink import to_psyneulink as to_psyneulink
     from graphc.importers.torch import from_torch as from_torch
+    from graphc.loading import load
+    from graphc.population import Population
 
 __all__ = [
     "SGD",
@@ -196,10 +196,12 @@ __all__ = [
     "zeros_like",
 ]
 
-# These need optional libraries, so their modules are imported on first use.
+# These are imported on first use: some need optional libraries, and the rest would slow `import`.
 _LAZY = {
+    "Population": "graphc.population",
     "from_psyneulink": "graphc.importers.psyneulink",
     "from_torch": "graphc.importers.torch",
+    "load": "graphc.loading",
     "to_psyneulink": "graphc.importers.psyneulink",
 }
 

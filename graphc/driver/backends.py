@@ -16,7 +16,7 @@ from graphc.ir.ensemble import Ensemble
 from graphc.ir.interpreter import InterpretedProgram
 from graphc.ir.program import Executable, Program
 from graphc.passes import prepare
-from graphc.passes.vectorize import Lanes
+from graphc.passes.vectorize import Lanes, vectorize
 
 
 class ExecutionMode(Choice):
@@ -63,10 +63,15 @@ class Backend(NamedTuple):
         if self.mode is ExecutionMode.LLVM:
             from graphc import llvm
 
-            return llvm.compile_ensemble(program)
-        return InLanes(program, members, varying, Lanes(members, first=True), self._in_turn)
+            native = llvm.compile_ensemble(program, members, varying)
+            return (
+                InLanes(native.program, native.lanes, varying, native) if native.lanes else native
+            )
+        lanes = Lanes(members, first=True)
+        program = vectorize(program, lanes, varying)
+        return InLanes(program, lanes, varying, self._in_turn(program))
 
-    def _in_turn(self, program: Program, members: int, varying: frozenset[str]) -> Ensemble:
+    def _in_turn(self, program: Program) -> Ensemble:
         if self.mode._uses_torch:  # its host never sees a halt, and each lane masks its own updates
             program = replace(program, halt=None)
         return InTurn(program, self.compile(program))

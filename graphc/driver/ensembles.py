@@ -104,7 +104,7 @@ class _Passes:
         self.steps, self.places = len(step), (member, numbers[which], step)
 
     def by_step(self, x: Array) -> Array:
-        own: Array = x[tuple(i % n for i, n in zip(self.places, x.shape, strict=True))]
+        own: Array = x[tuple(i % n for i, n in zip(self.places, x.shape[:3], strict=True))]
         return own
 
     def bounds(self, axis: str) -> Array:

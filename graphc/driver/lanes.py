@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,6 @@ from graphc.ir.ensemble import Blocks, Ensemble, Outcome
 from graphc.ir.leaves import Placeholder
 from graphc.ir.node import Array
 from graphc.ir.program import Column, Program
-from graphc.passes import fuse_updates, merge_loops, prepare
 from graphc.passes.vectorize import (
     COMPLETED,
     HALTED,
@@ -20,30 +19,18 @@ from graphc.passes.vectorize import (
     Lanes,
     size_column,
     varies,
-    vectorize,
 )
 from graphc.ragged import offsets_of
 
-CompileInner = Callable[[Program, int, frozenset[str]], Ensemble]
-"""`(program, members, varying)`, as `Backend.compile_ensemble` takes them."""
-
 
 class InLanes:
-    """Runs an inner ensemble of the vectorized program, whose members are groups of lanes."""
+    """Runs an ensemble of a vectorized program, whose members are groups of lanes."""
 
     def __init__(
-        self,
-        program: Program,
-        members: int,
-        varying: frozenset[str],
-        lanes: Lanes,
-        compile_inner: CompileInner,
+        self, program: Program, lanes: Lanes, varying: frozenset[str], inner: Ensemble
     ) -> None:
-        if lanes.first:
-            prepared = prepare(program, differentiate=True, own=(merge_loops,))
-        else:
-            prepared = prepare(fuse_updates(program), differentiate=True)
-        self.lanes, self.program = lanes, vectorize(prepared, lanes, varying)
+        """The program is what `vectorize` has made for these `lanes` and `varying` names."""
+        self.program, self.lanes, self._inner = program, lanes, inner
         variables = self.program.placeholders("variable")
         updated = {name for name, x in variables.items() if x in self.program.updates}
         self._variables = variables
@@ -54,7 +41,7 @@ class InLanes:
         }
         laid = {name for name, (op, _) in self._columns.items() if varies(op, {*varying, STEPS})}
         self._varying = varying | updated | laid | {HALTED}
-        self._inner = compile_inner(self.program, -(-members // lanes.width), self._varying)
+        self._scalars = program.placeholders("step")
 
     def run(self, variables: Mapping[str, Array], blocks: Blocks) -> Outcome:
         groups = _Groups(self.lanes, blocks)
@@ -77,11 +64,11 @@ class InLanes:
     def _blocks(self, groups: _Groups, blocks: Blocks) -> Blocks:
         by_step = {size_column(axis): cut.sizes for axis, cut in groups.cuts.items()}
         by_step[TAKING] = ~groups.resting
+        by_step |= {n: groups.split(x) for n, x in blocks.scalars.items() if n in self._varying}
         data, starts = {}, {}
         for name, (op, dtype) in self._columns.items():
             if op.axis == STEPS:
-                x = by_step[name] if name in by_step else groups.split(blocks.scalars[name])
-                data[name], starts[name] = groups.of_scalars(x, dtype)
+                data[name], starts[name] = groups.of_scalars(by_step[name], dtype)
             elif name in self._varying:
                 assert op.axis is not None
                 column, start = blocks.data[name], blocks.starts[name]
@@ -90,7 +77,12 @@ class InLanes:
                 data[name], starts[name] = blocks.data[name], blocks.starts[name]
         bounds = {axis: cut.padded for axis, cut in groups.cuts.items()}
         bounds[STEPS] = np.arange(blocks.longest + 1, dtype=np.int64)[None, None]
-        scalars = {name: x for name, x in blocks.scalars.items() if name not in self._varying}
+        scalars = {
+            name: np.broadcast_to(by_step[name], (*by_step[name].shape[:3], self.lanes.width))
+            if x.shape
+            else blocks.scalars[name]
+            for name, x in self._scalars.items()
+        }
         return Blocks(groups.steps, bounds, data, starts, scalars)
 
 
@@ -123,6 +115,7 @@ class _Groups:
         places = np.arange(-(-count // lanes.width) * lanes.width).reshape(-1, lanes.width)
         self.members, self.is_padding = order[np.minimum(places, count - 1)], places >= count
         self._group, self._lane = np.divmod(np.argsort(order), lanes.width)
+        self._is_in_order = (work[1:] <= work[:-1]).all()
 
         own = self.split(steps[..., None])
         most, step = own.max(-1, keepdims=True), np.arange(blocks.longest)[:, None]
@@ -190,6 +183,8 @@ class _Groups:
     def by_member(self, x: Array, axes: int) -> Array:
         """From `(groups, ...)` to `(members, ...)`. `axes` come before the program's own."""
         by_lane = np.moveaxis(x, axes if self._lanes.first else -1, 1)
+        if self._is_in_order:  # which may take no copy
+            return by_lane.reshape(self.members.size, *by_lane.shape[2:])[: len(self._group)]
         return np.asarray(by_lane[self._group, self._lane])
 
     def rows_by_member(self, x: Array, axis: str, inner: Blocks) -> Array:

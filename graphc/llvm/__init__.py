@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from graphc.ir.ensemble import Ensemble
+from typing import TYPE_CHECKING
+
 from graphc.ir.program import Executable, Program
+
+if TYPE_CHECKING:
+    from graphc.llvm.runtime.ensemble import NativeEnsemble
 
 
 def compile_program(program: Program) -> Executable:
@@ -12,10 +16,11 @@ def compile_program(program: Program) -> Executable:
     return backend.compile_program(program)
 
 
-def compile_ensemble(program: Program) -> Ensemble:
+def compile_ensemble(program: Program, members: int, varying: frozenset[str]) -> NativeEnsemble:
+    """If the result has `lanes`, its own members are groups, and its `program` is vectorized."""
     from graphc.llvm import backend
 
-    return backend.compile_ensemble(program)
+    return backend.compile_ensemble(program, members, varying)
 
 
 def explain(program: Program, stage: str) -> str:

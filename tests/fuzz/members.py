@@ -15,7 +15,7 @@ from graphc.driver.lanes import InLanes
 from graphc.driver.query import QUERIES
 from graphc.ir.ensemble import Blocks
 from graphc.ir.program import Column
-from graphc.passes.vectorize import Lanes
+from graphc.passes.vectorize import Lanes, vectorize
 from tests.fuzz.compare import CLOSE_ULPS, MARGIN, TRIALS, _columns, _distance
 from tests.fuzz.rounding import other_rounding
 from tests.llvm.hostile import hostile_memory
@@ -137,10 +137,6 @@ def promised(program, blocks, outcome):
     return found
 
 
-def in_turn(backend):
-    return lambda program, *_: InTurn(program, backend.compile(program))
-
-
 class Members:
     """Recordings of one program, and what the interpreter makes of each."""
 
@@ -185,7 +181,8 @@ class Members:
         self.compare(mode, backend.compile_ensemble(self.program, self.count, self.varying))
 
     def in_lanes(self, backend, lanes):
-        ensemble = InLanes(self.program, self.count, self.varying, lanes, in_turn(backend))
+        program = vectorize(self.program, lanes, self.varying)
+        ensemble = InLanes(program, lanes, self.varying, InTurn(program, backend.compile(program)))
         with mock.patch("graphc.llvm.runtime.cache.keep"), hostile_memory(self.count % 2 == 0):
             self.compare(f"{backend.mode} in {lanes}", ensemble)
 
@@ -236,6 +233,7 @@ def check(case, compiled_torch=False):
     """Raises unless all agree."""
     if members := members_of(case):
         members.in_mode("numpy")
+        members.in_mode("llvm")
         members.in_lanes(NUMPY, Lanes(2))
         members.in_lanes(LLVM, Lanes((3, 4, 8, 16)[case.instruction_set]))
         for mode in ["torch-eager", "torch"][: 1 + compiled_torch]:

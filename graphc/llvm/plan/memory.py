@@ -69,8 +69,8 @@ class MemoryPlan:
         axes = [*schedule.sizes, *(port.axis for port in ports if port.axis is not None)]
         self.bounds = {axis: self._word() for axis in dict.fromkeys(axes)}
         self.arrays = {port: self._word() for port in ports}
-        self.strides = {port: self._word() for port in ports if port.role == "step"}
-        """The word that holds the bytes from one step's scalar to the next's, which may be 0."""
+        self.strides = {port: self._word() for port in ports if port.axis is None}
+        """The word that holds the bytes from one step's value to the next's, which may be 0."""
         self.pointers |= {port.buffer: self._word() for port in ports}
         self.blank_row = self._reserve(
             max((p.buffer.row_bytes for p in ports if p.axis), default=0)

@@ -24,16 +24,19 @@ from graphc.llvm.plan.statements import Kernel, ParallelLoops, Repeat, flatten
 from graphc.llvm.plan.sums import regroup_sums
 from graphc.llvm.plan.tiling import choose_nest
 from graphc.passes import fuse_updates, prepare
+from graphc.passes.vectorize import Lanes
 
 _TINY_BYTES = 512
 """A step on no larger array waits for each result in turn, so latency counts and width does not."""
 
 
 class StepPlan:
-    def __init__(self, program: Program, target: Target) -> None:
+    def __init__(self, program: Program, target: Target, lanes: Lanes | None = None) -> None:
+        """With `lanes`, the program has been vectorized for them."""
+        self.program, self.lanes = program, lanes
         sizes = Sizes(program.examples)
         self.target, self.examples = target, sizes.examples
-        self.machine = machine = _machine(program, sizes, target.core)
+        self.machine = machine = _machine(program, sizes, target.core, lanes is not None)
 
         def joining_siblings(roots: Sequence[Node]) -> list[Node]:
             return join_siblings(roots, sizes, machine)
@@ -81,11 +84,11 @@ class StepPlan:
         return [nest._replace(is_shared=is_worth_sharing(kernel, nest)) for nest in nests]
 
 
-def _machine(program: Program, sizes: Sizes, core: Core) -> Machine:
+def _machine(program: Program, sizes: Sizes, core: Core, has_lanes: bool) -> Machine:
     nodes = walk(program.roots)
     dtypes = Counter(node.dtype for node in nodes)
     element_bytes = 8 if dtypes["float64"] > dtypes["float32"] else 4
-    is_tiny = all(
+    is_tiny = not has_lanes and all(
         sizes.elements(shape) * numpy_dtype(dtype).itemsize <= _TINY_BYTES
         and all(map(sizes.is_bounded, shape))
         for dtype, shape in {node.type for node in nodes}

@@ -43,9 +43,11 @@ class _Job(NamedTuple):
 
 
 class NativeEnsemble:
-    def __init__(self, plan: StepPlan, program: NativeProgram, updated: list[str]) -> None:
-        self._program, self._updated = program, updated
-        emitter = MembersEmitter(plan, updated)
+    def __init__(self, plan: StepPlan, step: NativeProgram) -> None:
+        self.program, self.lanes, self._step = plan.program, plan.lanes, step
+        variables = self.program.placeholders("variable")
+        self._updated = [name for name, x in variables.items() if x in self.program.updates]
+        emitter = MembersEmitter(plan, self._updated)
         self._library, self._keys = jit.load(emitter.module, ["members"]), list(emitter.arrays)
         self._entry = _Members(self._library["members"])
         self._variables = plan.schedule.variables
@@ -62,13 +64,13 @@ class NativeEnsemble:
         outcome = Outcome(np.empty(members, np.int64), new, {})
         arrays = self._inputs(variables, blocks) | self._outputs(outcome, blocks)
         rows = {axis: _total_rows(bounds, blocks.steps) for axis, bounds in blocks.bounds.items()}
-        cycles = self._program.cycles(int(blocks.steps.sum()), rows)
+        cycles = self._step.cycles(int(blocks.steps.sum()), rows)
         cycles += members * (
             _CYCLES_TO_COPY_A_BYTE * self._bytes + _CYCLES_TO_BEGIN_A_PASS * passes
         )
         threads = threads_worth(cycles)
         # Members that would leave half of the threads idle share out their kernels instead.
-        rest = members % threads if self._program.uses_threads else 0
+        rest = members % threads if self._step.uses_threads else 0
         most = members - rest if 2 * rest <= threads else members
         if most:
             self._side_by_side(self._job(arrays, passes, range(most), threads), min(threads, most))
@@ -81,9 +83,9 @@ class NativeEnsemble:
         arrays = {("steps", ""): _compact(blocks.steps, "int64", 2)}
         for name, buffer in self._variables.items():
             arrays["variable", name] = _compact(variables[name], buffer.dtype, 1)
-        for axis in self._program.memory.bounds:
+        for axis in self._step.memory.bounds:
             arrays["bounds", axis] = _compact(blocks.bounds[axis], "int64", 2)
-        for port in self._program.memory.arrays:
+        for port in self._step.memory.arrays:
             name, dtype = port.name, port.buffer.dtype
             if port.role == "step":
                 arrays["step", name] = _compact(blocks.scalars[name], dtype, 3)
@@ -95,17 +97,21 @@ class NativeEnsemble:
     def _outputs(self, outcome: Outcome, blocks: Blocks) -> _Arrays:
         """Allocates the outcome's `outputs` too."""
         arrays = {("new", name): array for name, array in outcome.variables.items()}
-        arrays["completed", ""] = outcome.completed
-        for port in self._program.memory.arrays:
+        arrays["completed", ""], (members, passes) = outcome.completed, blocks.steps.shape
+        for port in self._step.memory.arrays:
             if port.role != "output":
                 continue
-            if port.axis is None:
-                shape = [*blocks.steps.shape, blocks.longest, *port.buffer.shape]
-            else:
+            dtype, shape = port.buffer.dtype, [fixed_size([dim]) for dim in port.buffer.shape]
+            if port.axis is not None:
                 offsets = blocks.output_offsets(port.axis)
-                arrays["output starts", port.name] = offsets[:-1].reshape(blocks.steps.shape)
-                shape = [int(offsets[-1]), *port.buffer.shape[1:]]
-            array = np.empty([fixed_size([dim]) for dim in shape], port.buffer.dtype)
+                arrays["output starts", port.name] = offsets[:-1].reshape(members, passes)
+                array = np.empty([offsets[-1], *shape[1:]], dtype)
+            elif self.lanes:  # side by side, the groups' lanes can be seen as one axis of members
+                array = np.moveaxis(
+                    np.empty([passes, blocks.longest, members, *shape], dtype), 2, 0
+                )
+            else:
+                array = np.empty([members, passes, blocks.longest, *shape], dtype)
             arrays["output", port.name] = outcome.outputs[port.name] = array
         return arrays
 
@@ -113,7 +119,7 @@ class NativeEnsemble:
         words = [0] * JobWord.ARRAYS
         words[JobWord.NEXT], words[JobWord.STOP] = members.start, members.stop
         words[JobWord.CHUNK] = math.ceil(len(members) / threads / _CHUNKS_PER_THREAD)
-        words[JobWord.PASSES], words[JobWord.RUN] = passes, self._program.address
+        words[JobWord.PASSES], words[JobWord.RUN] = passes, self._step.address
         for key in self._keys:
             array = arrays[key]
             strides = [s * (n > 1) for n, s in zip(array.shape, array.strides, strict=True)]
@@ -151,7 +157,7 @@ class NativeEnsemble:
             try:
                 workspace = self._idle.pop()
             except IndexError:
-                workspace = _Workspace(self._program)
+                workspace = _Workspace(self._step)
             workspace.work(job, kernel_threads)
             if not job.failures:
                 self._idle.append(workspace)

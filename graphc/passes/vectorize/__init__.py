@@ -1,14 +1,14 @@
 """Vectorization: from the program of one member to a program of many, each in a lane.
 
-Assumes a program that `prepare` has differentiated. Guarantees each lane what its member would
+It starts with `prepare`, which differentiates. Guarantees each lane what its member would
 compute alone, up to the order of sums, whatever the other lanes hold. What does not vary is
 computed once. A size that varies becomes the largest in any lane, and the rows past a lane's own
 size are masked wherever rows meet.
 
 The new program keeps the names of placeholders and outputs. Those that vary, and all outputs, gain
-an axis of lanes, which never comes before the rows of data or of an output. A step's scalars that
-vary become data along `STEPS`, as do each lane's sizes. A lane that is not `TAKING` a step must
-still be fed some member's data.
+an axis of lanes, which never comes before the rows of data or of an output. Each lane's sizes are
+given as a step's scalars are, and where lanes come first, both become data along `STEPS`. A lane
+that is not `TAKING` a step must still be fed some member's data.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from graphc.ir.leaves import Constant, Iota, Placeholder, placeholder
 from graphc.ir.node import Node, Op
 from graphc.ir.program import Fma, Output, Program
 from graphc.ir.verifier import verify_program
+from graphc.passes import fuse_updates, merge_loops, prepare
 from graphc.passes.simplify import simplify
 from graphc.passes.vectorize import arrays, loops, rows
 from graphc.passes.vectorize.frame import Frame
@@ -36,7 +37,7 @@ __all__ = ["COMPLETED", "HALTED", "STEPS", "TAKING", "Lanes", "size_column", "va
 STEPS = "<steps>"
 """An axis with one row a step."""
 TAKING = "<taking>"
-"""Data along `STEPS`: whether a lane has this step to take."""
+"""A step's scalar: whether a lane has this step to take."""
 HALTED, COMPLETED = "<halted>", "<completed>"
 """Variables: whether a lane has halted, and how many steps it has applied."""
 
@@ -52,6 +53,10 @@ def varies(op: Placeholder, varying: Collection[str]) -> bool:
 
 def vectorize(program: Program, lanes: Lanes, varying: Collection[str]) -> Program:
     """`varying` names the placeholders that differ by lane, besides the updated variables."""
+    if lanes.first:
+        program = prepare(program, differentiate=True, own=(merge_loops,))
+    else:
+        program = prepare(fuse_updates(program), differentiate=True)
     halted = placeholder("variable", HALTED, "bool")
     completed = placeholder("variable", COMPLETED, "int64")
     taking = placeholder("step", TAKING, "bool")
@@ -115,6 +120,8 @@ def _placeholder(frame: Frame, node: Node, op: Placeholder) -> Value:
         given = placeholder(op.role, op.name, op.dtype, shape[:1] + lanes.shape(shape[1:]), op.axis)
         return Value(Rows(lanes, shape[0], False).loaded(given), True)
     name = size_column(op.name) if op.role == "size" else op.name
+    if not lanes.first:  # so what is the same in all steps is held once
+        return Value(placeholder("step", name, op.dtype, (lanes.width,)), True)
     given = placeholder("data", name, op.dtype, (1, lanes.width), STEPS)
     return Value(reshape(given, [lanes.width]), True)
 

@@ -15,7 +15,8 @@ from graphc.ir.ensemble import Blocks
 from graphc.ir.leaves import EXAMPLES, lengths_column
 from graphc.ir.program import Column
 from graphc.llvm import backend
-from graphc.llvm.runtime import session, threads
+from graphc.llvm.plan.step import StepPlan
+from graphc.llvm.runtime import jit, session, threads
 from tests.llvm.hostile import hostile_memory
 from tests.llvm.models import normal, perceptron, pooled_sequences
 
@@ -86,8 +87,12 @@ def bits(program, blocks, outcome):
     return [(x.shape, x.tobytes()) for x in found]
 
 
+def one_at_a_time(program):
+    return backend.ensemble_of(StepPlan(program, jit.target()))
+
+
 def check(program, *calls):
-    ensemble = backend.compile_ensemble(program)
+    ensemble = one_at_a_time(program)
     alone = InTurn(program, backend.compile_program(program))
     for variables, blocks in calls:
         expected = alone.run(variables, blocks)
@@ -157,7 +162,7 @@ def test_what_is_shared_is_not_expanded():
         dict.fromkeys(columns, np.zeros((1, 1), np.int64)),
         dict.fromkeys(program.placeholders("step"), np.broadcast_to(1e-3, (members, 1, steps))),
     )
-    ensemble = backend.compile_ensemble(program)
+    ensemble = one_at_a_time(program)
     ensemble.run(variables, blocks._replace(steps=blocks.steps[:9]))
     tracemalloc.start()
     outcome = ensemble.run(variables, blocks)
@@ -172,7 +177,7 @@ def test_ctrl_c_stops_every_thread_in_an_endless_loop(three_threads):
     x = net.input("x", ())
     net.node("y", gx.while_loop(lambda x: x > 0, lambda x: x * x / x, x, max_steps=2**60)[0])
     program = program_of(lambda: net.run(normal(1)))
-    ensemble, (variables, blocks) = backend.compile_ensemble(program), made_up(program, 12)
+    ensemble, (variables, blocks) = one_at_a_time(program), made_up(program, 12)
     for endless in (slice(None), slice(-3, None)):
         first(blocks.data).source[:] = -1
         first(blocks.data).source[endless] = 1
@@ -186,7 +191,7 @@ def test_ctrl_c_stops_every_thread_in_an_endless_loop(three_threads):
 def test_a_thread_that_gets_no_arena_fails_the_call(three_threads):
     net = pooled_sequences(3, 5)
     program = program_of(lambda: net.run([normal(2, 3)] * 4))
-    ensemble, call = backend.compile_ensemble(program), made_up(program, 8)
+    ensemble, call = one_at_a_time(program), made_up(program, 8)
     with (
         mock.patch.object(session.NativeSession, "_grow", side_effect=MemoryError),
         pytest.raises(MemoryError),

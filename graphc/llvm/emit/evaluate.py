@@ -273,6 +273,9 @@ class Evaluator:
             if store.combine:
                 old = addresses[0].load(value.kind, reach, point.width)
                 value = combine(store.combine, old, value)
+            if value.is_float and is_a(store.value, "where") and store.place in store.value.operands:
+                # Or LLVM would make a masked store, which takes some CPUs ten times as long.
+                value = value.intrinsic("arithmetic.fence")
             addresses[0].store(value.splat(point.width), reach)
             return
         for lane in range(point.length):

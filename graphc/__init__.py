@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from graphc import linalg, nn, ops, random
+from graphc import linalg, nn, ops, random, stats
 from graphc.composition import Composition
 from graphc.control import cond, fold, scan, while_loop
 from graphc.driver.backends import ExecutionMode
@@ -184,6 +184,7 @@ __all__ = [
     "square",
     "squeeze",
     "stack",
+    "stats",
     "stop_gradient",
     "sum",
     "tanh",

@@ -29,7 +29,9 @@ def test_the_reference_has_every_public_name():
     code = re.findall(r"`([^`\n]+)`", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"))
     listed = set(re.findall(r"\w+", " ".join(code)))
     names = {
-        x for module in (gx, gx.nn, gx.nn.losses, gx.random, gx.testing) for x in module.__all__
+        x
+        for module in (gx, gx.nn, gx.nn.losses, gx.random, gx.stats, gx.linalg, gx.testing)
+        for x in module.__all__
     }
     for kind in (gx.Composition, gx.Value, gx.Ragged, gx.History, gx.nn.Layer):
         names |= {name for name in dir(kind) if not name.startswith("_")}

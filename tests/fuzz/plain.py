@@ -7,7 +7,7 @@ import math
 from types import SimpleNamespace
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 UNSUPPORTED = {"noise", "layer", "may fail"}
 
@@ -91,6 +91,7 @@ _OPS = SimpleNamespace(
     leaky_relu=lambda x: np.where(x > 0, x, 0.01 * x),
     softplus=lambda x: np.where(x > 20, x, np.logaddexp(x, 0)),
     erf=_erf,
+    stats=stats,
     lgamma=special.gammaln,
     log_ndtr=special.log_ndtr,
     log_sigmoid=special.log_expit,

@@ -41,6 +41,7 @@ BINARY = [
     *["{x} + {y}", "{x} * {y}", "{x} - {y}", "{y} - {x}"] * 2,
     "{x} / ({y} * {y} + 0.5)",
     "gx.logaddexp({x}, {y})",
+    "gx.stats.t.logpdf(gx.tanh({x}), 3.5, scale=gx.sigmoid({y}) + 0.5)",
     "gx.maximum({x}, {y})",
     "gx.minimum({y}, {x})",
     "gx.sigmoid({x}) ** gx.tanh({y})",

@@ -11,8 +11,9 @@ import numpy as np
 
 from graphc.coercion import as_array, is_iterable, is_tensor
 from graphc.errors import InputError
+from graphc.frames import column_numbers, group_rows, names_in
 from graphc.ir.node import Array
-from graphc.tables import Columns, common_columns, is_table
+from graphc.tables import Columns, as_columns, common_columns, is_table
 
 
 class Ragged:
@@ -85,6 +86,22 @@ class Ragged:
         for i in np.flatnonzero((lengths < 0) | (lengths > array.shape[1]))[:1]:
             raise InputError(f"example {i} has length {lengths[i]}, not 0 to {array.shape[1]}.")
         return cls(array[np.arange(array.shape[1]) < lengths[:, None]], offsets_of(lengths))
+
+    @classmethod
+    def from_frame(cls, frame: Any, columns: Any, by: Any) -> Ragged:
+        """An example for each group of a frame's rows that agree in the column or columns `by`.
+
+        Examples are in sorted order, and rows keep theirs. One name in `columns` gives a number for
+        each row, and a list a vector. Missing values become NaN.
+        """
+        _, rows, offsets = group_rows(frame, by)
+        names = names_in(columns, "columns")
+        values = np.stack([column_numbers(frame, name)[rows] for name in names], axis=1)
+        is_one = names[0] is columns
+        ragged = cls(values[:, 0] if is_one else values, offsets)
+        ragged._index = frame.index[rows]
+        ragged._columns = () if is_one else as_columns(np.fromiter(names, object))
+        return ragged
 
     @property
     def values(self) -> Array:

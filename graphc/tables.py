@@ -20,6 +20,10 @@ def is_table(data: object) -> bool:
     return pandas is not None and isinstance(data, (pandas.DataFrame, pandas.Series))
 
 
+def is_frame(data: Any) -> bool:
+    return is_table(data) and data.ndim == 2
+
+
 def import_pandas(user: str) -> Any:
     try:
         import pandas

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, MutableSequence, Sequence
+from collections.abc import Collection, Hashable, MutableSequence, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphc.coercion import as_array, is_tensor
 from graphc.errors import InputError
+from graphc.frames import column_numbers, holds_arrays
 from graphc.ir.leaves import EXAMPLES
-from graphc.ir.node import Array
+from graphc.ir.node import Array, Shape
 from graphc.model import Model
 from graphc.ragged import Ragged
 from graphc.tables import Columns, as_columns, first_misplaced, is_table, listed
@@ -59,6 +60,37 @@ class Labels:
         self._label = f"{'input' if is_input else 'target'} {name!r}"
         axes = (EXAMPLES, *shape) if has_examples else shape
         return self._ragged(data, axes) if isinstance(data, Ragged) else self._part(data, axes, ())
+
+    def columns(
+        self, frame: Any, kind: str, bare: Collection[str], *, has_examples: bool = True
+    ) -> Any:
+        """A frame as a dict of the columns that are named after inputs, or after nodes.
+
+        It stays as it is if it has none, or if all of it fits the only one of `bare`.
+        """
+        known = self._model.inputs if kind == "input" else self._model.nodes
+        has_others = any(name not in known for name in frame.columns)
+        names = [name for name in (bare if has_others else known) if name in frame.columns]
+        if not names:
+            return frame
+        for name in bare if len(bare) == 1 else ():
+            if _is_one_matrix(frame, name, known[name].shape[0 if has_examples else 1 :]):
+                return frame
+        columns = {}
+        for name in names:
+            if holds_arrays(frame, name):
+                columns[name] = frame[name]
+                continue
+            columns[name], shape = column_numbers(frame, name), known[name].shape
+            if has_examples and shape and not isinstance(shape[0], int):
+                raise InputError(
+                    f"{kind} {name!r} is ragged, and a frame does not say which rows make one "
+                    "example. Pass a dict of groups, such as "
+                    f"`{{{name!r}: gx.Ragged.from_frame(frame, {name!r}, by='subject')}}`."
+                )
+        if has_examples:
+            self._line_up(((), EXAMPLES), frame.index, f"the frame of {kind}s")
+        return columns
 
     def _part(self, data: Any, axes: Sequence[Hashable], place: tuple[int, ...]) -> Any:
         """What lies at the indices `place` of the data, and spans `axes`."""
@@ -137,6 +169,13 @@ class Labels:
                 )
         if not (others and with_first_only):
             others.append((index, who))
+
+
+def _is_one_matrix(frame: Any, name: str, row: Shape) -> bool:
+    """Whether a whole frame can be the data for `name`, whose rows have the shape `row`."""
+    if frame.columns.nlevels == 1 and name in frame.columns and holds_arrays(frame, name):
+        return False
+    return row == (len(frame.columns),)
 
 
 def _as_numbers(array: Array, columns: Columns, who: str) -> Array:

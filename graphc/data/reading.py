@@ -15,7 +15,7 @@ from graphc.errors import InputError
 from graphc.ir.node import Array
 from graphc.model import Model
 from graphc.ragged import Ragged
-from graphc.tables import Columns
+from graphc.tables import Columns, is_frame
 
 Pair: TypeAlias = tuple[dict[str, Examples], dict[str, Examples]]
 """Inputs and targets, by name."""
@@ -27,6 +27,8 @@ def read_inputs(model: Model, inputs: Any) -> dict[str, Examples]:
 
 def read_example(model: Model, example: Any) -> dict[str, Array]:
     """The inputs of one example, which have no axis of examples."""
+    if type(example) is not dict and is_frame(example):
+        example = Labels(model).columns(example, "input", model.inputs, has_examples=False)
     arrays, labels = by_name(example, "input", model.inputs, model.inputs), None
     for name, x in arrays.items():
         if not is_unlabelled(x, model.inputs[name].rank):
@@ -55,6 +57,8 @@ def read_pair(
 def _read(
     labels: Labels, data: Any, kind: str, known: Collection[str], bare: Collection[str]
 ) -> dict[str, Examples]:
+    if type(data) is not np.ndarray and is_frame(data):
+        data = labels.columns(data, kind, bare)
     named = by_name(data, kind, known, bare)
     for name, x in named.items():
         if not (type(x) is np.ndarray and x.ndim and x.dtype.kind in "biuf"):
@@ -71,7 +75,9 @@ def by_name(data: Any, kind: str, known: Collection[str], bare: Collection[str])
         return dict(data)
     if len(bare) != 1:
         names = ", ".join(map(repr, bare)) or "none"
-        raise InputError(f"pass the {kind}s as a dict by name. The names are: {names}.")
+        raise InputError(
+            f"pass the {kind}s as a dict by name, or as columns of a frame. The names are: {names}."
+        )
     (name,) = bare
     return {name: data}
 

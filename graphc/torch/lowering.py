@@ -12,6 +12,7 @@ from graphc.ir import arrays, rows
 from graphc.ir.elementwise import Cast, Elementwise, is_a
 from graphc.ir.leaves import Constant, Iota, Placeholder, as_dim, split_shape
 from graphc.ir.node import Dim, DType, Node, Op, is_float
+from graphc.ir.program import Fma
 from graphc.torch import kernels
 
 DTYPES: dict[DType, torch.dtype] = {
@@ -84,6 +85,8 @@ def _contract(op: arrays.Contract, node: Node, a: Node, b: Node) -> Call:
     shared = [label for label in op.out if label in op.left and label in op.right]
     own_a = [label for label in op.out if label not in op.right]
     own_b = [label for label in op.out if label not in op.left]
+    if own_b and op.out[-1] in own_a:  # the other way round, the result's rows are contiguous
+        return _contract(arrays.Contract(op.right, op.left, op.out), node, b, a)
     batch = [shared] if shared else []
     left = tuple(tuple(map(op.left.index, group)) for group in (*batch, own_a, op.summed))
     right = tuple(tuple(map(op.right.index, group)) for group in (*batch, op.summed, own_b))
@@ -128,6 +131,7 @@ LOWERINGS: dict[type[Op], Callable[..., Call]] = {
     Constant: lambda op, node: Call(kernels.filled, op.array.item(), DTYPES[op.dtype], DEVICE),
     Iota: lambda op, node, _: Call(kernels.iota, *_shape(node), DEVICE),
     Elementwise: lambda op, node, *xs: Call(ELEMENTWISE[op.name], *xs),
+    Fma: lambda op, node, a, b, c: Call(torch.addcmul, c, a, b),
     Cast: lambda op, node, x: Call(kernels.cast, x, DTYPES[op.dtype]),
     arrays.Broadcast: lambda op, node, x, *_: Call(kernels.broadcast, x, _shape(node)),
     arrays.Reshape: lambda op, node, x, *_: Call(torch.reshape, x, _shape(node)),

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from graphc import linalg, nn, ops, random, stats
 from graphc.composition import Composition
 from graphc.control import cond, fold, scan, while_loop
+from graphc.derivatives import grad, hessian, jacobian
 from graphc.driver.backends import ExecutionMode
 from graphc.errors import (
     BackendError,
@@ -140,9 +141,12 @@ __all__ = [
     "fold",
     "gelu",
     "get_num_threads",
+    "grad",
+    "hessian",
     "isfinite",
     "isinf",
     "isnan",
+    "jacobian",
     "leaky_relu",
     "length",
     "lgamma",

@@ -23,7 +23,7 @@ LAYERS = [
     "data llvm torch",
     "nn stats",
     "composing",
-    "arguments control linalg random",
+    "arguments control derivatives linalg random",
     "ops",
     "value",
     "tracing",

@@ -77,8 +77,11 @@ class Op:
         raise NotImplementedError(f"{self.label} must be lowered before it is evaluated")
 
     def pull_back(self, node: Node, cotangent: Node, position: int) -> Node | None:
-        """The cotangent of one operand, perhaps still to be summed over broadcast axes."""
-        return None
+        """The cotangent of one operand, perhaps still to be summed over broadcast axes.
+
+        None says that it is zero.
+        """
+        raise NotImplementedError(f"{self.label} has no gradient rule")
 
 
 class Node:

@@ -18,6 +18,7 @@ from graphc.passes.batch import Batcher
 from graphc.passes.fission import fission
 from graphc.passes.lift import lift, prune
 from graphc.passes.merge import merge_loops
+from graphc.passes.perturb import perturb, require_uncoupled
 from graphc.passes.products import find_products
 from graphc.passes.simplify import simplify
 from graphc.passes.trim import trim
@@ -33,7 +34,10 @@ DIFFERENTIATE: tuple[Pass, ...] = (autodiff.differentiate, trim, *OPTIMIZE)
 
 
 def specialize(roots: Sequence[Node], dtype: DType, training: bool) -> list[Node]:
-    """Fix the precision and the training flag of a per-example graph, and drop its names."""
+    """Fix the precision and the training flag of a per-example graph, and drop its names.
+
+    Its derivatives become regions first, while names still tell equal values apart.
+    """
 
     def rule(node: Node, operands: list[Node]) -> Node:
         op = node.op
@@ -47,7 +51,9 @@ def specialize(roots: Sequence[Node], dtype: DType, training: bool) -> list[Node
             return replace(op, dtype=dtype)(*operands)
         return node.with_operands(operands)
 
-    return simplify(rewrite(roots, rule))
+    roots = simplify(rewrite(perturb(roots), rule))
+    require_uncoupled(roots)
+    return roots
 
 
 def prepare(program: Program, *, differentiate: bool, own: tuple[Pass, ...] = ()) -> Program:

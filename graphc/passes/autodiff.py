@@ -14,7 +14,7 @@ from graphc.ir.elementwise import COMPARISONS, is_a
 from graphc.ir.graph import dependencies, fresh_tag, rewrite, schedule, substitute, walk
 from graphc.ir.leaves import Placeholder
 from graphc.ir.loops import Final, Loop, Round, changes, final, loop, table, terms
-from graphc.ir.node import Node, is_float
+from graphc.ir.node import Node, is_float, require
 from graphc.ir.program import Gradient
 from graphc.ir.rows import Scatter, Window, gather
 
@@ -24,15 +24,23 @@ def differentiate(roots: Sequence[Node]) -> list[Node]:
     for node in walk(roots):
         if isinstance(node.op, Gradient):
             wanted[node.operands[0]].append(node.operands[1])
-    gradients = {}
+    gradients: dict[Node, Node] = {}
     for loss, variables in wanted.items():
-        found = _backward([(loss, full((), 1, loss.dtype))], None, set(variables))
-        for variable in variables:
-            gradients[Gradient()(loss, variable)] = found.get(variable) or _zeros_like(variable)
+        found = pull_back([(loss, full((), 1, loss.dtype))], variables)
+        gradients |= {Gradient()(loss, x): slope for x, slope in zip(variables, found, strict=True)}
     return rewrite(
         substitute(roots, gradients),
         lambda node, new: new[0] if is_a(node, "stop_gradient") else node.with_operands(new),
     )
+
+
+def pull_back(seeds: Iterable[tuple[Node, Node]], leaves: Sequence[Node]) -> list[Node]:
+    """The cotangents of some placeholders, given those of some results.
+
+    Each `stop_gradient` stays, so what this returns can be differentiated again.
+    """
+    found = _backward(seeds, None, set(leaves))
+    return [found.get(leaf) or _zeros_like(leaf) for leaf in leaves]
 
 
 def reached(loss: Node) -> set[Node]:
@@ -116,12 +124,15 @@ def _total(addends: Sequence[Node]) -> Node:
 
 
 def _seeds(increment: Node, adjoint: Node) -> Iterable[tuple[Node, Node]]:
-    """Only the rows that were written: two tables with one increment must not be added whole."""
+    """Only the rows that were written: two tables with one increment must not be added whole.
+
+    A term of any other kind goes to a table that no round reads, whose adjoint never changes.
+    """
     for term in terms(increment):
         if term.op == Scatter("sum"):
             yield term.operands[0], gather(adjoint, term.operands[1])
         else:
-            yield term, adjoint
+            yield term, adjoint.operands[1]
 
 
 def _backward_loop(
@@ -141,6 +152,9 @@ def _backward_loop(
     inner_active = active | {finals[stored] for stored in floats}
     seeds = [seed for pair in zip(replayed, adjoints, strict=True) for seed in _seeds(*pair)]
     found = _backward(seeds, round_, inner_active)
+    for stored, increment in zip(floats, replayed, strict=True):
+        whole = inner_active.intersection(x for x in terms(increment) if x.op != Scatter("sum"))
+        require(not whole or finals[stored] not in found, "a table that is read is added to whole")
     increments = {
         adjoint: found.pop(finals[stored], _zeros_like(stored))
         for stored, adjoint in zip(floats, adjoints, strict=True)

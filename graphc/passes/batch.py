@@ -26,6 +26,7 @@ from graphc.ir.arrays import (
     slice_axis,
     transpose,
 )
+from graphc.ir.derivatives import Perturbed
 from graphc.ir.elementwise import Cast, Elementwise, cast, maximum, minimum, stop_gradient, where
 from graphc.ir.leaves import (
     EXAMPLES,
@@ -38,7 +39,7 @@ from graphc.ir.leaves import (
 )
 from graphc.ir.node import Dim, Node, Shape, is_float, require
 from graphc.ir.rows import Gather, gather, scatter
-from graphc.passes import batch_control
+from graphc.passes import batch_control, batch_derivatives
 from graphc.passes.frames import Batched, Frame, align, expand, fixed, ragged, source_rows, spread
 from graphc.passes.spaces import Examples, widen
 
@@ -254,4 +255,5 @@ RULES: dict[type, Callable[[Frame, Node, Any], Batched | list[Batched]]] = {
     example.While: batch_control.while_loop,
     example.Branch: batch_control.branch,
     example.InOrder: batch_control.in_order,
+    Perturbed: batch_derivatives.perturbed,
 }

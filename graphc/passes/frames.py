@@ -85,7 +85,7 @@ class Frame:
     fault: Node | None = None
     """For each row: 0, or one more than the place in `checks` of a check that it failed."""
 
-    def inner(self, space: Space, entered: Node, bound: Mapping[Node, Batched]) -> Frame:
+    def inner(self, space: Space, entered: Node | None, bound: Mapping[Node, Batched]) -> Frame:
         values = self.values.new_child(dict(bound))
         return Frame(space, self.lower, self.differentiable, entered, self.checks, values)
 

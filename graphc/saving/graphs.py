@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphc.errors import InputError
-from graphc.ir import arrays, example
+from graphc.ir import arrays, derivatives, example
 from graphc.ir.elementwise import Cast, Elementwise
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant, Iota, Placeholder, constant, numpy_dtype
@@ -76,6 +76,8 @@ _OPS: dict[str, tuple[type[Op], dict[str, Check]]] = {
     "while": (example.While, {}),
     "branch": (example.Branch, {}),
     "result": (example.Result, {"position": is_count}),
+    "derivative": (derivatives.Derivative, {"position": is_count}),
+    "alias": (derivatives.Alias, {}),
 }
 _NAMES = {kind: name for name, (kind, _) in _OPS.items()}
 # fmt: off

@@ -23,7 +23,18 @@ from graphc.tracing.dtypes import widest
 from graphc.tracing.scopes import captured, region
 from graphc.tracing.sizes import check_size, mismatch_remedy
 from graphc.tracing.trees import leaves, leaves_like, rebuilt
-from graphc.value import Value, apply, asarray, describe, is_number, node_in, owner, retyped
+from graphc.value import (
+    Value,
+    apply,
+    asarray,
+    derived,
+    describe,
+    is_number,
+    node_in,
+    owner,
+    retyped,
+    with_recipes,
+)
 
 
 def scan(
@@ -163,10 +174,7 @@ def _trace_loop(
     initial = [_inside(asarray(leaf)) for leaf in given]
     while True:
         with region(call, counts=True) as scope:
-            carries = [
-                Value(reader(position)(scope, start._node), start._model)
-                for position, start in enumerate(initial)
-            ]
+            carries = [_carry(reader(i), scope, start) for i, start in enumerate(initial)]
             carry, extra = step(scope, rebuilt(init, carries))
             returned = leaves_like(init, carry, f"the carry that a step of `{call}` returns")
             types = [
@@ -179,6 +187,10 @@ def _trace_loop(
                 extras = [_inside(asarray(leaf)) for leaf in leaves(extra)]
                 return _Body(scope, initial, carries, news, extra, extras)
         initial = [conformed(start, type_) for start, type_ in zip(initial, types, strict=True)]
+
+
+def _carry(op: Callable[[Node, Node], Node], scope: Node, start: Value) -> Value:
+    return derived(lambda x: Value(op(scope, x._node), x._model), start)
 
 
 def _joined(call: str, start: Value, returned: Any, *, may_grow: bool) -> Type:
@@ -200,7 +212,7 @@ def conformed(x: Any, type_: Type) -> Value:
 
 
 def _inside(value: Value) -> Value:
-    return Value(captured(node_in(value, None)), value._model)
+    return derived(lambda x: Value(captured(node_in(x, None)), x._model), value)
 
 
 def _close(op: example.Control, scope: Node, operands: Sequence[Value]) -> list[Value]:
@@ -208,7 +220,8 @@ def _close(op: example.Control, scope: Node, operands: Sequence[Value]) -> list[
     results = example.results(op(scope, *(node_in(operand, model) for operand in operands)))
     for result in results:
         check_size(result.shape)
-    return [Value(result, model) for result in results]
+    values = [Value(result, model) for result in results]
+    return with_recipes(values, lambda *new: _close(op, scope, new), *operands)
 
 
 def _rows(scope: Node, xs: Any, sequences: Sequence[Value]) -> Any:

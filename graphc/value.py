@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from graphc.model import Model
 from graphc.tracing.blame import shape_error, trace_error, users_line
 from graphc.tracing.dtypes import KINDS, converted, widest
 from graphc.tracing.noise import numbered
-from graphc.tracing.scopes import captured
+from graphc.tracing.scopes import Level, captured, open_levels, reopened
 from graphc.tracing.sizes import Axis, check_size, format_shape, public_shape
 
 ValueLike: TypeAlias = "Value | Array | np.generic | float | Sequence[Any]"
@@ -56,12 +57,13 @@ def _method(name: str) -> Callable[..., Value]:
 class Value:
     """An array that the graph will compute for one example. It behaves as NumPy's arrays do."""
 
-    __slots__ = ("_model", "_node", "_was_read")
+    __slots__ = ("_model", "_node", "_recipe", "_was_read")
 
     def __init__(self, node: Node, model: Model | None) -> None:
         self._node = node
         self._model = model
         """None until it meets a value of some composition, as for `gx.zeros` and noise."""
+        self._recipe: Recipe | None = None
         self._was_read = False
 
     @property
@@ -254,8 +256,40 @@ def node_in(value: Value, model: Model | None) -> Node:
     return numbered(value._node, model) if model and not value._model else value._node
 
 
+class Recipe(NamedTuple):
+    """How a value was computed from others. Nodes cannot say, since equal values share one."""
+
+    make: Callable[..., Sequence[Value]]
+    position: int
+    sources: tuple[Value, ...]
+    levels: tuple[Level, ...]
+
+    def follow(self, sources: Sequence[Value]) -> Value:
+        """The same computation on other sources, in the regions where it was traced."""
+        with reopened(self.levels):
+            return self.make(*sources)[self.position]
+
+
+def with_recipes(
+    values: list[Value], make: Callable[..., Sequence[Value]], *sources: Value
+) -> list[Value]:
+    """Note that `values` are what `make(*sources)` gives."""
+    for position, value in enumerate(values):
+        value._recipe = Recipe(make, position, sources, open_levels())
+    return values
+
+
+def derived(make: Callable[..., Value], *sources: Value) -> Value:
+    """`make(*sources)`, a new value, with that as its recipe."""
+    return with_recipes([make(*sources)], lambda *new: [derived(make, *new)], *sources)[0]
+
+
 def apply(build: Callable[..., Node], *values: Value) -> Value:
     """Record an op in the region being traced. `build` gets each value's node."""
+    return derived(partial(_applied, build), *values)
+
+
+def _applied(build: Callable[..., Node], *values: Value) -> Value:
     model = owner(values)
     node = build(*(captured(node_in(value, model)) for value in values))
     check_size(node.shape)

@@ -28,7 +28,7 @@ from graphc.tracing.dtypes import KINDS, parse_dtype
 from graphc.tracing.scopes import captured, check_nesting, region, require_top_level
 from graphc.tracing.sizes import check_size, lowest_length, ragged_axes
 from graphc.tracing.trees import leaves, leaves_like, rebuilt
-from graphc.value import Value, ValueLike, asarray, describe, is_number, node_in
+from graphc.value import Value, ValueLike, asarray, describe, is_number, node_in, with_recipes
 
 
 def variable_node(name: str, variable: Variable) -> Node:
@@ -195,7 +195,7 @@ class Builder:
         model.revision += 1
         is_constant = value._model is None and given is value._node  # other models may use it too
         if is_constant or _has_name(inner):
-            return Value(named, model)
+            return with_recipes([Value(named, model)], lambda x: [x], value)[0]
         if was_read and lowest_length(inner) is None:  # shapes hold lengths, which stay as they are
             if is_in_use:
                 model.replace({inner: named, named: named})

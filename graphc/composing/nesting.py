@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from graphc.composing.builder import Builder, update_roots, variable_node
+from graphc.composing.builder import Builder, is_role, update_roots, variable_node
 from graphc.composing.freezing import statistics, with_running_statistics
 from graphc.composing.headers import input_behind
 from graphc.errors import InputError
 from graphc.ir import arrays
+from graphc.ir.derivatives import Derivative, alias
 from graphc.ir.elementwise import Elementwise, stop_gradient
 from graphc.ir.example import NOISE_KEY, Checked, Named, Pool, Scope, new_scope
 from graphc.ir.graph import rewrite, walk
@@ -20,7 +22,7 @@ from graphc.tracing.blame import shape_error
 from graphc.tracing.noise import fresh_key, numbered
 from graphc.tracing.scopes import captured, require_top_level
 from graphc.tracing.sizes import check_size, mismatch_remedy, shortened, split_cut
-from graphc.value import Value, ValueLike, asarray, describe, node_in, retyped
+from graphc.value import Value, ValueLike, asarray, describe, node_in, retyped, with_recipes
 
 
 class Nested:
@@ -47,12 +49,14 @@ class Nested:
         if inner.updates or any(isinstance(node.op, Pool) for node in used):
             require_top_level(f"`{self._name}`, which updates state or has batch norm,")
 
-        bound = self._bind(self._arguments(values, named), used)
+        given = self._arguments(values, named)
+        bound = self._bind(given, used)
         bound |= {old: captured(new) for old, new in self._share_variables().items()}
         if NOISE_KEY in used:
             bound[NOISE_KEY] = numbered(fresh_key(), model)
-        scopes = [update.scope for update in inner.updates if update.scope]
-        new = dict(zip(roots + scopes, _instantiate(roots + scopes, bound), strict=True))
+        roots += [update.scope for update in inner.updates if update.scope]
+        scopes: dict[Node, Node] = defaultdict(new_scope)
+        new = dict(zip(roots, _instantiate(roots, bound, scopes), strict=True))
         self._outer.record(
             [
                 Update(
@@ -64,7 +68,16 @@ class Nested:
             ]
         )
         self._share_headers(bound, {name: new[node] for name, node in outputs.items()})
-        return {name: Value(new[node], model) for name, node in outputs.items()}
+
+        def call_again(*arguments: Value) -> list[Value]:
+            rebound = bound | self._bind(dict(zip(given, arguments, strict=True)), used)
+            return results(_instantiate(roots, rebound, scopes)[: len(outputs)], arguments)
+
+        def results(nodes: Sequence[Node], arguments: Iterable[Value]) -> list[Value]:
+            return with_recipes([Value(node, model) for node in nodes], call_again, *arguments)
+
+        found = results([new[node] for node in outputs.values()], given.values())
+        return dict(zip(outputs, found, strict=True))
 
     def _share_headers(self, bound: Mapping[Node, Node], results: Mapping[str, Node]) -> None:
         """Column names that either model learns then hold for the other too."""
@@ -144,17 +157,21 @@ class Nested:
         return bound
 
 
-def _instantiate(roots: Sequence[Node], bound: Mapping[Node, Node]) -> list[Node]:
-    """A copy with scopes of its own and no names. A ragged axis may have become a fixed one."""
+def _instantiate(
+    roots: Sequence[Node], bound: Mapping[Node, Node], scopes: Mapping[Node, Node]
+) -> list[Node]:
+    """A copy with `scopes` of its own and no names. A ragged axis may have become a fixed one."""
+    has_derivatives = any(isinstance(node.op, Derivative) for node in walk(roots))
 
     def rule(node: Node, operands: list[Node]) -> Node:
-        if node in bound:
-            return bound[node]
+        if node in bound or isinstance(node.op, Named):
+            value = bound.get(node) or operands[0]
+            # A derivative by one input or node must not take in another that is now equal to it.
+            needs_alias = has_derivatives and is_float(node.dtype) and not is_role(node, "variable")
+            return alias(value, scopes[node]) if needs_alias else value
         match node.op:
-            case Named():
-                return operands[0]
             case Scope():
-                return new_scope()
+                return scopes[node]
             case Checked() if not node.free:  # it must not fail in a branch that is not taken
                 return node.op(captured(operands[0], even_constant=True), captured(operands[1]))
         new = node.with_operands(operands)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+from graphc.derivatives.variables import distinguished
 from graphc.ir.arrays import fixed_size
 from graphc.ir.derivatives import Derivative
 from graphc.ir.node import is_float
@@ -15,7 +16,7 @@ from graphc.tracing.blame import shape_error, trace_error, users_line
 from graphc.tracing.scopes import captured
 from graphc.tracing.sizes import check_size, ragged_axes
 from graphc.tracing.trees import leaves, rebuilt
-from graphc.value import Value, asarray, describe, node_in, owner, promoted
+from graphc.value import Value, apply, asarray, describe, owner, promoted, with_recipes
 
 
 def grad(y: Any, x: Any) -> Any:
@@ -61,12 +62,15 @@ def _blocks(ys: Sequence[Value], xs: Sequence[Value]) -> list[list[Value]]:
 
 def _derivatives(y: Value, xs: Sequence[Value]) -> list[Value]:
     model = owner([y, *xs])
-    operands = [captured(node_in(y, model), even_constant=True), *(node_in(x, model) for x in xs)]
-    nodes = [Derivative(position)(*operands) for position in range(len(xs))]
-    for node in nodes:
-        check_size(captured(node).shape)
+    operands = distinguished(apply(lambda node: node, y), xs, model)
+    operands[0] = captured(operands[0], even_constant=True)
+    found = []
+    for position in range(len(xs)):
+        node = captured(Derivative(position)(*operands))
+        check_size(node.shape)
         node.site = users_line()
-    return [Value(node, model) for node in nodes]
+        found.append(Value(node, model))
+    return with_recipes(found, lambda y, *xs: _derivatives(y, xs), y, *xs)
 
 
 def _scalar(y: Any, call: str) -> Value:

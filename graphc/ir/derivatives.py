@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphc.ir.example import Carry, Control, new_scope, results
+from graphc.ir.example import Carry, Control, results
 from graphc.ir.node import Node, Op, Type, is_float, require
 
 
@@ -34,8 +34,8 @@ class Alias(Control):
         return [x.type]
 
 
-def alias(x: Node) -> Node:
-    return results(Alias()(new_scope(), x))[0]
+def alias(x: Node, scope: Node) -> Node:
+    return results(Alias()(scope, x))[0]
 
 
 @dataclass(frozen=True)

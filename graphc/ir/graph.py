@@ -9,20 +9,23 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
+from typing import TypeVar
 
 from graphc.ir.node import Node
+
+Vertex = TypeVar("Vertex")
 
 fresh_tag = itertools.count().__next__
 """A number that tells a new binder from every other."""
 
 
 def walk(
-    roots: Iterable[Node], edges: Callable[[Node], Sequence[Node]] = attrgetter("operands")
-) -> list[Node]:
+    roots: Iterable[Vertex], edges: Callable[[Vertex], Sequence[Vertex]] = attrgetter("operands")
+) -> list[Vertex]:
     """Every node that `roots` reach, each after those that it reaches."""
-    order: list[Node] = []
-    seen: set[Node] = set()
-    path: list[Node] = []
+    order: list[Vertex] = []
+    seen: set[Vertex] = set()
+    path: list[Vertex] = []
     unvisited = [iter(roots)]
     while True:
         for node in unvisited[-1]:

@@ -18,13 +18,9 @@ from graphc.torch.kernels import as_size
 from graphc.torch.lowering import DEVICE, Host, Key, lower
 
 
-def walk_keys(roots: Iterable[Key], edges: Callable[[Key], Sequence[Key]]) -> list[Key]:
-    return walk(roots, edges)  # type: ignore[arg-type, return-value]
-
-
 def calls_until(roots: Iterable[Key], is_known: Callable[[Key], bool]) -> list[Key]:
     """What the calls for `roots` need, in order, down to and including the known values."""
-    return walk_keys(roots, lambda key: () if is_known(key) else lower(key).keys)
+    return walk(roots, lambda key: () if is_known(key) else lower(key).keys)
 
 
 class Emitter:

@@ -20,7 +20,6 @@ from graphc.ir.program import Gradient
 from graphc.ir.rows import Depths, Gather
 from graphc.torch.collectives import AllSum, AllSumStage, Relay, RelayStage
 from graphc.torch.devices import upload
-from graphc.torch.emitter import walk_keys
 from graphc.torch.loops import IterateStage, LoopStage, ReadSpan, Rounds, span_of
 from graphc.torch.lowering import LOWERINGS, Host, Key, is_size_placeholder, node_of
 from graphc.torch.stages import (
@@ -83,7 +82,7 @@ class Pipeline:
         self._needs: dict[Key, Sequence[Key]] = {}
         self._between: dict[Key, Stage] = {}
         """The stage of each value that no module computes."""
-        keys = walk_keys(roots, self._visit)
+        keys = walk(roots, self._visit)
         self.inputs = [key for key in keys if key not in self._needs]
         """What `run` must find in its values."""
         self.stages = self._arrange([key for key in keys if key in self._needs], roots)

@@ -19,7 +19,7 @@ from graphc.ir.rows import Gather
 from graphc.torch.compiler import CompiledModule, Module
 from graphc.torch.cotangents import Cotangents, active_nodes, add_rows
 from graphc.torch.devices import download, upload
-from graphc.torch.emitter import Emitter, calls_until, walk_keys
+from graphc.torch.emitter import Emitter, calls_until
 from graphc.torch.lowering import DTYPES, Host, Key, is_inlined, lower
 
 Values: TypeAlias = dict[Hashable, Any]
@@ -116,7 +116,7 @@ class Region(Stage):
         self._function = self._callable(self.module, self.inputs, reverse=False)
 
     def _reached(self, roots: Sequence[Node]) -> list[Key]:
-        return walk_keys(roots, lambda key: self._members.get(key, ()))
+        return walk(roots, lambda key: self._members.get(key, ()))
 
     def _inputs_of(self, roots: Sequence[Node]) -> list[Key]:
         return [key for key in self._reached(roots) if key not in self._members]

@@ -43,9 +43,21 @@ def region(call: str, *, counts: bool) -> Iterator[Node]:
     outer = _stack.levels
     check_nesting(len(outer) + 1)
     scope = new_scope()
-    _stack.levels = (*outer, Level(scope, call, counts))
-    try:
+    with reopened((*outer, Level(scope, call, counts))):
         yield scope
+
+
+def open_levels() -> tuple[Level, ...]:
+    return _stack.levels
+
+
+@contextmanager
+def reopened(levels: tuple[Level, ...]) -> Iterator[None]:
+    """Trace inside these regions, in place of those that are open."""
+    outer = _stack.levels
+    try:
+        _stack.levels = levels
+        yield
     finally:
         _stack.levels = outer
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from graphc.errors import BackendError
+from graphc.errors import BackendError, TraceError
 from graphc.model import Model, Variable
 from graphc.torch.module.graphs import Graphs
 
@@ -79,7 +80,8 @@ class CompositionModule(nn.Module):
     def _prepare(self) -> None:
         """Lower the graph ahead of time, which `torch.compile` could not trace."""
         for training in (True, False):
-            self._graphs.forward(self._first_precision, training)
+            with suppress(TraceError):  # it is raised again by a call in that mode
+                self._graphs.forward(self._first_precision, training)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]

@@ -21,8 +21,6 @@ from graphc.ir.example import NOISE_KEY, Checked
 from graphc.ir.graph import substitute
 from graphc.ir.leaves import (
     EXAMPLES,
-    Constant,
-    Placeholder,
     as_node,
     axis_size,
     constant,
@@ -30,15 +28,15 @@ from graphc.ir.leaves import (
     placeholder,
 )
 from graphc.ir.node import Node, is_float
-from graphc.ir.program import Output, Program, placeholders
+from graphc.ir.program import placeholders
 from graphc.model import Model, Variable
-from graphc.passes import Batcher, prepare, specialize
+from graphc.passes import Batcher, specialize
 from graphc.ragged import Ragged, offsets_of
 from graphc.saving.checkpoint import Checkpoint, decode, encode
 from graphc.saving.files import unpack
-from graphc.torch.lowering import copy_of
 from graphc.torch.module.function import Function
 from graphc.torch.module.inputs import Batch, Inputs
+from graphc.torch.module.staged import prepared
 
 _FAULT, _NOISE = "fault", name_of(NOISE_KEY)
 
@@ -163,12 +161,5 @@ def _lowered(
     if (fault := batcher.fault()) is not None and filled_with(fault) != 0:
         nodes[_FAULT] = fault
 
-    program = Program({name: Output(node) for name, node in nodes.items()})
-    program = program.transformed(lambda xs: substitute(xs, {one: constant(1, model.dtype)}))
-    outputs = prepare(program, differentiate=False).outputs
-    # No result may be an argument, or a constant that later calls need.
-    results = {
-        name: copy_of(node) if isinstance(node.op, Placeholder | Constant) else node
-        for name, (node, _) in outputs.items()
-    }
-    return Function(results), batcher.checks
+    results = prepared(substitute(list(nodes.values()), {one: constant(1, model.dtype)}))
+    return Function(dict(zip(nodes, results, strict=True))), batcher.checks

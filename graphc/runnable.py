@@ -20,6 +20,7 @@ from graphc.driver.bound_run import bind_run
 from graphc.driver.cache import ModelCache
 from graphc.driver.explanation import explain
 from graphc.driver.gradients import gradients, learned
+from graphc.driver.jacobian import jacobians
 from graphc.driver.objective import Loss, is_named, trace_objective
 from graphc.driver.objective.penalties import Minimize
 from graphc.driver.query import query_for
@@ -197,6 +198,29 @@ class Runnable(Strict):
         data = query.schema.check(given, wanted)
         taken = self._optimizer._count(self._model, learned(query)) if objective.weights else 0
         return gradients(self._cache, query, objective, data, backend, reduction, taken)
+
+    def jacobian(
+        self,
+        inputs: Any,
+        node: str,
+        wrt: Names,
+        *,
+        minibatch_size: int | None = None,
+        seed: int | None = None,
+        execution_mode: Mode = "llvm",
+        device: Any = None,
+    ) -> Any:
+        """Each example's derivative of `node` by the input, node or parameter that `wrt` names.
+
+        It is an array `(examples, *node.shape, *wrt.shape)`: a `Ragged` if only the first of those
+        axes is ragged, and a list by example if another is. Several names give a dict.
+        The values are those that the next `run` would compute, and nothing changes.
+        """
+        backend, names = checked_backend(execution_mode, device), as_names(wrt)
+        size = None if minibatch_size is None else whole("minibatch_size", minibatch_size, 1)
+        options = running.RunOptions(size, False, False, *_noise(seed, None))
+        found = jacobians(self._cache, inputs, node, names, backend, options)
+        return found[wrt] if isinstance(wrt, str) else found
 
     def learn(
         self,

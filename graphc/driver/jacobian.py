@@ -73,7 +73,9 @@ def _query(cache: ModelCache, node: str, names: Sequence[str]) -> tuple[Query, d
         shapes[name] = shape = slopes.shape
         check_size(shape)
         if axes := ragged(shape):
-            slopes = reshape(transpose(slopes, _ragged_first(shape)), [reduce(mul, axes), *fixed(shape)])
+            slopes = reshape(
+                transpose(slopes, _ragged_first(shape)), [reduce(mul, axes), *fixed(shape)]
+            )
         results[_label(name)] = slopes
         results |= {_label(name, i): as_node(shape[i]) for i in _ragged_first(shape)[: len(axes)]}
     return shared_query(graph._replace(results=tuple(results.items()))), shapes

@@ -118,7 +118,7 @@ def query_for(
     """
     update_state = bool(update_state and cache.model.updates)
     arguments = tuple(names), objective, training, update_state, repeated and update_state
-    return cache.get((Query, arguments), lambda: _shared_query(_graph(cache.model, *arguments)))
+    return cache.get((Query, arguments), lambda: shared_query(_graph(cache.model, *arguments)))
 
 
 def _graph(
@@ -153,7 +153,8 @@ def _graph(
     )
 
 
-def _shared_query(graph: Graph) -> Query:
+def shared_query(graph: Graph) -> Query:
+    """The query that all compositions with this graph use."""
     nodes = walk(graph.roots)
     if sum(x.op.array.nbytes for x in nodes if isinstance(x.op, Constant)) > _MOST_CONSTANT_BYTES:
         return Query(graph)

@@ -126,7 +126,9 @@ def _broadcast(frame: Frame, node: Node, op: Broadcast) -> Batched:
 
 def _reshape(frame: Frame, node: Node, op: Reshape) -> Batched:
     x = frame[node.operands[0]]
-    return Batched(reshape(x.node, [x.node.shape[0], *fixed(node.shape)]), node.shape, x.space)
+    assert x.space is not None
+    rows = x.space.extend(ragged(node.shape)).size  # another node, if ragged axes are merged
+    return Batched(reshape(x.node, [rows, *fixed(node.shape)]), node.shape, x.space)
 
 
 def _transpose(frame: Frame, node: Node, op: Transpose) -> Batched:

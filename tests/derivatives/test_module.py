@@ -34,7 +34,9 @@ def test_autograd_takes_second_derivatives(name):
 
 def test_torch_func_takes_them_forward_over_reverse():
     ours, theirs, weight = module_and_reference("scan")
-    close(torch.func.hessian(ours)(weight).numpy(), torch.autograd.functional.hessian(theirs, weight))
+    close(
+        torch.func.hessian(ours)(weight).numpy(), torch.autograd.functional.hessian(theirs, weight)
+    )
 
 
 def test_third_derivatives():

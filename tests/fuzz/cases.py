@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import graphc as gx
 from tests.fuzz.operands import AXES, as_float
 from tests.fuzz.regions import write_program
+from tests.fuzz.slopes import slopes
 from tests.fuzz.writer import Input, Writer, weights
 
 WIDTHS = (2, 3, 1, 5, 4, 7, 8, 9, 15, 16, 17, 24, 31, 33, 65)
@@ -48,9 +49,10 @@ class Case:
         facts = {name: value for name, value in vars(self).items() if name != "source"}
         return "\n".join([*(f"# {name}: {value}" for name, value in facts.items()), self.source])
 
-    def compose(self, module=gx, net=None):
+    def compose(self, module=gx, net=None, slopes=slopes):
         net = net or gx.Composition(dtype=self.dtype, seed=self.seed)
-        exec(self.source, {"gx": module, "np": np, "weights": weights, "net": net})
+        names = {"gx": module, "np": np, "weights": weights, "slopes": slopes, "net": net}
+        exec(self.source, names)
         return net
 
     def arguments(self):

@@ -13,6 +13,7 @@ from graphc.driver.query import QUERIES
 from graphc.llvm.plan.machine import INSTRUCTION_SETS
 from tests.fuzz import plain
 from tests.fuzz.rounding import other_rounding
+from tests.fuzz.slopes import checked_slopes, slopes
 from tests.llvm.eager import eager_to_combine, eager_to_skip
 from tests.llvm.emulated import instruction_set
 from tests.llvm.hostile import hostile_memory
@@ -126,7 +127,7 @@ class Check:
             self.compare("llvm", self.observe("llvm"))
 
     def by_example(self):
-        if self.case.traits & plain.UNSUPPORTED:
+        if self.case.traits & {*plain.UNSUPPORTED, "derivative"}:
             if not self.case.traits & {"state", "may fail"}:
                 self.compare("minibatches of 1", self.observe("numpy", minibatch_size=1))
             return
@@ -169,6 +170,28 @@ class Check:
         else:
             self.verdicts["finite differences", "close"] += 1
 
+    def inner_derivatives(self):
+        """Each against finite differences, in a twin that gives NaN where they disagree."""
+        nets = [self.case.compose(slopes=x) for x in (slopes, checked_slopes)]
+        runs = [net.run(self.inputs, outputs=net.nodes, execution_mode="numpy") for net in nets]
+        for name in self.net.nodes:
+            nans = [np.isnan(_flat(results[name])).sum() for results in runs]
+            assert nans[1] <= nans[0], f"a derivative behind {name} is not the slope"
+        self.verdicts["inner derivatives", "close"] += 1
+
+    def per_example_gradients(self):
+        """Their sum is the gradient that torch's autograd finds for the minibatch."""
+        net = self.case.compose()
+        total = sum(gx.sum(gx.sin(gx.Value(x, net._model))) for x in net._model.nodes.values())
+        net.node("total", total)
+        options = {"minimize": "total", "reduction": "sum", "execution_mode": "torch-eager"}
+        _, expected = net.gradients(self.inputs, **options)
+        found = net.jacobian(self.inputs, "total", list(expected), execution_mode="numpy")
+        for name, x in expected.items():
+            scale = max(1, np.abs(found[name]).max(initial=0))
+            assert _distance(found[name].sum(0), x) <= 1e-7 * scale, f"the Jacobian by {name}"
+        self.verdicts["per-example gradients", "close"] += 1
+
 
 def check(case, compiled_torch=False):
     """Raises unless all agree. Returns how well each did, as a count by (what, verdict)."""
@@ -182,4 +205,8 @@ def check(case, compiled_torch=False):
     is_smooth = case.dtype == "float64" and not case.traits & {"detached", "mixed"}
     if is_smooth and "loss" in check.expected:
         check.finite_differences()
+    if is_smooth and "derivative" in case.traits and not case.traits & {"noise", "may fail"}:
+        check.inner_derivatives()
+    if is_smooth and "loss" in check.expected and case.traits <= {"derivative"}:
+        check.per_example_gradients()
     return check.verdicts

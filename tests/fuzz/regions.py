@@ -9,7 +9,7 @@ DEEPEST = 3
 
 def write_steps(w, count):
     if w.depth < w.least_depth:
-        w.attempt(w.choose(scan, while_loop, cond, fold))
+        w.attempt(w.choose(scan, while_loop, cond, fold, derivative))
     for _ in range(count):
         is_region = w.depth < DEEPEST and w.one_in(4 if w.depth else 9)
         w.attempt(w.choose(*(REGIONS if is_region else RULES)))
@@ -123,6 +123,22 @@ def fold(w):
     w.offer(*results)
 
 
+def derivative(w):
+    """Of a function that may take derivatives in turn, of its argument or of anything else."""
+    x, name = floats(w, lambda x: x.elements <= 40), w.name("function")
+    model = floats(w, lambda y: y.elements <= 8) if w.one_in(4) else w.let("gx.zeros(())")
+    (argument,) = _twins(w, [x], "c")
+    with w.function(name, argument, [argument]):
+        w.offer(w.let(f"gx.sin({argument})"))
+        if w.depth < DEEPEST and w.one_in(3):
+            w.attempt(w.choose(derivative, derivative, scan, while_loop, cond, fold))
+        w.write(f"return {_body(w, [model])[0]}")
+    result = w.stand_in(f"gx.zeros({model}.shape + {x}.shape)")
+    w.write(f"{result} = slopes({name}, {x})")
+    w.offer(result)
+    w.traits.add("derivative")
+
+
 def remembered(w):
     """States that the composition reads, and that each example then updates in turn."""
     if w.depth:
@@ -145,6 +161,7 @@ def remembered(w):
 
 
 REGIONS = [scan, scan, scan, while_loop, while_loop, cond, cond, guarded, fold, fold, remembered]
+REGIONS += [derivative, derivative]
 
 
 def write_program(w):

@@ -82,7 +82,7 @@ class Pipeline:
         self._needs: dict[Key, Sequence[Key]] = {}
         self._between: dict[Key, Stage] = {}
         """The stage of each value that no module computes."""
-        keys = walk(roots, self._visit)
+        keys: list[Key] = walk(roots, self._visit)
         self.inputs = [key for key in keys if key not in self._needs]
         """What `run` must find in its values."""
         self.stages = self._arrange([key for key in keys if key in self._needs], roots)

@@ -84,7 +84,7 @@ def test_a_frozen_weight_has_a_derivative():
 def test_bad_names_are_refused():
     net = dense()
     net.node("best", gx.argmax(net.input("other", 3)))
-    with pytest.raises(gx.InputError, match="unknown input, node or parameter 'gian'.*'gain'"):
+    with pytest.raises(gx.InputError, match=r"unknown input, node or parameter 'gian'.*'gain'"):
         net.jacobian(X, "y", "gian")
     with pytest.raises(gx.InputError, match="unknown node 'w'"):
         net.jacobian(X, "w", "x")

@@ -41,7 +41,7 @@ def replay(
 ) -> list[Traced]:
     """The results' values. Ops that they do not need are left out, supported or not."""
     known: dict[fx.Node, Any] = dict(given)
-    needed: set[Any] = set(walk(results, lambda node: node.all_input_nodes))  # type: ignore[arg-type, attr-defined]
+    needed: set[Any] = set(walk(results, lambda node: node.all_input_nodes))
     for node in sorted(needed - known.keys()):
         if node.target is operator.getitem:
             source, position = node.args

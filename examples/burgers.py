@@ -1,4 +1,4 @@
-"""Solves Burgers' equation, u_t + u u_x = ν u_xx, with a net that sees no solution, only the law.
+"""Solves Burgers' equation, u_t + u u_x = viscosity u_xx, with a net that sees only that law.
 
 The wave starts as -sin(πx) between walls at ±1, and steepens into a front.
 """

@@ -218,7 +218,7 @@ class Runnable(Strict):
         """
         backend, names = checked_backend(execution_mode, device), as_names(wrt)
         size = None if minibatch_size is None else whole("minibatch_size", minibatch_size, 1)
-        options = running.RunOptions(size, False, False, *_noise(seed, None))
+        options = running.RunOptions(size, False, False, *checked_noise(seed, None))
         found = jacobians(self._cache, inputs, node, names, backend, options)
         return found[wrt] if isinstance(wrt, str) else found
 

@@ -23,8 +23,8 @@ ITEMS = list(FACTS)
 ATTRIBUTES = sorted({word for facts in FACTS.values() for fact in facts for word in fact.split()})
 
 
-def build():
-    net = gx.Composition()
+def build(seed=0):
+    net = gx.Composition(seed=seed)
     item, relation = net.input("item", len(ITEMS)), net.input("relation", len(RELATIONS))
 
     def layer(name, x, size):

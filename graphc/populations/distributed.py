@@ -7,7 +7,7 @@ block's end, and callbacks, early stopping and divergence work as they do in one
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -30,9 +30,9 @@ class Ranks(Team):
         self.size, self._rank = group.size(), group.rank()
         self.leads = self._rank == 0
 
-    def require_same(self, what: str, parts: Callable[[], Iterable[object]]) -> None:
+    def require_same(self, what: str, parts: Iterable[object]) -> None:
         checksum = 0
-        for x in parts():
+        for x in parts:
             data = x.tobytes() if isinstance(x, np.ndarray) else repr(x).encode()
             checksum = zlib.crc32(data, checksum)
         checksums = np.array(group.objects_of_all(checksum))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from graphc.ir.ensemble import Blocks, Ensemble, Outcome
 from graphc.ir.node import Array
@@ -13,7 +13,7 @@ class Team:
     leads = True
     """Whether this process is the one that shows progress."""
 
-    def require_same(self, what: str, parts: Callable[[], Iterable[object]]) -> None:
+    def require_same(self, what: str, parts: Iterable[object]) -> None:
         """Raise unless `parts` are equal in all processes. A message calls them `what`."""
 
     def least(self, number: int) -> int:

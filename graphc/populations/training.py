@@ -45,6 +45,18 @@ class Owner(Protocol):
     def _memory_of(self, optimizer: Optimizer) -> Memory: ...
 
 
+def _beginning(task: MemberTask, optimizer: Optimizer, validates: bool) -> Iterator[object]:
+    """What all processes must agree on. The first and the last rows stand for the data."""
+    options, data, members = task.options, task.data, task.members
+    yield options.epochs, options.minibatch_size, options.repeats, options.shuffle, validates
+    yield options.patience, options.min_delta, options.reduction, options.max_grad_norm
+    yield options.needs_trial_losses, [field.name for field in task.query.results]
+    yield map_each(optimizer._arguments(), lambda x: x.values.tolist())
+    yield from (*members.variables.values(), *members.position.values(), data.counts)
+    for column in (data.columns | data.shared.columns).values():
+        yield from (column[:1], column[-1:])
+
+
 class MemberTraining:
     """One call of `learn`. Making it checks; only `run` changes anything."""
 
@@ -58,6 +70,8 @@ class MemberTraining:
     ) -> None:
         self._owner, self._task, self._validation, self._team = owner, task, validation, team
         self._options, self._members, size = task.options, task.members, len(task.members)
+        beginning = _beginning(task, optimizer, validation is not None)
+        team.require_same("population, optimizer, options and data", beginning)
         self._learner = MemberLearner(task, optimizer, owner._memory_of(optimizer), team)
         self._recorder = MemberRecorder(task)
         self._diverged = self._recorder.histories._diverged
@@ -74,7 +88,6 @@ class MemberTraining:
     def run(self) -> Histories:
         task, options, members = self._task, self._options, self._members
         self._owner.optimizer = self._learner.optimizer
-        self._team.require_same("population, optimizer, options and data", self._beginning)
         self._within_epochs, self._by_step, self._by_epoch = self._team.any(self._pauses())
         self._counters = members.position["epochs"].copy()
         if task.stream:
@@ -91,16 +104,6 @@ class MemberTraining:
         self._recorder.close(Scale.EPOCH, ~self._diverged)
         self._arrive(Scale.RUN, ~self._diverged)
         return self._recorder.histories
-
-    def _beginning(self) -> Iterator[object]:
-        """What all processes must agree on. One example stands for the data."""
-        options, data, members = self._options, self._task.data, self._members
-        yield options.epochs, options.minibatch_size, options.repeats, options.shuffle
-        yield options.patience, options.min_delta, options.reduction, bool(self._validation)
-        yield map_each(self._learner.optimizer._arguments(), lambda x: x.values.tolist())
-        yield list(self._learner.runner.program.outputs)
-        yield from (*members.variables.values(), *members.position.values(), data.counts)
-        yield from (column[:1] for column in (data.columns | data.shared.columns).values())
 
     def _pauses(self) -> Array:
         """Whether something needs Python after each minibatch, each step, and each epoch."""

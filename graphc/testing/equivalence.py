@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,7 +16,10 @@ from graphc.errors import DivergenceError, InputError
 from graphc.ir.node import Array
 from graphc.learning.history import Event
 from graphc.learning.streams import is_stream
+from graphc.population import Population
 from graphc.testing.course import Course, Probe
+from graphc.testing.members import MemberComparison
+from graphc.testing.tolerance import Tolerance, distance
 
 if TYPE_CHECKING:
     from graphc.testing.reference import Reference
@@ -25,7 +28,7 @@ _TOLERANCES = {"float64": (1e-9, 1e-9), "float32": (1e-4, 1e-6)}
 
 
 def assert_equivalent(
-    net: Composition,
+    net: Composition | Population,
     inputs: Any,
     targets: Any = None,
     *,
@@ -45,6 +48,9 @@ def assert_equivalent(
     minibatch's inputs in order, ragged ones as lists of tensors, and returns a tensor or a dict by
     node. Neither it, `net` nor the optimizer changes.
 
+    For a population, each mode is compared with every member alone in the first mode, and that
+    with the `reference`.
+
     Returns a report. The `AssertionError` names the first step, and node or gradient, that differs.
     """
     chosen = [
@@ -57,10 +63,16 @@ def assert_equivalent(
     if not any(mode._uses_torch for mode in chosen):
         checked_backend(chosen[0], learn_options.get("device"))  # no mode would use it
     default_rtol, default_atol = _TOLERANCES[net.dtype.name]
-    tolerance = _Tolerance(
+    tolerance = Tolerance(
         default_rtol if rtol is None else amount("rtol", rtol),
         default_atol if atol is None else amount("atol", atol),
     )
+    if isinstance(net, Population):
+        members = MemberComparison(net, inputs, targets, learn_options, chosen[0], tolerance)
+        if reference is not None:
+            limits = {"modes": chosen[:1], "reference": reference, "rtol": rtol, "atol": atol}
+            members.check_each(partial(assert_equivalent, **limits))
+        return _report(members.name, net, tolerance, {x: members.compare(x) for x in chosen})
     if is_stream(net._model, inputs, targets, learn_options.get("minimize")):
         inputs = list(inputs)
     if reference is None:
@@ -71,50 +83,24 @@ def assert_equivalent(
         partial(Course, net, inputs, targets, learn_options), standard, tolerance
     )
     compare = comparison.whole if net.dtype == np.float64 else comparison.stepwise
-    lines = [f"  {mode.value:12}{compare(mode)}" for mode in chosen]
-    heading = f"Equivalent to {comparison.name} in {net.dtype} (rtol={tolerance.rtol:g}, "
+    return _report(comparison.name, net, tolerance, {mode: compare(mode) for mode in chosen})
+
+
+def _report(
+    standard: str,
+    net: Composition | Population,
+    tolerance: Tolerance,
+    differences: Mapping[ExecutionMode, str],
+) -> str:
+    lines = [f"  {mode.value:12}{found}" for mode, found in differences.items()]
+    heading = f"Equivalent to {standard} in {net.dtype} (rtol={tolerance.rtol:g}, "
     return "\n".join([f"{heading}atol={tolerance.atol:g}). Largest differences:", *lines])
-
-
-class _Tolerance(NamedTuple):
-    rtol: float
-    atol: float
-
-    def exceeded(self, found: Array | float, expected: Array | float) -> Array:
-        return ~np.isclose(found, expected, self.rtol, self.atol, equal_nan=True)
-
-    def differing(
-        self, found: Mapping[str, Array], expected: Mapping[str, Array], *, overall: bool
-    ) -> dict[str, str]:
-        """By how much arrays differ, of those that do so against their own or the overall norm."""
-        norms = {name: _norm(x[np.isfinite(x)]) for name, x in expected.items()}
-        total, differences = math.hypot(*norms.values()), {}
-        for name in (name for name in found if name in expected):
-            scale, distance = (
-                total if overall else norms[name],
-                _distance(found[name], expected[name]),
-            )
-            if not distance <= self.atol + self.rtol * scale:
-                differences[name] = f"{distance:.3g}, against a norm of {scale:.3g}"
-        return differences
-
-
-def _norm(x: Array) -> float:
-    return float(np.linalg.norm(x.astype(np.float64).ravel()))
-
-
-def _distance(found: Array, expected: Array) -> float:
-    if found.size != expected.size:
-        return math.inf
-    a, b = found.astype(np.float64).ravel(), expected.astype(np.float64).ravel()
-    unequal = (a != b) & ~(np.isnan(a) & np.isnan(b))
-    return _norm(a[unequal] - b[unequal])
 
 
 class _Comparison:
     """Of modes with a standard, which is a mode or a module."""
 
-    def __init__(self, course: Callable[[], Course], standard: Any, tolerance: _Tolerance) -> None:
+    def __init__(self, course: Callable[[], Course], standard: Any, tolerance: Tolerance) -> None:
         self._course, self._standard, self._tolerance = course, standard, tolerance
         self._is_mode = isinstance(standard, ExecutionMode)
         self.name = str(standard) if self._is_mode else "the reference"
@@ -218,6 +204,4 @@ class _Comparison:
                 f"step {step}: the gradient of {name!r} differs {pair} by {gap}. Other gradients "
                 f"that differ: {others}."
             )
-        return math.hypot(
-            *(_distance(x, expected.gradients[n]) for n, x in found.gradients.items())
-        )
+        return math.hypot(*(distance(x, expected.gradients[n]) for n, x in found.gradients.items()))

@@ -2,7 +2,9 @@
 
 import contextlib
 import re
+import warnings
 from collections import Counter
+from dataclasses import replace
 from functools import cached_property
 from unittest import mock
 
@@ -48,6 +50,38 @@ def _distance(a, b):
     return gaps.max(initial=0)
 
 
+def _observe(case, net, inputs, targets, options):
+    if case.call == "run":
+        return {name: _flat(x) for name, x in net.run(inputs, outputs=net.nodes, **options).items()}
+    if case.call == "gradients":
+        loss, gradients = net.gradients(inputs, targets, **options)
+        seen = {"loss": np.asarray(loss, case.dtype)}
+        return seen | {f"gradient of {name}": x for name, x in gradients.items()}
+    history = net.learn(inputs, targets, **options)
+    seen = {"losses": np.asarray(history.losses, case.dtype)}
+    return seen | {name: _flat(x) for name, x in history.outputs.items()}
+
+
+class _Member:
+    """Calls a population, and gives one member's results."""
+
+    def __init__(self, population, place):
+        self.population, self.place, self.nodes = population, place, population.nodes
+
+    def _own(self, arrays):
+        return {name: x[self.place] for name, x in arrays.items()}
+
+    def run(self, *data, **options):
+        return self._own(self.population.run(*data, **options))
+
+    def gradients(self, *data, **options):
+        losses, gradients = self.population.gradients(*data, **options)
+        return losses[self.place], self._own(gradients)
+
+    def learn(self, *data, **options):
+        return self.population.learn(*data, **options)[self.place]
+
+
 class Check:
     def __init__(self, case):
         QUERIES.clear()  # an earlier case may have compiled this graph under another plan
@@ -67,17 +101,7 @@ class Check:
         net.load_state_dict(self.start)
         net._model.epochs = net._model.runs = 0
         try:
-            if self.case.call == "run":
-                results = net.run(self.inputs, outputs=net.nodes, **options)
-                seen = {name: _flat(x) for name, x in results.items()}
-            elif self.case.call == "gradients":
-                loss, gradients = net.gradients(self.inputs, self.targets, **options)
-                seen = {"loss": np.asarray(loss, self.case.dtype)}
-                seen |= {f"gradient of {name}": x for name, x in gradients.items()}
-            else:
-                history = net.learn(self.inputs, self.targets, **options)
-                seen = {"losses": np.asarray(history.losses, self.case.dtype)}
-                seen |= {name: _flat(x) for name, x in history.outputs.items()}
+            seen = _observe(self.case, net, self.inputs, self.targets, options)
         except (gx.InputError, gx.DivergenceError) as error:
             may_fail = "may fail" in self.case.traits or re.search(FUTILE, str(error))
             if isinstance(error, gx.InputError) and not may_fail:
@@ -147,6 +171,42 @@ class Check:
         np.testing.assert_equal(net.state_dict(), self.start)
         self.compare("repeats", self.expected | {name: _flat(x[0]) for name, x in results.items()})
 
+    def in_population(self):
+        """Among members with other weights, seeds and data, it gives what it gave alone."""
+        case, place = self.case, self.case.seed % 3
+        if "may fail" in case.traits or any("Error(" in name for name in self.expected):
+            return
+        others = [replace(case, seed=case.seed + 1 + n, examples=1 + n) for n in (1, 4)]
+        others.insert(place, case)
+        population = gx.Population([x.compose() for x in others])
+        scales = np.where(np.arange(3) == place, 1, 0.9)
+        population.load_state_dict(
+            {
+                name: np.stack([x * scale if x.dtype.kind == "f" else x for scale in scales])
+                for name, x in self.start.items()
+            }
+        )
+        data = [
+            [_columns(xs, kind) for xs, kind in zip(x.data(), (x.inputs, x.targets), strict=True)]
+            for x in others
+        ]
+        inputs, targets = map(gx.each, zip(*data, strict=True))
+        if case.seed % 5 < 2:
+            inputs, targets = self.inputs, self.targets
+        mode = ("llvm", "llvm", "numpy", "torch-eager")[case.seed % 4]
+        options = case.arguments() | {"execution_mode": mode}
+        try:
+            with (
+                mock.patch("graphc.llvm.runtime.cache.keep"),
+                warnings.catch_warnings(action="ignore"),
+            ):
+                seen = _observe(case, _Member(population, place), inputs, targets, options)
+        except gx.InputError as error:
+            if re.search(f"member [^{place}].*({FUTILE})", str(error)):
+                return
+            raise
+        self.compare("population", seen | population[place].state_dict())
+
     def finite_differences(self):
         """Along one random direction. Where the slopes on the two sides differ there is a kink."""
         rng, net = np.random.default_rng(0), self.net
@@ -202,6 +262,8 @@ def check(case, compiled_torch=False):
     if case.call == "run":
         check.by_example()
         check.repeated()
+    if case.seed % 7 < 3:
+        check.in_population()
     is_smooth = case.dtype == "float64" and not case.traits & {"detached", "mixed"}
     if is_smooth and "loss" in check.expected:
         check.finite_differences()

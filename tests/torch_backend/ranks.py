@@ -4,12 +4,14 @@ import os
 import pickle
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
 import torch
 
 import graphc as gx
+from tests.populations.alone import by_member, restless, sequences
 from tests.torch_backend import models
 
 RANK = int(os.environ.get("RANK", 0))
@@ -77,6 +79,31 @@ def compiled(**options):
     return learned(models.dense(), **options | {"execution_mode": mode, "minibatch_size": 5})
 
 
+def population(**options):
+    """Five members give two ranks uneven shares. One diverges, and rank 0 alone stops another."""
+    if options.get("distributed"):
+        options |= {"execution_mode": "llvm", "device": None}
+    members = gx.Population([restless(seed) for seed in range(5)])
+    x, y = by_member(sequences, [6, 4, 9, 4, 5])
+    y.values[3]["y"][1] = np.nan
+    callbacks = {"minibatch": lambda event: event.epoch == 1 and event.stop([4])}
+    options |= {"callbacks": callbacks if RANK == 0 else None, "validation": sequences(3)}
+    options |= {"optimizer": gx.Adam(gx.each([0.01, 0.02, 0.03, 0.04, 0.05])), "shuffle": True}
+    with warnings.catch_warnings(action="ignore"):
+        histories = members.learn(x, y, epochs=3, minibatch_size=3, **options)
+    losses = {f"losses {i}": history.losses for i, history in enumerate(histories)}
+    curves = {"validation": np.nan_to_num(histories.validation_losses)}
+    return losses | curves | {"diverged": histories.diverged, **members.state_dict()}
+
+
+def population_of_one(**options):
+    """Rank 1 has no share."""
+    case = models.dense()
+    members = gx.Population([case.net])
+    (history,) = members.learn(*case[1:], epochs=2, **options)
+    return {"losses": history.losses, **members.state_dict()}
+
+
 def family(make):
     return lambda **options: learned(make(), **options)
 
@@ -84,7 +111,7 @@ def family(make):
 AS_ONE_PROCESS = {
     **{name: family(make) for name, make in models.FAMILIES.items()},
     **{f.__name__: f for f in (tagger, controls, stream, stopped_by_one_rank, compiled)},
-    **{f.__name__: f for f in (diverging, computed_index)},
+    **{f.__name__: f for f in (diverging, computed_index, population, population_of_one)},
 }
 
 
@@ -98,6 +125,14 @@ def other_data(**options):
     case = models.dense()
     case.inputs["x"] += RANK
     return failure(case, **options)
+
+
+def other_population(**options):
+    case = models.dense()
+    try:
+        gx.Population.repeat(case.net, 2 + RANK).learn(*case[1:], **options)
+    except gx.InputError as error:
+        return {"error": f"InputError: {error}"}
 
 
 def lose_rank_one(how, **options):
@@ -115,7 +150,8 @@ if __name__ == "__main__":
     if backend:
         torch.distributed.init_process_group(backend)
     if scenario == "all":
-        scenarios = AS_ONE_PROCESS | {f.__name__: f for f in (other_weights, other_data)}
+        others = other_weights, other_data, other_population
+        scenarios = AS_ONE_PROCESS | {f.__name__: f for f in others}
         results = {name: scenario(**shared) for name, scenario in scenarios.items()}
     else:
         results = lose_rank_one(scenario, **shared)

@@ -66,7 +66,7 @@ def test_on_gpus(backend, tmp_path):
         assert_as_one_process(scenario, all_results)
 
 
-@pytest.mark.parametrize("what", ["weights", "data"])
+@pytest.mark.parametrize("what", ["weights", "data", "population"])
 def test_ranks_that_differ_are_refused(what, both_ranks):
     for results in both_ranks:
         error = results[f"other_{what}"]["error"]

@@ -54,8 +54,11 @@ def binary_cross_entropy(output: Value, target: Value) -> Value:
     target = domains.BINARY_TARGETS.checked(asarray(target))
     given = ops.stop_gradient(output)
     p = ops.minimum(ops.maximum(given, 0), 1)
+    # Next to 0 and 1 a straight line gives the slope. Elsewhere the logs do, to every order.
+    is_inside = p * (1 - p) > _LEAST_VARIANCE
+    slope = ops.where(is_inside, 0, (p - target) / _LEAST_VARIANCE)
+    p = ops.where(is_inside, output, p)
     log_p, log_q = ops.maximum(ops.log(p), -100), ops.maximum(ops.log1p(-p), -100)
-    slope = ops.stop_gradient((p - target) / ops.maximum(p * (1 - p), _LEAST_VARIANCE))
     return ops.mean((target - 1) * log_q - target * log_p + slope * (output - given))
 
 

@@ -124,7 +124,7 @@ class _Groups:
         self.resting = np.zeros([1] * 4, bool) if is_even else (own <= step) & (step < most)
         self._leader = own.argmax(-1, keepdims=True)
         self.cuts = {axis: self._cut(self.split(x)) for axis, x in bounds.items()}
-        self._rows: dict[tuple[str, int, int], tuple[slice | Array, Array]] = {}
+        self._rows: dict[tuple[str, int, int, int], tuple[slice | Array, Array]] = {}
 
     def split(self, x: Array) -> Array:
         """From `(members, ...)` to `(groups, ..., lanes)`."""
@@ -158,7 +158,7 @@ class _Groups:
         return Column(rows.reshape(-1, width)), starts
 
     def of_column(self, x: Column, starts: Array, axis: str, dtype: str) -> tuple[Column, Array]:
-        key = axis, id(starts), id(x.rows) if isinstance(x.rows, np.ndarray) else id(x)
+        key = axis, id(starts), id(x.rows), len(x.source)
         if key not in self._rows:  # columns are mostly shuffled alike
             self._rows[key] = self._rows_of(x, starts, self.cuts[axis])
         rows, starts = self._rows[key]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, overload
 
 import numpy as np
@@ -46,7 +46,7 @@ class Curves:
         self.lengths[members] = stops
 
     def of(self, member: int) -> Array:
-        return self._buffer[member, : self.lengths[member]]
+        return self._buffer[member, : self.lengths.item(member)]
 
     def padded(self) -> Array:
         """A row for each member, with NaN after its end."""
@@ -90,6 +90,9 @@ class Histories(Strict, Sequence[History]):
         chosen = chosen_members(index, len(self))
         return self._of(chosen) if isinstance(chosen, int) else list(map(self._of, chosen.tolist()))
 
+    def __iter__(self) -> Iterator[History]:
+        return map(self._of, range(len(self)))
+
     def _of(self, member: int) -> History:
         history, losses, span = History(self._batched), self._losses.of(member), self._steps_a_loss
         if span > 1:
@@ -100,7 +103,7 @@ class Histories(Strict, Sequence[History]):
             losses = losses if len(losses) else retained.losses
         history._losses.extend(losses)
         history._epoch_losses.extend(self._epoch_losses.of(member))
-        if self._validation_losses.lengths[member]:
+        if self._validation_losses.lengths.item(member):
             history._validation_losses.extend(self._validation_losses.of(member))
         return history
 

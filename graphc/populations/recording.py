@@ -18,6 +18,19 @@ from graphc.populations.histories import Histories
 from graphc.populations.learner import Taken
 from graphc.populations.task import MemberTask
 
+_TERMS = 64
+"""Losses that are added in their own precision."""
+
+
+def _totals(losses: Array, sizes: Array) -> Array:
+    """Each block's sum of losses times sizes. To widen every loss first would take longer."""
+    sizes = np.broadcast_to(sizes.astype(losses.dtype), losses.shape)
+    *blocks, steps = losses.shape
+    runs, rest = divmod(steps, _TERMS)
+    whole = (x[..., rest:].reshape(*blocks, runs, _TERMS) for x in (losses, sizes))
+    totals: Array = np.einsum("mprt,mprt->mpr", *whole).sum(axis=2, dtype=np.float64)
+    return totals + np.einsum("mpt,mpt->mp", losses[..., :rest], sizes[..., :rest])
+
 
 class Means:
     """Each member's mean loss over a span that is still open."""
@@ -74,9 +87,8 @@ class MemberRecorder:
         for scale in self.spans.keys() & {Scale.OPTIMIZATION_STEP, Scale.MINIBATCH}:
             self.spans[scale].add(members, losses.sum((1, 2), np.float64), outcome.completed)
 
-        if self._task.options.reduction == "mean" and (sizes := np.diff(bounds)).max() > 1:
-            losses = losses * sizes
-        totals = losses.sum(axis=2, dtype=np.float64)
+        sizes = np.diff(bounds) if self._task.options.reduction == "mean" else np.ones((1, 1, 1))
+        totals = _totals(losses, sizes)
         examples = np.take_along_axis(bounds[:, 0], done, axis=1)
         self.spans[Scale.RUN].add(members, totals.sum(axis=1), examples.sum(axis=1))
         self._block = totals[:, -1], examples[:, -1]

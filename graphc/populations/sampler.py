@@ -110,17 +110,19 @@ class MemberSampler:
         steps = np.broadcast_to(taken[:, None], (len(members), len(part.epochs)))
         local = self._visits(part)
         visits = {True: local, False: _shifted(local, rows(self.by_member(data.firsts), members))}
-        found: dict[tuple[str, bool], tuple[Array, slice | Array]] = {}
+        found: dict[tuple[str, bool], tuple[Array, Array, slice | Array]] = {}
 
-        def along(axis: str, is_shared: bool) -> tuple[Array, slice | Array]:
+        def along(axis: str, is_shared: bool) -> tuple[Array, Array, slice | Array]:
+            """Columns get the very same starts and rows, so that a backend can share its work."""
             if (axis, is_shared) not in found:
                 source = data.shared if is_shared else data
-                found[axis, is_shared] = _rows_along(source, axis, visits[is_shared])
+                edges, chosen = _rows_along(source, axis, visits[is_shared])
+                found[axis, is_shared] = edges, edges[..., 0], chosen
             return found[axis, is_shared]
 
         bounds = {EXAMPLES: self.bounds(members, part.steps)[:, None]}
         for axis in signature.ragged_axes:
-            edges, _ = along(axis, axis in data.shared.offsets)
+            edges, *_ = along(axis, axis in data.shared.offsets)
             bounds[axis] = edges - edges[..., :1]
         columns, starts = {}, {}
         for name, (axis, *_) in signature.columns.items():
@@ -128,9 +130,9 @@ class MemberSampler:
                 columns[name], starts[name] = self._noise(part)
                 continue
             is_shared = name in data.shared.columns
-            edges, chosen = along(axis, is_shared)
+            _, starts[name], chosen = along(axis, is_shared)
             source = (data.shared if is_shared else data).columns[name]
-            columns[name], starts[name] = Column(source, chosen), edges[..., 0]
+            columns[name] = Column(source, chosen)
         given = {name: scalars[name].astype(dtype) for name, dtype in signature.scalars.items()}
         return Blocks(steps, bounds, columns, starts, given)
 

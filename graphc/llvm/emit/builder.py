@@ -235,6 +235,11 @@ class Value:
             value = value.shuffle(range(count))
         self.fn.lines.append(f"  store {value}, {self}, align {BYTES[value.kind]}")
 
+    def prefetch(self, *, into_l1: bool = False) -> None:
+        """No address can fault."""
+        to_read, nearness, as_data = (self.fn.constant(x, "i32") for x in (0, 2 + into_l1, 1))
+        self.fn.call("llvm.prefetch.p0", [self, to_read, nearness, as_data])
+
     def load_atomic(self) -> Value:
         return self.fn.emit(f"load atomic i64, {self} acquire, align 8", "i64")
 

@@ -255,10 +255,8 @@ class Evaluator:
         return read
 
     def prefetch(self, place: Node, point: Point, ahead: Count, *, into_l1: bool = False) -> None:
-        """Start to fetch what lies `ahead` elements past `place`. No address can fault."""
-        address = self._address(place, point.lane(0)).at(ahead, KINDS[place.dtype])
-        to_read, nearness, as_data = (self.fn.constant(x, "i32") for x in (0, 2 + into_l1, 1))
-        self.fn.call("llvm.prefetch.p0", [address, to_read, nearness, as_data])
+        """Start to fetch what lies `ahead` elements past `place`."""
+        self._address(place, point.lane(0)).at(ahead, KINDS[place.dtype]).prefetch(into_l1=into_l1)
 
     def store_all(self, stores: Sequence[Store], point: Point) -> None:
         """Every value comes first, since it may read what another replaces."""
@@ -273,7 +271,11 @@ class Evaluator:
             if store.combine:
                 old = addresses[0].load(value.kind, reach, point.width)
                 value = combine(store.combine, old, value)
-            if value.is_float and is_a(store.value, "where") and store.place in store.value.operands:
+            if (
+                value.is_float
+                and is_a(store.value, "where")
+                and store.place in store.value.operands
+            ):
                 # Or LLVM would make a masked store, which takes some CPUs ten times as long.
                 value = value.intrinsic("arithmetic.fence")
             addresses[0].store(value.splat(point.width), reach)

@@ -13,6 +13,7 @@ from graphc.llvm.emit.routines import ROUTINES
 from graphc.llvm.emit.skipping import SkippingEmitter
 from graphc.llvm.plan.cost import TASK_CYCLES
 from graphc.llvm.plan.formulas import Buffer
+from graphc.llvm.plan.machine import LINE_BYTES
 from graphc.llvm.plan.memory import ALIGNMENT, Status, Word
 from graphc.llvm.plan.nests import LoopNest
 from graphc.llvm.plan.parallel_loops import Threading
@@ -21,6 +22,8 @@ from graphc.llvm.plan.step import StepPlan
 
 _BYTES_PER_TICK = 1024
 """To fill so much of the arena takes about as long as the shortest round does."""
+_STEPS_AHEAD = 3
+"""So many of the shortest steps take as long as a line does to come from memory."""
 
 
 def step_module(plan: StepPlan) -> Module:
@@ -99,6 +102,9 @@ class _Emitter:
             if port.axis and port.role == "data":
                 blank = self.block.at(memory.header + memory.blank_row)
                 start = counts[port.axis].eq(0).select(blank, start)
+            if self.plan.lanes and port.role == "output" and port.axis is None:
+                for offset in range(0, port.stride, LINE_BYTES):  # other groups' lie in between
+                    start.at(stride * _STEPS_AHEAD + offset).prefetch()
             self.set(memory.pointers[port.buffer], start)
 
     def statements(self, statements: Sequence[Statement]) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from graphc.driver.batched import LOSS, TRIAL_LOSSES, BatchedQuery
 from graphc.ir.arrays import reduce
-from graphc.ir.elementwise import absolute, maximum, minimum, sqrt
+from graphc.ir.elementwise import absolute, eq, maximum, minimum, sqrt, where
 from graphc.ir.leaves import EXAMPLES, constant, placeholder
 from graphc.ir.node import Node
 from graphc.ir.program import Gradient, Output, Program
@@ -49,7 +49,7 @@ def learning_program(
         moment = functools.partial(_moment, name, weight)
         coefficient = functools.partial(_coefficient, constants, groups[name], weight)
         new, moments = optimizer._step(weight, slope, moment, coefficient)
-        updates[weight] = _within(new, *step.bounds.get(name, ()))
+        updates[weight] = _within(weight, new, *step.bounds.get(name, ()))
         updates |= {moment(kind): value for kind, value in moments.items()}
     outputs = {LOSS: Output(loss)}
     if options.has_trial_losses and step.losses is not None:
@@ -67,9 +67,11 @@ def _coefficient(constants: Coefficients, group: int, weight: Node, kind: str) -
     return placeholder("step", coefficient_name(group, kind), weight.dtype)
 
 
-def _within(weight: Node, low: Node | None = None, high: Node | None = None) -> Node:
-    weight = weight if low is None else maximum(weight, low)
-    return weight if high is None else minimum(weight, high)
+def _within(old: Node, new: Node, low: Node | None = None, high: Node | None = None) -> Node:
+    """`new`, clipped. It says that what has not moved stays, so that a backend may skip that."""
+    clipped = new if low is None else maximum(new, low)
+    clipped = clipped if high is None else minimum(clipped, high)
+    return new if clipped is new else where(eq(new, old), old, clipped)
 
 
 def _clipped(gradients: list[Node]) -> list[Node]:

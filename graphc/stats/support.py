@@ -23,7 +23,7 @@ class Support:
     def __init__(self, *given: ValueLike, is_wide: bool = False) -> None:
         values = promoted(*given, at_least="float")
         self._dtype = values[0]._node.dtype
-        self.arguments = [retyped(x, "float64") for x in values] if is_wide else values
+        self.arguments = [retyped(asarray(x), "float64") for x in given] if is_wide else values
         common_shape("take a density of", values)
         self._is_defined = self._is_possible = self._is_finite = asarray(True)
 

@@ -36,15 +36,17 @@ def test_every_step_of_a_block_is_clipped():
     close(history.losses, [50.04, 32, 32])
 
 
-@pytest.mark.parametrize("high", [0.25, np.array([0.25, 0.5])])
+@pytest.mark.parametrize("high", [0.25, np.array([0.25, 0.5]), np.tile([0.25, 0.5], (2000, 1))])
 def test_rows_of_a_table(mode, high):
     net = gx.Composition(dtype="float64")
     table = net.parameter("table", np.zeros((2000, 2)), bounds=(0, high))
     net.node("gain", table[net.input("words", ("word",), "int64")])
     net.learn([[3, 3, 7], [3]], minimize={"gain": -1}, optimizer=gx.SGD(0.2), execution_mode=mode)
     expected = np.zeros((2000, 2))
-    expected[3], expected[7] = high, 0.2
+    expected[3], expected[7] = np.broadcast_to(high, (2000, 2))[3], 0.2
     close(net.state_dict()["table"], expected)
+    if np.ndim(high) != 1:
+        assert "for [2000" not in net.explain("schedule", minimize="gain")
 
 
 def test_a_layer_in_a_nested_composition():

@@ -11,6 +11,7 @@ from functools import reduce
 from operator import mul
 
 from graphc.ir.arrays import filled_with
+from graphc.ir.elementwise import is_a
 from graphc.ir.graph import substitute
 from graphc.ir.leaves import constant
 from graphc.ir.loops import terms
@@ -49,11 +50,22 @@ def update_touched_rows(
 def _gradients(update: Kernel) -> dict[Buffer, Node]:
     """The loads `a`, `b`... of an update that is just `weight - rate * (a + b + ...)`."""
     (place, value, combine, _), *more = update.stores
+    value = _unclipped(value, place)
     if more or combine or value.op != Fma() or value.operands[2] is not place:
         return {}
     addends = terms(value.operands[1])
     are_alike = all(_lies_like(addend, place) for addend in addends)
     return {buffer_of(x): x for x in addends} if are_alike and not value.operands[0].free else {}
+
+
+def _unclipped(value: Node, weight: Node) -> Node:
+    """The `new` of `where(new == weight, weight, ...)`, which moves only what `new` does."""
+    if not is_a(value, "where"):
+        return value
+    test, kept, rest = value.operands
+    (apart_from_offset,) = substitute([rest], {weight.operands[0]: constant(0, "int64")})
+    is_guard = is_a(test, "eq") and test.operands[1] is kept is weight
+    return test.operands[0] if is_guard and not apart_from_offset.free else value
 
 
 def _lies_like(formula: Node, place: Node) -> bool:

@@ -29,7 +29,8 @@ def _totals(losses: Array, sizes: Array) -> Array:
     runs, rest = divmod(steps, _TERMS)
     whole = (x[..., rest:].reshape(*blocks, runs, _TERMS) for x in (losses, sizes))
     totals: Array = np.einsum("mprt,mprt->mpr", *whole).sum(axis=2, dtype=np.float64)
-    return totals + np.einsum("mpt,mpt->mp", losses[..., :rest], sizes[..., :rest])
+    totals += np.einsum("mpt,mpt->mp", losses[..., :rest], sizes[..., :rest])
+    return totals
 
 
 class Means:

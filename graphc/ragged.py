@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, SupportsIndex, overload
 
@@ -55,6 +56,11 @@ class Ragged:
             raise InputError(f"the examples must be a list of arrays, not {examples!r}.")
         items: Any = examples
         items = items.unbind() if is_tensor(items) else list(items)
+        if set(map(type, items)) == {np.ndarray}:  # thousands of them need no Python each
+            with suppress(TypeError, ValueError):  # what is wrong is found below
+                lengths = list(map(len, items))
+                if all(lengths):
+                    return cls(np.concatenate(items), offsets_of(lengths))
         arrays = [as_array(item, f"example {i}") for i, item in enumerate(items)]
         for i, array in enumerate(arrays):
             if not array.ndim:

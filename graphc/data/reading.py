@@ -103,6 +103,8 @@ def _as_examples(data: Any, label: str) -> Examples:
 
 def _is_plainly_uneven(data: Any) -> bool:
     """Trying to stack such examples would take longer than joining them."""
-    if type(data) is list and all(type(x) is np.ndarray and x.ndim for x in data):
-        return len(set(map(len, data))) > 1 and all(x.dtype.kind in "biuf" for x in data)
+    if type(data) is list and set(map(type, data)) == {np.ndarray}:
+        forms = {(x.ndim, x.dtype) for x in data}
+        is_plain = all(rank and dtype.kind in "biuf" for rank, dtype in forms)
+        return is_plain and len(set(map(len, data))) > 1
     return is_tensor(data) and bool(data.is_nested)

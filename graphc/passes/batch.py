@@ -116,7 +116,10 @@ def _iota(frame: Frame, node: Node, op: Iota) -> Batched:
 
 
 def _elementwise(frame: Frame, node: Node, op: Elementwise | Cast) -> Batched:
-    operands = [align(frame[operand], frame.space, node.shape) for operand in node.operands]
+    values = [frame[operand] for operand in node.operands]
+    if frame.is_perturbed:  # a seed and a perturbation are constants, so this may end up shared
+        values = [x if x.space else x._replace(node=_guarded(frame, x.node)) for x in values]
+    operands = [align(value, frame.space, node.shape) for value in values]
     return _here(frame, node, op(*operands))
 
 

@@ -25,7 +25,7 @@ def perturbed(frame: Frame, node: Node, op: Perturbed) -> list[Batched]:
         return {x: Batched(rows, x.shape, frame.space) for x, rows in pairs}
 
     body = frame.inner(frame.space, frame.entered, by_perturbation(leaves))
-    body.differentiable = True
+    body.differentiable = body.is_perturbed = True
     total = body.rows(y)
     gradients = pull_back([(total, full(total.shape, 1, total.dtype))], leaves)
     at_zero = dict(zip(leaves, zeros, strict=True))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from graphc.ir.arrays import broadcast, reshape
@@ -84,10 +84,12 @@ class Frame:
     values: ChainMap[Node, Batched | list[Batched]] = field(default_factory=ChainMap)
     fault: Node | None = None
     """For each row: 0, or one more than the place in `checks` of a check that it failed."""
+    is_perturbed: bool = False
+    """Whether it is, or lies inside, the body of a derivative."""
 
     def inner(self, space: Space, entered: Node | None, bound: Mapping[Node, Batched]) -> Frame:
         values = self.values.new_child(dict(bound))
-        return Frame(space, self.lower, self.differentiable, entered, self.checks, values)
+        return replace(self, space=space, entered=entered, values=values, fault=None)
 
     def __getitem__(self, root: Node) -> Batched:
         if root not in self.values:

@@ -207,7 +207,24 @@ def _contract(node: Node, op: Contract) -> Node | None:
     sizes = op.sizes(a, b)
     if all(sizes[label] == 1 for label in op.summed):
         return aligned(a, op.left) * aligned(b, op.right)
+    # A factor that is the same in each of a batch of products makes them one product.
+    if op.left[0] in op.right and op.left[0] in op.out and (row := _only_row(a)):
+        return contract(row, op.left[1:], b, op.right, op.out)
+    if op.right[0] in op.left and op.right[0] in op.out and (row := _only_row(b)):
+        return contract(a, op.left, row, op.right[1:], op.out)
     return _untransposed(node)
+
+
+def _only_row(x: Node) -> Node | None:
+    """What a broadcast repeats along its first axis, as batching does to a perturbed weight."""
+    while isinstance(x.op, Gather) and x.operands[1].rank == 1:
+        x = x.operands[0]
+    if not isinstance(x.op, Broadcast):
+        return None
+    source = x.operands[0]
+    if source.rank == x.rank and source.shape[0] != 1:
+        return None
+    return broadcast(reshape(source, source.shape[source.rank == x.rank :]), x.shape[1:])
 
 
 def _is_every_row(index: Node, size: int | Node) -> bool:

@@ -1,6 +1,7 @@
 """What a derivative is taken with respect to, against arithmetic."""
 
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -254,3 +255,32 @@ def test_a_derivative_reads_its_nodes_in_a_summary_and_a_drawing():
     assert "perturbed(" in net.explain("graph")
     assert net.draw().source.count("->") == 5
     close(net.select("h", "slope").run(X, execution_mode="numpy")["slope"], 2 * X)
+
+
+@pytest.mark.parametrize("stands", ["inside", "outside"])
+def test_a_slope_that_all_examples_share_is_no_nan_where_nobody_takes_its_branch(stands):
+    net, x, w = start()
+    scale = net.parameter("scale", 0.0)
+
+    def unsafe():
+        return gx.sum(x / scale + gx.sqrt(w))
+
+    def total_slope(y):
+        return gx.sum(sum(gx.grad(y, (x, w))))
+
+    if stands == "inside":
+        slope = gx.cond(scale > 0, lambda: total_slope(unsafe()), lambda: 0.0)
+    else:
+        slope = total_slope(gx.cond(scale > 0, unsafe, lambda: 0.0))
+    net.node("y", slope + scale + gx.sum(w))
+    _, gradients = net.gradients(X, minimize="y", execution_mode="numpy")
+    close(gradients["scale"], 1)
+    close(gradients["w"], np.ones(3))
+
+
+def test_a_weight_is_not_copied_for_each_step_of_each_example():
+    net = gx.Composition()
+    cell, xs = net.add("cell", gx.nn.RNNCell(7, 5)), net.input("xs", ("t", 7))
+    last, _ = gx.scan(lambda h, x: (cell(x, h), None), gx.zeros(5), xs)
+    net.node("slope", gx.grad(gx.sum(last), cell.weight_ih))
+    assert not re.search(r"5, 7\] = gather", net.explain("ir"))

@@ -96,3 +96,22 @@ def test_slopes_of_logaddexp(mode):
     _, slopes = net.gradients({}, minimize="y", execution_mode=mode)
     np.testing.assert_allclose(slopes["x"][:4], special.expit([0, 2, -800, -np.inf]))
     np.testing.assert_allclose(slopes["x"] + slopes["other"], 1)
+
+
+@pytest.mark.parametrize("mode", ["numpy", "torch-eager"])
+def test_higher_derivatives(mode):
+    def derivatives(y):
+        return gx.stack([y := gx.grad(y, given) for _ in range(3)][1:])
+
+    net, x = gx.Composition(dtype="float64"), np.array([-4.5, -0.25, 1e-9, 0.75, 2, 6, 1e5])
+    given = net.input("x", ())
+    net.node("lgamma", derivatives(gx.lgamma(given)))
+    net.node("log_sigmoid", derivatives(gx.log_sigmoid(given - 2)))
+    net.node("log_ndtr", derivatives(gx.log_ndtr(2 - given)))
+    found = net.run(x, execution_mode=mode)
+    np.testing.assert_allclose(found["lgamma"], special.polygamma([1, 2], x[:, None]), 1e-12, 1e-12)
+    p, q = special.expit(x - 2), special.expit(2 - x)
+    np.testing.assert_allclose(found["log_sigmoid"].T, [-p * q, p * q * (p - q)], 1e-12, 1e-15)
+    z = 2 - x
+    curvature = np.where(z < -1e4, 1 / x**2 - 1, -hazard(z) * (z + hazard(z)))
+    np.testing.assert_allclose(found["log_ndtr"][:, 0], curvature, 1e-12)

@@ -244,3 +244,16 @@ def test_missed_trials_are_masked_or_named(mode):
             net.learn(data, minimize="all", execution_mode=mode)
         with pytest.raises(gx.DivergenceError, match=r"-inf .* `log` in node 'all' \(test_stats"):
             net.learn({"rt": [[0.1]], "upper": [[1]]}, minimize="all", execution_mode=mode)
+
+
+def test_the_hessian_of_a_likelihood_with_edges():
+    net, theta = gx.Composition(dtype="float64"), np.array([1.0, 1.5, 0.5, 0.2])
+    rt, upper, w = net.input("rt", (4,)), np.array([1, 0, 1, 0]), net.parameter("w", theta)
+    terms = gx.stats.wiener.logpdf(rt, upper, w[0], w[1], w[2], w[3])
+    total = gx.sum(gx.where(gx.isfinite(terms), terms, 0))
+    net.node("y", gx.hessian(total + gx.stats.binom.logpmf(0, 3, w[0] - 1), w))
+    given = torch.tensor([[0.4, 1.9], [1, 0]], dtype=float)
+    exact = torch.autograd.functional.hessian(
+        lambda w: long_series(*given, *w).sum() + 3 * torch.log(2 - w[0]), torch.tensor(theta)
+    )
+    close(net.run_one([0.4, 1.9, nan, 0.1], execution_mode="numpy")["y"], exact)

@@ -1,6 +1,7 @@
 """A random composition, with its data and the call to make on it."""
 
 import copy
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -150,6 +151,11 @@ def cases(draw, nested=False):
     source = w.source()
     options, traits = _options(w, call, examples), frozenset(w.traits - {"finite"})
     seed, instruction_set = w.below(256), w.below(4)
+    if targets and seed % 5 == 4:
+        options["minimize"] = {min(targets): -0.01}
+    if call == "learn" and seed % 7 > 4:  # no weight may grow
+        bounded = r"\1first := \2, bounds=(-abs(first), abs(first))"
+        source = re.sub(r'(net\.parameter\("\w+", )(weights\(.*?\))', bounded, source)
     return Case(
         source,
         dtype,

@@ -20,6 +20,7 @@ from graphc.driver.backends import checked_backend
 from graphc.driver.batched import LOSS
 from graphc.driver.gradients import GRADIENT, learned
 from graphc.driver.objective import Loss, trace_objective
+from graphc.driver.objective.metrics import Metrics
 from graphc.driver.objective.penalties import Minimize
 from graphc.driver.query import query_for
 from graphc.driver.running import RunOptions, run_size
@@ -295,7 +296,7 @@ class Population(Strict):
         backend, reduction = checked_backend(execution_mode, device), checked_reduction(reduction)
         model, outputs = self._model, self._template._default_names()
         pair = read_members(model, len(self), inputs, targets, outputs)
-        objective = trace_objective(self._cache, loss, pair[1], minimize)
+        objective = trace_objective(self._cache, loss, pair[1], minimize, reduction)
         query = query_for(self._cache, (), objective, training=True)
         data = pair.checked(query.schema, empty="there are no examples to take gradients on.")
         members = self._members.snapshot()
@@ -326,6 +327,8 @@ class Population(Strict):
         validation: Any = None,
         patience: int | None = None,
         min_delta: float = 0.0,
+        restore_best: bool = False,
+        metrics: Metrics = None,
         sync: Scales | None = None,
         retain: Scales | None = None,
         batched_results: bool = False,

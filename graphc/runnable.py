@@ -22,6 +22,7 @@ from graphc.driver.explanation import explain
 from graphc.driver.gradients import gradients, learned
 from graphc.driver.jacobian import jacobians
 from graphc.driver.objective import Loss, is_named, trace_objective
+from graphc.driver.objective.metrics import Metrics
 from graphc.driver.objective.penalties import Minimize
 from graphc.driver.query import query_for
 from graphc.driver.tuning import tuned_size
@@ -193,7 +194,7 @@ class Runnable(Strict):
         """
         backend, reduction = checked_backend(execution_mode, device), checked_reduction(reduction)
         given, wanted = read_pair(self._model, inputs, targets, self._default_names())
-        objective = trace_objective(self._cache, loss, wanted, minimize)
+        objective = trace_objective(self._cache, loss, wanted, minimize, reduction)
         query = query_for(self._cache, (), objective, training=True)
         data = query.schema.check(given, wanted)
         taken = self._optimizer._count(self._model, learned(query)) if objective.weights else 0
@@ -239,6 +240,8 @@ class Runnable(Strict):
         validation: tuple[Any, Any] | None = None,
         patience: int | None = None,
         min_delta: float = 0.0,
+        restore_best: bool = False,
+        metrics: Metrics = None,
         sync: Scales | None = None,
         retain: Scales | None = None,
         batched_results: bool = False,
@@ -255,6 +258,10 @@ class Runnable(Strict):
         target. `minimize` names a node whose elements join the loss, or is a dict of such nodes'
         weights, each a number or a function of the step. With it, `targets` may be left out.
 
+        `metrics` is "accuracy", or a dict of functions like a loss, whose means the history keeps.
+        With `restore_best`, learning ends with the weights and state of the epoch whose loss, or
+        validation loss, was least.
+
         `retain` says what the history keeps, `sync` when the backend's work is copied to the
         composition, and `callbacks` when Python is called: each is a dict of scales. However
         learning ends, the composition holds the weights of the last finished step.
@@ -266,7 +273,7 @@ class Runnable(Strict):
             *(id(self._optimizer), count, numbers, *map(type, numbers), patience),
             *(_frozen(loss), _frozen(sync), _frozen(retain), validation is None, not callbacks),
             *(reduction, shuffle, batched_results, update_state, progress),
-            *(distributed, execution_mode, device, _frozen(minimize)),
+            *(distributed, execution_mode, device, _frozen(minimize), restore_best, not metrics),
         )
         goes_on = optimizer is None or optimizer is self._optimizer
         if goes_on:

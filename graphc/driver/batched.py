@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+import functools
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 from graphc.data.checks import Faults
 from graphc.driver.backends import Backend
 from graphc.driver.cache import Cache
 from graphc.driver.compiled import FAULT, Signature
+from graphc.driver.objective.ratios import Ratio
 from graphc.driver.query import Query
 from graphc.driver.team import ALONE, Team
-from graphc.ir.arrays import filled_with, reduce
-from graphc.ir.elementwise import cast
+from graphc.ir.arrays import concat, filled_with, reduce, reshape
+from graphc.ir.elementwise import cast, stop_gradient, where
 from graphc.ir.leaves import EXAMPLES, Placeholder, as_node
 from graphc.ir.node import Node
 from graphc.ir.program import Output, Program
-from graphc.passes import reached
+from graphc.passes import Batcher, reached
 
 Kind = TypeVar("Kind", bound=Signature)
 LOSS, TRIAL_LOSSES = "loss", "trial losses"
 """The outputs that have a step's loss, and each of its examples'."""
+SUMS = "sums"
+"""The output that has the total and the weight of each of a query's ratios, if there are any."""
 _LARGE_MINIBATCH = 1 << 14
 """Code that is tuned for this many examples is as good for any more."""
 
@@ -37,6 +42,9 @@ class BatchedQuery:
             field.column: Output(batcher.rows(node), field.axis)
             for field, node in query.results.items()
         }
+        self._terms: list[Node] = []
+        if query.ratios:
+            self._add_ratios(query.ratios, batcher)
         self.states = {state: batcher.shared(new) for state, new in query.states.items()}
         self._faults = Faults(batcher.checks, query.checks)
         self._faulted = None
@@ -52,9 +60,19 @@ class BatchedQuery:
         self.bounds = dict(query.graph.bounds)
         self._compiled = Cache(16)
 
+    def _add_ratios(self, ratios: Sequence[Ratio], batcher: Batcher) -> None:
+        own = [reduce(batcher.rows(x), "sum") for _, *pair in ratios for x in pair]
+        sums = self.team.totals(list(map(stop_gradient, own)))
+        self._outputs[SUMS] = Output(concat([reshape(x, [1]) for x in sums], 0))
+        for ratio, total, count in zip(ratios, own[::2], sums[1::2], strict=True):
+            if ratio.metric is None:
+                self._terms.append(total / where(count > 0, count, 1))
+
     def loss(self, reduction: str) -> Node:
         """Of the minibatch, or this process's share of that."""
         assert self.losses is not None
+        if self._terms and reduction != "sum":
+            return functools.reduce(operator.add, self._terms)
         total = reduce(self.losses, "sum")
         if reduction == "sum" or self._size == 1:
             return total

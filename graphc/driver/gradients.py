@@ -11,7 +11,7 @@ from graphc.data.dataset import Dataset
 from graphc.data.sampler import Steps, UnevenSampler
 from graphc.data.working_set import even_cuts
 from graphc.driver.backends import Backend
-from graphc.driver.batched import LOSS, BatchedQuery, batched
+from graphc.driver.batched import LOSS, SUMS, BatchedQuery, batched
 from graphc.driver.cache import ModelCache
 from graphc.driver.compiled import FAULT, Compiled
 from graphc.driver.objective import Objective
@@ -42,7 +42,7 @@ def gradients(
     if not data.count:
         raise InputError("there are no examples to take gradients on.")
     model, count = cache.model, data.count
-    cuts = even_cuts(count, count) if query.statistics else query.working_set.cuts(data, count)
+    cuts = query.working_set.cuts(data, count) if query.is_divisible else even_cuts(count, count)
     with at_one_step(model.variables.values()):
         sampler = UnevenSampler(data, cuts, model.seed, model.epochs)
     steps = (sampler.steps(i, i + 1) for i in range(sampler.length))
@@ -50,11 +50,14 @@ def gradients(
     if sampler.length == 1:
         return loss_and_gradients(model, *parts)
     totals: dict[str, Array] = {}
+    counted = 0.0
     for size, outputs in zip(np.diff(cuts).tolist(), parts, strict=True):
         outputs.pop(FAULT, None)
-        share = size / count if reduction == "mean" else 1
+        share = 1 if reduction == "sum" else outputs[SUMS].item(1) if query.ratios else size
+        counted += share
         totals = {name: totals.get(name, 0) + share * x for name, x in outputs.items()}
-    return loss_and_gradients(model, totals)
+    divisor = 1 if reduction == "sum" else counted or 1
+    return loss_and_gradients(model, {name: x / divisor for name, x in totals.items()})
 
 
 def differentiate(

@@ -16,6 +16,7 @@ from graphc.data.statistics import find_statistics
 from graphc.data.working_set import WorkingSet
 from graphc.driver.cache import Cache, ModelCache
 from graphc.driver.objective import Objective
+from graphc.driver.objective.ratios import Ratio
 from graphc.driver.updates import next_states
 from graphc.ir.example import Scope
 from graphc.ir.graph import substitute, walk
@@ -46,11 +47,13 @@ class Graph(NamedTuple):
     """Each state that a step changes, with its new value."""
     bounds: tuple[tuple[str, tuple[Node | None, ...]], ...]
     """In training, the lowest and the highest value of each weight that has either."""
+    ratios: tuple[Ratio, ...] = ()
 
     @property
     def roots(self) -> list[Node]:
         pairs = (*self.targets, *self.results, *self.states)
-        return [*filter(None, [self.loss]), *(node for _, node in pairs)]
+        sums = (node for ratio in self.ratios for node in (ratio.total, ratio.weight))
+        return [*filter(None, [self.loss]), *(node for _, node in pairs), *sums]
 
     def with_roots(self, roots: Sequence[Node]) -> Graph:
         new = dict(zip(self.roots, roots, strict=True))
@@ -59,6 +62,7 @@ class Graph(NamedTuple):
             results=tuple((name, new[node]) for name, node in self.results),
             loss=self.loss and new[self.loss],
             states=tuple((state, new[node]) for state, node in self.states),
+            ratios=tuple(Ratio(x.metric, new[x.total], new[x.weight]) for x in self.ratios),
         )
 
 
@@ -79,7 +83,7 @@ class Query:
         roots, screens = screened(self.specialized(graph.roots))
         new, dtype = graph.with_roots(roots), graph.dtype
 
-        self.loss = new.loss
+        self.loss, self.ratios = new.loss, new.ratios
         self.results = {field_of("node", name, x, dtype): x for name, x in new.results}
         states = self.specialized([state for state, _ in new.states])
         self.states = {state: x for state, (_, x) in zip(states, new.states, strict=True)}
@@ -92,6 +96,11 @@ class Query:
         """Without any, no example's results depend on the rest of its minibatch."""
         self.programs = Cache(32)
         """What has been batched and compiled from it."""
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether a minibatch's mean loss is a weighted mean of those of its parts."""
+        return not self.statistics and sum(x.metric is None for x in self.ratios) < 2
 
     def check_statistics(self, model: Model, data: Dataset, size: int) -> None:
         """Raise if minibatches of `size` are too small for one of the batch norms."""
@@ -150,6 +159,7 @@ def _graph(
             for name, variable in model.variables.items()
             if training and variable.bounds
         ),
+        objective.ratios if objective else (),
     )
 
 

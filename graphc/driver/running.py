@@ -11,7 +11,7 @@ import numpy as np
 from graphc.data.dataset import Dataset, Field, Results, split
 from graphc.data.sampler import Sampler, TiledSampler, UnevenSampler
 from graphc.driver.backends import Backend
-from graphc.driver.batched import TRIAL_LOSSES, BatchedQuery, batched
+from graphc.driver.batched import SUMS, TRIAL_LOSSES, BatchedQuery, batched
 from graphc.driver.cache import ModelCache
 from graphc.driver.claims import in_turn
 from graphc.driver.compiled import Compiled
@@ -125,15 +125,19 @@ def example_losses(
     backend: Backend,
     variables: Mapping[str, Variable],
     scalars: Mapping[str, float | Array],
-) -> Array:
-    """Each example's loss, as the next `run` would find it. The states stay as they are."""
+) -> tuple[Array, Array]:
+    """Each example's loss, and the query's sums, as the next `run` would find them.
+
+    The states stay as they are.
+    """
     model, compiled = cache.model, compile_run(query, None, backend)
     losses = np.empty(data.count, model.dtype)
     sampler = _sampler(model, query, data, None, model.seed, model.runs)
     into = {TRIAL_LOSSES: (EXAMPLES, losses)}
     variables = _with_own_states(compiled, variables)
-    _evaluate(cache, compiled, sampler, variables, into, Progress(False), scalars)
-    return losses
+    sums = np.zeros(2 * len(query.ratios))
+    _evaluate(cache, compiled, sampler, variables, into, Progress(False), scalars, sums)
+    return losses, sums
 
 
 def _with_own_states(compiled: Compiled, variables: Mapping[str, Variable]) -> dict[str, Variable]:
@@ -174,8 +178,12 @@ def _evaluate(
     into: Mapping[str, tuple[str, Array]],
     bar: Progress,
     scalars: Mapping[str, float | Array] = {},
+    sums: Array | None = None,
 ) -> None:
-    """Fill arrays, each with rows along an axis. States change only if every step succeeds."""
+    """Fill arrays, each with rows along an axis, and add to `sums`.
+
+    States change only if every step succeeds.
+    """
     if not sampler.length:
         return
     runner, pace, done = Runner.acquire(cache, compiled), Pace(compiled, sampler), 0
@@ -191,6 +199,8 @@ def _evaluate(
         runner.run(block, outputs)
         if runner.session.completed < block.steps:
             compiled.raise_fault(steps, runner.session.completed, outputs)
+        if sums is not None and SUMS in outputs:
+            sums += outputs[SUMS].sum(axis=0, dtype=np.float64)
         pace.end(steps)
         done, filled, visited = steps.stop, ends, visited + steps.bounds.item(-1)
         bar.show(visited)

@@ -55,6 +55,11 @@ class Series:
         return self._buffer[: self._length]
 
 
+def extend_all(series: dict[str, Series], numbers: Mapping[str, Array]) -> None:
+    for name, more in numbers.items():
+        series.setdefault(name, Series()).extend(more)
+
+
 class Retained:
     """One node's examples, to which more are added in a time that does not grow with them."""
 
@@ -159,6 +164,14 @@ class History(Strict):
         return Series()
 
     @cached_property
+    def _metrics(self) -> dict[str, Series]:
+        return {}
+
+    @cached_property
+    def _validation_metrics(self) -> dict[str, Series]:
+        return {}
+
+    @cached_property
     def _outputs(self) -> Collected:
         return Collected(self._batched)
 
@@ -173,13 +186,23 @@ class History(Strict):
 
     @property
     def epoch_losses(self) -> Array:
-        """The mean loss of each epoch's examples, whatever the `reduction`."""
+        """The mean loss of each epoch's examples, or with `reduction="rows"` of its rows."""
         return self._epoch_losses.array
 
     @property
     def validation_losses(self) -> Array:
         """The mean loss of the validation examples after each epoch."""
         return self._validation_losses.array
+
+    @property
+    def metrics(self) -> dict[str, Array]:
+        """By name, each epoch's mean over its examples, as they were before each step's update."""
+        return {name: series.array for name, series in self._metrics.items()}
+
+    @property
+    def validation_metrics(self) -> dict[str, Array]:
+        """By name, the mean over the validation examples after each epoch."""
+        return {name: series.array for name, series in self._validation_metrics.items()}
 
     @property
     def outputs(self) -> Results:
@@ -192,7 +215,10 @@ class History(Strict):
         return self._targets.results
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> Any:
-        """Draw the loss curves on matplotlib axes, and return those. `path` saves the figure."""
+        """Draw the loss curves on matplotlib axes, and return those. `path` saves the figure.
+
+        Metrics get a second scale, on the right.
+        """
         ax = new_axes() if ax is None else ax
         epochs, detail = len(self.epoch_losses), len(self.losses)
         if detail > epochs:
@@ -203,10 +229,11 @@ class History(Strict):
             if len(losses):
                 style = f"C{colour}{'o' if len(losses) <= 30 else ''}-"
                 ax.plot(np.arange(1, len(losses) + 1), losses, style, markersize=4, label=label)
-        return as_loss_curves(ax, path)
+        return as_loss_curves(ax, path, self.metrics, self.validation_metrics)
 
     def __repr__(self) -> str:
         last = {"loss": self.epoch_losses, "validation_loss": self.validation_losses}
+        last |= self.metrics | {f"validation_{x}": y for x, y in self.validation_metrics.items()}
         shown = "".join(f", {name}={x[-1]:.4g}" for name, x in last.items() if len(x))
         return f"History(epochs={len(self.epoch_losses)}{shown})"
 

@@ -140,7 +140,9 @@ class Journal:
             entry = self._entry_of(self.snapshot.taken)
             number = self.snapshot.taken - entry.first
             step = entry.steps.sampler.steps(*(entry.steps.start + number + i for i in (0, 1)))
-            self.failure = Failure(step, self._part(entry.block, number, number + 1), spoiled)
+            self.failure = Failure(
+                step, part_of(self._compiled, entry.block, number, number + 1), spoiled
+            )
         self._entries, self._detached, self._held_bytes = [], 0, 0
         self._put_off(time.perf_counter() - began)
 
@@ -181,17 +183,19 @@ class Journal:
                 session.write(written)
             span = max(start - first, 0), min(stop - first, block.steps)
             if span[0] < span[1]:
-                part = self._part(block, *span)
+                part = part_of(self._compiled, block, *span)
                 session.run(part, self._compiled.allocate(part))
 
     def _entry_of(self, step: int) -> _Entry:
         return self._entries[bisect_right(self._entries, step, key=lambda x: x.first) - 1]
 
-    def _part(self, block: Block, first: int, stop: int) -> Block:
-        bounds = {axis: ends[first : stop + 1] for axis, ends in block.bounds.items()}
-        data = {
-            name: block.data[name].part(bounds[axis].item(0), bounds[axis].item(-1))
-            for name, (axis, *_) in self._compiled.columns.items()
-        }
-        scalars = {name: values[first:stop] for name, values in block.scalars.items()}
-        return Block(stop - first, {axis: x - x[0] for axis, x in bounds.items()}, data, scalars)
+
+def part_of(compiled: Compiled, block: Block, first: int, stop: int) -> Block:
+    """Some of a block's steps."""
+    bounds = {axis: ends[first : stop + 1] for axis, ends in block.bounds.items()}
+    data = {
+        name: block.data[name].part(bounds[axis].item(0), bounds[axis].item(-1))
+        for name, (axis, *_) in compiled.columns.items()
+    }
+    scalars = {name: values[first:stop] for name, values in block.scalars.items()}
+    return Block(stop - first, {axis: x - x[0] for axis, x in bounds.items()}, data, scalars)

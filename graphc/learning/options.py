@@ -11,6 +11,7 @@ from graphc.arguments import Choice, amount, unknown, whole
 from graphc.data.dataset import Dataset
 from graphc.data.sampler import Sampler
 from graphc.driver.backends import Backend, ExecutionMode, checked_backend
+from graphc.driver.objective.metrics import Metrics
 from graphc.driver.team import ALONE, Team
 from graphc.errors import InputError
 
@@ -63,8 +64,8 @@ def checked_callbacks(given: Mapping[str, Callback] | None) -> dict[str, Callbac
 
 
 def checked_reduction(reduction: str) -> str:
-    if reduction not in ("mean", "sum"):
-        raise unknown("reduction", reduction, ("mean", "sum"))
+    if reduction not in (known := ("mean", "sum", "rows")):
+        raise unknown("reduction", reduction, known)
     return reduction
 
 
@@ -83,6 +84,8 @@ class LearnOptions:
     max_grad_norm: float | None
     patience: int | None
     min_delta: float
+    restore_best: bool
+    metrics: Metrics
     sync: Scales
     retain: Scales
     batched_results: bool
@@ -99,10 +102,16 @@ class LearnOptions:
         return self.retain["losses"] == LearningScale.TRIAL or LearningScale.TRIAL in self.callbacks
 
     @property
+    def watches_epochs(self) -> bool:
+        """Whether the end of every epoch needs Python, even without validation."""
+        return "epoch" in self.callbacks or self.patience is not None
+
+    @property
     def may_be_bound(self) -> bool:
         """Whether one native call could take all the steps, of which only the losses are wanted."""
-        is_watched = self.progress or self.patience is not None or self.sync.get("values")
+        is_watched = self.progress or self.watches_epochs or self.sync.get("values") or self.metrics
         is_plain = self.repeats == 1 and self.retain == _RETAINED_BY_DEFAULT
+        is_plain &= self.reduction != "rows" and not self.restore_best
         is_native = self.backend.mode is ExecutionMode.LLVM
         return is_native and is_plain and not (is_watched or self.callbacks)
 
@@ -156,6 +165,8 @@ def checked_options(given: Mapping[str, Any], sync: Scales, retain: Scales) -> L
         max_grad_norm=most_norm,
         patience=None if patience is None else whole("patience", patience, 0),
         min_delta=amount("min_delta", given["min_delta"]),
+        restore_best=bool(given["restore_best"]),
+        metrics=given["metrics"],
         sync={**sync, **scales("sync", given["sync"], SYNCED)},
         retain={**_RETAINED_BY_DEFAULT, **retain, **scales("retain", given["retain"], RETAINED)},
         batched_results=bool(given["batched_results"]),

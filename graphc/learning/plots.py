@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from graphc.errors import MissingExtraError
+from graphc.ir.node import Array
 
 
 def pyplot() -> Any:
@@ -20,12 +22,27 @@ def new_axes() -> Any:
     return pyplot().subplots(figsize=(6.4, 4), layout="constrained")[1]
 
 
-def as_loss_curves(ax: Any, path: str | os.PathLike[str] | None) -> Any:
-    """Label axes of losses by epoch, and return them. `path` saves the figure."""
+def as_loss_curves(
+    ax: Any,
+    path: str | os.PathLike[str] | None,
+    metrics: Mapping[str, Array] = {},
+    validation_metrics: Mapping[str, Array] = {},
+) -> Any:
+    """Label axes of losses by epoch, add any metrics, and return the axes. `path` saves them."""
     ax.set(xlabel="epoch", ylabel="loss")
     ax.locator_params(axis="x", integer=True)
-    if ax.lines:
-        ax.legend()
+    top, handles = ax, ax.get_legend_handles_labels()[0]
+    if metrics:
+        top = ax.twinx()
+        top.set(ylabel=", ".join(metrics), label="metrics")
+        for colour, name in enumerate(metrics, 2):
+            for kind, line, curves in ("", "-", metrics), ("validation ", "--", validation_metrics):
+                if len(curve := curves.get(name, ())):
+                    style = f"C{colour % 10}{'o' if len(curve) <= 30 else ''}{line}"
+                    epochs = range(1, len(curve) + 1)
+                    handles += top.plot(epochs, curve, style, markersize=4, label=kind + name)
+    if handles:
+        top.legend(handles=handles)
     if path is not None:
         ax.figure.savefig(path)
     return ax

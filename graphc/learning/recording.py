@@ -9,10 +9,11 @@ import numpy as np
 
 from graphc.data.dataset import Examples, Field, Results
 from graphc.data.sampler import Steps
-from graphc.driver.batched import LOSS, TRIAL_LOSSES
+from graphc.driver.batched import LOSS, SUMS, TRIAL_LOSSES
+from graphc.driver.objective.ratios import Figures, Ratio, figures, same_layout
 from graphc.ir.leaves import EXAMPLES
 from graphc.ir.node import Array
-from graphc.learning.history import Collected, History
+from graphc.learning.history import Collected, History, extend_all
 from graphc.learning.options import LearningScale as Scale
 from graphc.learning.options import LearnOptions
 from graphc.ragged import Ragged, lengths_of, offsets_of, rows_of
@@ -83,9 +84,39 @@ class SpanMeans:
             self._pending = [joined[whole:]] if whole < waiting else []
 
 
+class SpanSums:
+    """The sums of a query's ratios over consecutive spans of steps, added in the steps' order.
+
+    A span ends after `size` steps, if there is a size, or else when it is closed.
+    """
+
+    def __init__(self, size: int | None) -> None:
+        self._size = size
+        self.open: Array | None = None
+
+    def add(self, first: int, rows: Array) -> Array:
+        """A row for each span that these steps complete. They follow `first` others."""
+        rows, size = rows.astype(np.float64), self._size
+        if self.open is not None:
+            rows[0] += self.open
+        head = size - first % size if size else len(rows) + 1
+        if head > len(rows):
+            self.open = rows.cumsum(axis=0)[-1]
+            return rows[:0]
+        assert size is not None
+        end = len(rows) - (len(rows) - head) % size
+        whole = rows[head:end].reshape(-1, size, rows.shape[1]).cumsum(axis=1)[:, -1]
+        self.open = rows[end:].cumsum(axis=0)[-1] if end < len(rows) else None
+        return np.concatenate([rows[:head].cumsum(axis=0)[-1:], whole])
+
+    def close(self) -> Array | None:
+        sums, self.open = self.open, None
+        return sums
+
+
 def example_totals(losses: Array, bounds: Array, reduction: str | None) -> Array:
     """For each step, the sum of its examples' losses."""
-    if reduction == "mean" and bounds.item(-1) > len(losses):
+    if reduction not in (None, "sum") and bounds.item(-1) > len(losses):
         losses = losses * lengths_of(bounds)
     return losses
 
@@ -129,12 +160,48 @@ class Recorder:
         wanted = {Scale.MINIBATCH, Scale.EPOCH, options.retain["losses"], *options.callbacks}
         self.spans = {scale: SpanMeans(*span) for scale, span in spans.items() if scale in wanted}
         self._epoch_of: dict[Collected, int] = {}
+        self._ratios: Sequence[Ratio] = ()
+        self._sums: dict[Scale, SpanSums] = {}
+        self._epoch_steps, self._reduction = epoch_steps, options.reduction
 
-    def add(self, steps: Steps, outputs: Mapping[str, Array], nodes: Sequence[Field]) -> None:
-        """`nodes` are those to retain."""
+    def add(
+        self,
+        steps: Steps,
+        outputs: Mapping[str, Array],
+        nodes: Sequence[Field],
+        ratios: Sequence[Ratio],
+    ) -> None:
+        """`nodes` are those to retain, and `ratios` those that the steps have added up."""
+        if ratios is not self._ratios and not same_layout(ratios, self._ratios):
+            sums = {Scale.EPOCH: SpanSums(self._epoch_steps), Scale.RUN: SpanSums(None)}
+            self._ratios, self._sums = ratios, sums if ratios else {}
         for scale, spans in self.spans.items():
-            self._keep(scale, spans.add(outputs[LOSS], steps.bounds))
+            means = spans.add(outputs[LOSS], steps.bounds)
+            if scale in self._sums:
+                means = self._pooled(
+                    scale, means, self._sums[scale].add(steps.start, outputs[SUMS])
+                )
+            self._keep(scale, means)
         self.add_examples(steps, outputs, nodes)
+
+    def _pooled(self, scale: Scale, means: Array, sums: Array) -> Array:
+        """The losses of spans that have ended, given their `sums`. The metrics are kept."""
+        if not len(means):
+            return means
+        losses, metrics = figures(self._ratios, sums, means)
+        if scale is Scale.EPOCH:
+            extend_all(self.history._metrics, metrics)
+        self.spans[scale].latest = float(losses[-1])
+        return losses
+
+    def note(self, steps: Steps, outputs: Mapping[str, Array]) -> str:
+        """For the progress bar: the figures of a block, and the latest of validation."""
+        totals = example_totals(outputs[LOSS], steps.bounds, self._reduction)
+        sums = outputs[SUMS].sum(axis=0, keepdims=True) if self._ratios else _NONE
+        loss, metrics = figures(self._ratios, sums, totals.sum(keepdims=True) / steps.bounds[-1])
+        held_out = {f"validation_{x}": y for x, y in self.history.validation_metrics.items()}
+        shown = {"loss": loss, **metrics, **held_out}
+        return ", ".join(f"{name}={x[-1]:.4g}" for name, x in shown.items())
 
     def add_examples(
         self, steps: Steps, outputs: Mapping[str, Array], nodes: Sequence[Field]
@@ -152,12 +219,16 @@ class Recorder:
             }
             self._collect(history._targets, retain["targets"], steps, values)
 
-    def add_validation(self, loss: float) -> None:
-        self.history._validation_losses.extend(np.array([loss]))
+    def add_validation(self, found: Figures) -> None:
+        self.history._validation_losses.extend(found.losses)
+        extend_all(self.history._validation_metrics, found.metrics)
 
     def close(self, scale: Scale) -> None:
         if scale in self.spans:
-            self._keep(scale, self.spans[scale].close())
+            means = self.spans[scale].close()
+            if scale in self._sums and (sums := self._sums[scale].close()) is not None:
+                means = self._pooled(scale, means, sums[np.newaxis])
+            self._keep(scale, means)
 
     def _keep(self, scale: Scale, means: Array) -> None:
         if scale == Scale.EPOCH:

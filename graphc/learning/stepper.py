@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from graphc.data.sampler import Sampler, Steps
@@ -14,7 +14,7 @@ from graphc.driver.team import ALONE
 from graphc.driver.updates import LAST_STEP
 from graphc.ir.node import Array
 from graphc.learning.divergence import divergence_error
-from graphc.learning.journal import Journal, Snapshot
+from graphc.learning.journal import Journal, Snapshot, part_of
 from graphc.learning.learner import Learner
 from graphc.model import Variable
 
@@ -100,7 +100,7 @@ class Stepper:
         scalars = learner.scalars(self._base_counts, before, count)
         if LAST_STEP in compiled.scalars:
             scalars[LAST_STEP] = steps.ends_minibatch
-        block = self._team.block(compiled, steps, scalars)
+        self._block = block = self._team.block(compiled, steps, scalars)
         outputs = compiled.allocate(block)
         journal.record(before, runner.load(learner.variables), steps, block)
         runner.session.rewind()
@@ -134,6 +134,24 @@ class Stepper:
         self.raise_failure()
         arrays, variables = self._journal.snapshot.arrays, self._learner.variables
         return variables | {name: Variable(arrays[name]) for name in self._runner.held(variables)}
+
+    def arrays(self) -> dict[str, Array]:
+        """Those of all the program's variables, as the next step would find them."""
+        variables = self.variables()
+        return {name: variables[name].array for name in self._learner.compiled.variables}
+
+    def replay(self, start: Mapping[str, Array], steps: int) -> Callable[[], dict[str, Array]]:
+        """A function for what the first `steps` of the latest block made of the `start` arrays."""
+        compiled = self._learner.compiled
+        block = part_of(compiled, self._block, 0, steps)
+
+        def take_again() -> dict[str, Array]:
+            runner = Runner(compiled)
+            runner.session.write(start)
+            runner.run(block, compiled.allocate(block))
+            return runner.session.read(compiled.updated)
+
+        return take_again
 
     def call_out(self, user_code: Callable[[], T]) -> T:
         """Run code that may change the data, and that may read the weights unless `sync` rules."""

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from graphc.data.dataset import Dataset
+from graphc.data.dataset import Dataset, Examples
 from graphc.data.reading import Pair, read_pair
 from graphc.driver.cache import ModelCache
 from graphc.driver.objective import Loss, Objective, trace_objective
@@ -63,7 +63,9 @@ class Task:
 
     def guarded(self) -> Guarded[Objective]:
         """Keeps an objective until the user's code changes what it was traced from."""
-        return Guarded((self.loss, self.minimize) if self.may_change else None)
+        return Guarded(
+            (self.loss, self.minimize, self.options.metrics) if self.may_change else None
+        )
 
     def read(self, pair: Any, what: str, hint: str = "") -> Pair:
         require_pair(pair, what, hint)
@@ -112,9 +114,12 @@ class Task:
 
     def _objective(self) -> Objective:
         return self._guarded.get(
-            self.cache.model.revision,
-            lambda: trace_objective(self.cache, self.loss, self._pair[1], self.minimize),
+            self.cache.model.revision, lambda: self.traced(self.loss, self._pair[1])
         )
+
+    def traced(self, loss: Loss, targets: Mapping[str, Examples]) -> Objective:
+        reduction, metrics = self.options.reduction, self.options.metrics
+        return trace_objective(self.cache, loss, targets, self.minimize, reduction, metrics)
 
     def catch_up(self, *, rereads: bool) -> bool:
         """Follow changes to the graph and the loss, and with `rereads` to the data.

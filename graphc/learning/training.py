@@ -8,7 +8,7 @@ from typing import Protocol
 
 from graphc.data.dataset import Results
 from graphc.data.sampler import Sampler, Steps
-from graphc.driver.batched import LOSS, TRIAL_LOSSES
+from graphc.driver.batched import TRIAL_LOSSES
 from graphc.driver.pace import Pace
 from graphc.driver.progress import Progress
 from graphc.ir.node import Array
@@ -18,11 +18,11 @@ from graphc.learning.learner import Learner
 from graphc.learning.optimizers import Optimizer
 from graphc.learning.options import BEFORE_MINIBATCH
 from graphc.learning.options import LearningScale as Scale
-from graphc.learning.recording import Recorder, example_totals, last_values
+from graphc.learning.recording import Recorder, last_values
 from graphc.learning.stepper import Stepper
 from graphc.learning.streams import Stream
 from graphc.learning.task import Task
-from graphc.learning.validation import EarlyStopping, Validation
+from graphc.learning.validation import BestEpoch, EarlyStopping, Validation
 
 
 class Owner(Protocol):
@@ -44,7 +44,7 @@ class Training:
         require_gradient(self._model, task.query, self.learner.batched, task.objective.names)
         self._stepper = Stepper(task.cache, self.learner)
         self._stopping = EarlyStopping(task.options.patience, task.options.min_delta)
-        self._stopped = False
+        self._stopped, self._best = False, BestEpoch()
         self._epoch = self._minibatch = 0
         """Where the next callback is told that learning stands."""
         self._latest: tuple[Steps, Mapping[str, Array]] | None = None
@@ -79,6 +79,8 @@ class Training:
                 self._stepper.close()
                 raise
         self._stepper.raise_failure()
+        if options.restore_best:
+            self._best.restore(self._model)
         self._recorder.close(Scale.EPOCH)
         self._recorder.close(Scale.RUN)
         if self._latest:
@@ -112,7 +114,7 @@ class Training:
             if self._catch_up(sampler, done):
                 pace = Pace(self.learner.compiled, sampler)
             steps = options.team.agreed(pace.begin(done, pause), self.learner.rates)
-            self._take(steps)
+            (self._take_seeking_best if options.restore_best else self._take)(steps)
             pace.end(steps)
             done = steps.stop
             self._epoch, self._minibatch = self._stepper.locate(sampler, done - 1)
@@ -131,7 +133,7 @@ class Training:
             return 1
         if options.calls_within_epochs:
             return sampler.repeats
-        if Scale.EPOCH in options.callbacks or self._validation or options.patience is not None:
+        if options.watches_epochs or self._validation:
             return sampler.epoch_steps
         return sampler.length
 
@@ -159,18 +161,39 @@ class Training:
         finally:
             if self._task.new_columns and stepper.steps > before:
                 self._model.name_columns(self._task.new_columns)
-        self._recorder.add(steps, outputs, self._task.retained)
+        self._recorder.add(steps, outputs, self._task.retained, self.learner.query.ratios)
         self._latest = steps, outputs
         if self._bar.visible:
-            totals = example_totals(outputs[LOSS], steps.bounds, self._options.reduction)
-            self._bar.show(stepper.steps, f"loss={totals.sum() / steps.bounds[-1]:.4g}")
+            self._bar.show(stepper.steps, self._recorder.note(steps, outputs))
+
+    def _take_seeking_best(self, steps: Steps) -> None:
+        """An epoch may end inside a block. If it stays the best, its steps are taken again."""
+        size, history = steps.sampler.epoch_steps, self._recorder.history
+        ends = range(size - steps.start % size, steps.stop - steps.start, size)
+        if not ends:
+            return self._take(steps)
+        start, earlier = self._stepper.arrays(), len(history.epoch_losses)
+        self._take(steps)
+        losses = history.epoch_losses[earlier:][: len(ends)]
+        if losses[best := losses.argmin()] < self._best.loss:
+            self._best.loss, self._best.arrays = (
+                losses[best],
+                self._stepper.replay(start, ends[best]),
+            )
 
     def _end_epoch(self) -> None:
         watched = self._recorder.spans[Scale.EPOCH].latest
         if self._validation:
             when = f"after step {self._stepper.steps - 1} (epoch {self._epoch})"
-            watched = self._validation.loss(self._stepper.variables(), self._stepper.count, when)
-            self._recorder.add_validation(watched)
+            found = self._validation.figures(self._stepper.variables(), self._stepper.count, when)
+            self._recorder.add_validation(found)
+            watched = found.losses.item()
+        if self._options.restore_best and watched is not None and watched < self._best.loss:
+            now = self._stepper.arrays()
+            self._best.loss, self._best.arrays = (
+                watched,
+                {x: now[x] for x in self.learner.updated}.copy,
+            )
         self._arrive(Scale.EPOCH)
         self._stopped |= self._stopping.stops_after(watched)
 

@@ -1,20 +1,22 @@
-"""The loss on held-out data, and early stopping."""
+"""The loss on held-out data, early stopping, and the weights of the best epoch."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from graphc.driver.objective import trace_objective
+from graphc.driver.objective.ratios import Figures, figures
 from graphc.driver.query import query_for
 from graphc.driver.running import example_losses, run_size
 from graphc.errors import DivergenceError, InputError
+from graphc.interrupts import finishing
+from graphc.ir.node import Array
 from graphc.learning.divergence import bad_data
 from graphc.learning.task import Task
-from graphc.model import Variable
+from graphc.model import Model, Variable
 
 
 class Validation:
@@ -35,7 +37,7 @@ class Validation:
                 loss = {name: fn for name, fn in loss.items() if name in wanted}
             self._objective = self._guarded.get(
                 (cache.model.revision, *wanted),
-                lambda: trace_objective(cache, loss, wanted, task.minimize),
+                lambda: task.traced(loss, wanted),
             )
             query = query_for(cache, (), self._objective, update_state=task.options.update_state)
             self._query, self._data = query, task.check(query, pair, "in it")
@@ -43,19 +45,20 @@ class Validation:
         except InputError as error:
             raise InputError(f"in `validation`: {error}") from None
 
-    def loss(self, variables: Mapping[str, Variable], taken: int, when: str) -> float:
-        """The examples' mean after `taken` steps. An error says `when` it was not finite."""
+    def figures(self, variables: Mapping[str, Variable], taken: int, when: str) -> Figures:
+        """The loss and the metrics after `taken` steps. An error says `when` it was not finite."""
         task = self._task
         if task.may_change:
             self._read()
         variables = {**variables, **self._objective.variables}
         backend, scalars = task.options.backend, self._objective.scalars(taken)
-        losses = example_losses(task.cache, self._query, self._data, backend, variables, scalars)
+        query, data = self._query, self._data
+        losses, sums = example_losses(task.cache, query, data, backend, variables, scalars)
         for i in np.flatnonzero(~np.isfinite(losses))[:1]:
-            cause = bad_data(self._data, np.array([i]), 0)
+            cause = bad_data(data, np.array([i]), 0)
             problem = f"the validation loss of example {i} is {losses[i]} {when}."
             raise DivergenceError(f"{problem} {cause}".strip())
-        return float(losses.mean(dtype=np.float64))
+        return figures(query.ratios, sums[np.newaxis], losses.mean(dtype=np.float64, keepdims=True))
 
 
 class EarlyStopping:
@@ -72,3 +75,21 @@ class EarlyStopping:
             return False
         self._stale_epochs += 1
         return self._stale_epochs >= self._patience
+
+
+class BestEpoch:
+    """The least loss of any epoch, and a way to the variables with which that epoch ended."""
+
+    def __init__(self) -> None:
+        self.loss = math.inf
+        self.arrays: Callable[[], Mapping[str, Array]] = dict
+
+    def restore(self, model: Model) -> None:
+        arrays = self.arrays()
+
+        def assign() -> None:
+            with Variable.lock:
+                for name in arrays.keys() & model.variables:
+                    model.variables[name].assign(arrays[name])
+
+        finishing(assign)

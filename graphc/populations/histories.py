@@ -10,7 +10,7 @@ import numpy as np
 
 from graphc.attributes import Strict
 from graphc.ir.node import Array
-from graphc.learning.history import Event, History
+from graphc.learning.history import Event, History, extend_all
 from graphc.learning.plots import as_loss_curves, new_axes
 from graphc.populations.members import chosen_members
 from graphc.tables import import_pandas
@@ -59,6 +59,8 @@ class Histories(Strict, Sequence[History]):
 
     def __init__(self, size: int, batched: bool, steps_a_loss: int) -> None:
         self._losses, self._epoch_losses, self._validation_losses = (Curves(size) for _ in range(3))
+        self._metrics: dict[str, Curves] = {}
+        self._validation_metrics: dict[str, Curves] = {}
         self._diverged = np.zeros(size, bool)
         self._batched, self._steps_a_loss = batched, steps_a_loss
         self._retained: dict[int, History] = {}
@@ -78,6 +80,16 @@ class Histories(Strict, Sequence[History]):
     def validation_losses(self) -> Array:
         """`(members, epochs)`, with NaN for the epochs after a member has stopped."""
         return self._validation_losses.padded()
+
+    @property
+    def metrics(self) -> dict[str, Array]:
+        """By name, as `epoch_losses`."""
+        return {name: curves.padded() for name, curves in self._metrics.items()}
+
+    @property
+    def validation_metrics(self) -> dict[str, Array]:
+        """By name, as `validation_losses`."""
+        return {name: curves.padded() for name, curves in self._validation_metrics.items()}
 
     def __len__(self) -> int:
         return len(self._diverged)
@@ -105,13 +117,18 @@ class Histories(Strict, Sequence[History]):
         history._epoch_losses.extend(self._epoch_losses.of(member))
         if self._validation_losses.lengths.item(member):
             history._validation_losses.extend(self._validation_losses.of(member))
+        for own, by_name in (
+            (history._metrics, self._metrics),
+            (history._validation_metrics, self._validation_metrics),
+        ):
+            extend_all(own, {name: curves.of(member) for name, curves in by_name.items()})
         return history
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> Any:
         """Draw the members' curves, their median, and the band that holds the middle half of them.
 
         It returns the matplotlib axes, and `path` saves the figure. Of more than 1,000 members,
-        1,000 have their own curves.
+        1,000 have their own curves. Metrics are drawn as medians.
         """
         ax = new_axes() if ax is None else ax
         curves = {"training": self.epoch_losses, "validation": self.validation_losses}
@@ -126,22 +143,25 @@ class Histories(Strict, Sequence[History]):
             band = f"{label}, middle half"
             ax.fill_between(epochs, low, high, color=colour, alpha=0.3, linewidth=0, label=band)
             ax.plot(epochs, median, linewidth=2, label=f"{label}, median", **style)
-        return as_loss_curves(ax, path)
+        return as_loss_curves(ax, path, _medians(self.metrics), _medians(self.validation_metrics))
 
     def to_frame(self) -> Any:
         """A pandas frame with a row for each member's each epoch, both numbered from 0.
 
-        Its columns are `member`, `epoch`, `loss`, `validation_loss` if any, and `diverged`.
+        Its columns are `member`, `epoch`, `loss`, `validation_loss` if any, the same for each
+        metric, and `diverged`.
         """
         pandas = import_pandas("to_frame")
-        losses, held_out = self.epoch_losses, self.validation_losses
-        members, epochs = np.nonzero(
-            np.arange(losses.shape[1]) < self._epoch_losses.lengths[:, None]
-        )
-        columns = {"member": members, "epoch": epochs, "loss": losses[members, epochs]}
-        if missing := held_out.shape[1] and (0, losses.shape[1] - held_out.shape[1]):
-            held_out = np.pad(held_out, [(0, 0), missing], constant_values=np.nan)
-            columns["validation_loss"] = held_out[members, epochs]
+        lengths = self._epoch_losses.lengths
+        members, epochs = np.nonzero(np.arange(lengths.max()) < lengths[:, None])
+        curves = {"loss": self.epoch_losses}
+        if self._validation_losses.lengths.any():
+            curves["validation_loss"] = self.validation_losses
+        curves |= self.metrics | {f"validation_{x}": y for x, y in self.validation_metrics.items()}
+        columns = {"member": members, "epoch": epochs}
+        for name, curve in curves.items():
+            missing = [(0, 0), (0, lengths.max() - curve.shape[1])]
+            columns[name] = np.pad(curve, missing, constant_values=np.nan)[members, epochs]
         return pandas.DataFrame(columns | {"diverged": self._diverged[members]})
 
     def __repr__(self) -> str:
@@ -150,6 +170,14 @@ class Histories(Strict, Sequence[History]):
         loss = f", median_loss={np.median(last):.4g}" if last else ""
         counts = f"members={len(self)}, epochs={lengths.max()}, diverged={self._diverged.sum()}"
         return f"Histories({counts}{loss})"
+
+
+def _medians(metrics: dict[str, Array]) -> dict[str, Array]:
+    """Each epoch's, over the members who have one."""
+    return {
+        name: np.array([np.median(x[x == x]) if (x == x).any() else np.nan for x in curves.T])
+        for name, curves in metrics.items()
+    }
 
 
 class MemberEvent(Strict):

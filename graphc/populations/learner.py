@@ -147,6 +147,8 @@ class MemberLearner:
         """Take a part's steps, or for a member who diverges, those up to its last good one."""
         runner = self.runner
         given = runner.variables(self._stacks(), part.members)
+        if self._task.options.restore_best and len(part.epochs) > 1:  # `given` may be overwritten
+            self._start = given | {name: np.array(given[name]) for name in runner.program.updated}
         blocks, outcome = runner.take(given, sampler, part, self._scalars(sampler, part))
         is_halted = outcome.completed < blocks.steps.sum(axis=1)
         if len(spoiled := np.flatnonzero(self._are_spoiled(given, outcome.variables))):
@@ -156,6 +158,17 @@ class MemberLearner:
         done = blocks.up_to(outcome.completed).steps
         self._commit(sampler, part, outcome, done)
         return Taken(part, blocks, outcome, done)
+
+    def rewound(self, taken: Taken, places: Array, steps: Array) -> dict[str, Array]:
+        """The variables of some members of the latest part after the first `steps` of each."""
+        arrays = {name: x[places] for name, x in taken.outcome.variables.items()}
+        if len(early := np.flatnonzero(steps < taken.outcome.completed[places])):
+            chosen = places[early]
+            start = {name: x[chosen] if len(x) > 1 else x for name, x in self._start.items()}
+            outcome = self.runner.run(start, taken.blocks.of(chosen).up_to(steps[early]))
+            for name, array in outcome.variables.items():
+                arrays[name][early] = array
+        return arrays
 
     def _are_spoiled(self, old: Mapping[str, Array], new: Mapping[str, Array]) -> Array:
         """By member. An infinity that was there before is meant, as the log of 0 is."""

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from graphc.data.dataset import Results
 from graphc.data.sampler import Sampler, Steps
 from graphc.driver.batched import LOSS, TRIAL_LOSSES
+from graphc.driver.objective.ratios import Figures, Ratio, figures, same_layout
 from graphc.ir.leaves import EXAMPLES
 from graphc.ir.node import Array
 from graphc.learning.options import BEFORE_MINIBATCH
 from graphc.learning.options import LearningScale as Scale
 from graphc.learning.recording import Recorder, last_values
-from graphc.populations.histories import Histories
+from graphc.populations.histories import Curves, Histories
 from graphc.populations.learner import Taken
+from graphc.populations.running import sums_by_pass
 from graphc.populations.task import MemberTask
 
 _TERMS = 64
@@ -73,6 +75,11 @@ class MemberRecorder:
         self._recorders: dict[int, Recorder] = {}
         self._latest: dict[int, tuple[Steps, Mapping[str, Array]]] = {}
         """By member: its steps in its latest block, and their outputs."""
+        self.epochs_in_block = np.empty((0, 0))
+        """Their losses by member, for the latest block that had several. Infinite if cut short."""
+        self._ratios: Sequence[Ratio] = ()
+        self._sums = {x: np.zeros((size, 0)) for x in (Scale.EPOCH, Scale.RUN)}
+        """Of the ratios, by member, in the open spans."""
 
     def add(self, taken: Taken, sampler_of: Callable[[int], Sampler]) -> None:
         """`sampler_of` gives the sampler that a member would have had alone."""
@@ -88,16 +95,23 @@ class MemberRecorder:
         for scale in self.spans.keys() & {Scale.OPTIMIZATION_STEP, Scale.MINIBATCH}:
             self.spans[scale].add(members, losses.sum((1, 2), np.float64), outcome.completed)
 
-        sizes = np.diff(bounds) if self._task.options.reduction == "mean" else np.ones((1, 1, 1))
+        sizes = np.diff(bounds) if self._task.options.reduction != "sum" else np.ones((1, 1, 1))
         totals = _totals(losses, sizes)
         examples = np.take_along_axis(bounds[:, 0], done, axis=1)
         self.spans[Scale.RUN].add(members, totals.sum(axis=1), examples.sum(axis=1))
-        self._block = totals[:, -1], examples[:, -1]
+        if not same_layout(ratios := self._task.query.ratios, self._ratios):
+            self._ratios = ratios
+            self._sums = {x: np.zeros((len(self.histories), 2 * len(ratios))) for x in self._sums}
+        sums = sums_by_pass(outcome, done) if ratios else np.zeros((*done.shape, 0))
+        self._sums[Scale.RUN][members] += sums.sum(axis=1)
+        self._block = totals[:, -1], examples[:, -1], sums[:, -1]
         if len(epochs) == 1:
             self.spans[Scale.EPOCH].add(members, totals[:, 0], examples[:, 0])
+            self._sums[Scale.EPOCH][members] += sums[:, 0]
         else:
             is_whole = done == blocks.steps
-            means = totals / np.maximum(examples, 1)
+            means = figures(ratios, sums, totals / np.maximum(examples, 1))
+            self.epochs_in_block = np.where(is_whole, means.losses, np.inf)
             self._keep(Scale.EPOCH, members, means, None if is_whole.all() else is_whole)
         if self._is_by_example:
             self._add_examples(taken, sampler_of)
@@ -125,22 +139,41 @@ class MemberRecorder:
         """End a span for some members, and return those for whom it held anything."""
         spans = self.spans[scale]
         members = spans.close(is_ending)
-        if scale in (Scale.EPOCH, Scale.RUN):
-            self._keep(scale, members, spans.latest[members, None])
+        if (sums := self._sums.get(scale)) is not None:
+            means = figures(self._ratios, sums[members, None], spans.latest[members, None])
+            sums[members], spans.latest[members] = 0, means.losses[:, 0]
+            self._keep(scale, members, means)
         return members
 
-    def _keep(self, scale: Scale, members: Array, means: Array, kept: Array | None = None) -> None:
+    def _keep(
+        self, scale: Scale, members: Array, means: Figures, kept: Array | None = None
+    ) -> None:
         if scale is Scale.EPOCH:
-            self.histories._epoch_losses.extend(members, means, kept)
+            self.histories._epoch_losses.extend(members, means.losses, kept)
+            for name, values in means.metrics.items():
+                self._curves(self.histories._metrics, name).extend(members, values, kept)
         if scale == self._scale:
-            self.histories._losses.extend(members, means.copy(), kept)
+            self.histories._losses.extend(members, means.losses.copy(), kept)
+
+    def add_validation(self, members: Array, found: Figures, kept: Array) -> None:
+        """`kept` chooses among the members."""
+        self.histories._validation_losses.extend(members[kept], found.losses[kept, None])
+        for name, values in found.metrics.items():
+            curves = self._curves(self.histories._validation_metrics, name)
+            curves.extend(members[kept], values[kept, None])
+
+    def _curves(self, by_name: dict[str, Curves], name: str) -> Curves:
+        return by_name.get(name) or by_name.setdefault(name, Curves(len(self.histories)))
 
     def note(self, running: Array) -> str:
-        """For the progress bar: the median loss of the latest block, and who is still learning."""
-        totals, examples = self._block
-        means = totals[examples > 0] / examples[examples > 0]
-        median = np.median(means) if len(means) else np.nan
-        return f"median loss={median:.4g}, members={np.count_nonzero(running)}"
+        """For the progress bar: the latest block's medians, and who is still learning."""
+        totals, examples, sums = (x[self._block[1] > 0] for x in self._block)
+        losses, metrics = figures(self._ratios, sums, totals / examples)
+        medians = (
+            f"median {name}={np.median(x) if len(x) else np.nan:.4g}"
+            for name, x in {"loss": losses, **metrics}.items()
+        )
+        return ", ".join([*medians, f"members={np.count_nonzero(running)}"])
 
     def trial_losses(self, members: Array) -> Array:
         """`(trials, all members)`: those of these members' latest steps, and otherwise NaN."""

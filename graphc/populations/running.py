@@ -10,9 +10,10 @@ import numpy as np
 
 from graphc.data.dataset import Field, Results
 from graphc.driver.backends import Backend
-from graphc.driver.batched import TRIAL_LOSSES, batched
+from graphc.driver.batched import SUMS, TRIAL_LOSSES, batched
 from graphc.driver.compiled import FAULT
 from graphc.driver.gradients import gradient_program
+from graphc.driver.objective.ratios import Figures, figures
 from graphc.driver.progress import Progress
 from graphc.driver.query import Query
 from graphc.driver.running import RunOptions, arranged, room_for, run_size, running_program
@@ -185,7 +186,7 @@ def _by_member(
     return found
 
 
-def mean_losses(
+def mean_figures(
     query: Query,
     members: Members,
     chosen: Array,
@@ -193,8 +194,8 @@ def mean_losses(
     backend: Backend,
     team: Team,
     numbers: tuple[Mapping[str, Array], Mapping[str, Array]],
-) -> Array:
-    """For each `chosen` member, its examples' mean loss, as its next `run` would find it.
+) -> Figures:
+    """For each `chosen` member, its mean loss and metrics, as its next `run` would find them.
 
     `numbers` are the variables and the scalars that the loss reads beside the members' own.
     """
@@ -202,12 +203,22 @@ def mean_losses(
     sampler = MemberSampler(data, cuts, members.position["seed"], members.position["runs"])
     variables, totals = members.variables | dict(numbers[0]), np.zeros(len(members))
     work = _running_pass(query, sampler, variables, len(members), backend, team)
+    sums = np.zeros((len(members), 2 * len(query.ratios)))
     for part, blocks, outcome in work.parts(variables, chosen, numbers[1]):
+        if query.ratios:
+            sums[part.members] += sums_by_pass(outcome, blocks.steps)[:, 0]
         counts = np.diff(blocks.output_offsets(EXAMPLES))
         owners = np.repeat(np.arange(len(counts)), counts)
         totals[part.members] += np.bincount(owners, outcome.outputs[TRIAL_LOSSES], len(counts))
-    means: Array = (totals / data.counts)[chosen]
-    return means
+    return figures(query.ratios, sums[chosen], (totals / data.counts)[chosen])
+
+
+def sums_by_pass(outcome: Outcome, done: Array) -> Array:
+    """A query's sums over the steps that are `done` in each pass: `(members, passes, sums)`."""
+    by_step = outcome.outputs[SUMS]
+    is_done = np.arange(by_step.shape[2]) < done[..., None]
+    sums: Array = np.where(is_done[..., None], by_step, 0).sum(axis=2, dtype=np.float64)
+    return sums
 
 
 class Differentiation:
@@ -227,28 +238,33 @@ class Differentiation:
         reduction: str,
     ) -> None:
         most = int(data.counts.max())
-        cuts = _minibatches(query, data, most, is_chosen=bool(query.statistics))
+        cuts = _minibatches(query, data, most, is_chosen=not query.is_divisible)
         sampler = MemberSampler(data, cuts, members.position["seed"], members.position["epochs"])
         step = batched(query, sampler.tuned_size, differentiable=True)
         make, key = partial(gradient_program, step, reduction), (gradient_program, reduction)
         program = step.compiled(MemberProgram, key, make, backend)
         self._work = Pass(query, program, sampler, variables, len(members))
-        self._outputs = {x: rows for x, rows in program.outputs.items() if x != FAULT}
-        self._is_mean = reduction == "mean"
+        self._outputs = {x: rows for x, rows in program.outputs.items() if x not in (FAULT, SUMS)}
+        self._is_mean = reduction != "sum"
 
     def __call__(
         self, variables: Mapping[str, Array], chosen: Array, scalars: Mapping[str, Array]
     ) -> dict[str, Array]:
         """The outputs of `gradient_program` for the `chosen` members, who are in rising order."""
-        counts = self._work.sampler.data.counts
+        counts = np.zeros(len(chosen))
         totals = {x: np.zeros((len(chosen), *y.shape), y.dtype) for x, y in self._outputs.items()}
         for part, blocks, outcome in self._work.parts(variables, chosen, scalars):
             places = chosen.searchsorted(part.members)
             sizes = np.diff(blocks.bounds[EXAMPLES][:, 0])
-            shares = sizes / rows(counts, part.members)[:, None] if self._is_mean else sizes > 0
+            shares = sizes if self._is_mean else sizes > 0
+            if self._is_mean and SUMS in outcome.outputs:
+                shares = np.where(sizes > 0, outcome.outputs[SUMS][:, 0, :, 1], 0)
+            counts[places] += shares.sum(axis=1)
             for name, total in totals.items():
                 by_step = outcome.outputs[name][:, 0]
                 weights = shares.reshape(*shares.shape, *(1,) * (total.ndim - 1))
                 with np.errstate(all="ignore"):  # steps that were not taken hold anything
                     total[places] += np.sum(by_step * weights, axis=1, where=weights > 0)
+        for total in totals.values() if self._is_mean else ():
+            np.divide(total.T, counts, out=total.T, where=counts > 0)
         return totals

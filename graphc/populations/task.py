@@ -13,6 +13,7 @@ from graphc.data.reading import Pair
 from graphc.driver.cache import ModelCache
 from graphc.driver.objective import Loss, Objective
 from graphc.driver.objective.penalties import Minimize
+from graphc.driver.objective.ratios import Figures
 from graphc.driver.query import Query
 from graphc.errors import InputError
 from graphc.ir.node import Array
@@ -111,13 +112,13 @@ class MemberValidation(Validation):
     _task: MemberTask
     _data: MemberData
 
-    def losses(self, chosen: Array, taken: Array, team: Team) -> Array:
-        """The mean loss of each `chosen` member. `taken` has the steps of all members."""
+    def by_member(self, chosen: Array, taken: Array, team: Team) -> Figures:
+        """Those of each `chosen` member. `taken` has the steps of all members."""
         task = self._task
         if task.may_change:
             self._read()
         numbers, backend = numbers_of(self._objective, taken), task.options.backend
-        return running.mean_losses(
+        return running.mean_figures(
             self._query, task.members, chosen, self._data, backend, team, numbers
         )
 

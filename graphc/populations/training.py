@@ -21,6 +21,7 @@ from graphc.learning.options import BEFORE_MINIBATCH
 from graphc.learning.options import LearningScale as Scale
 from graphc.learning.streams import Stream
 from graphc.marks import map_each
+from graphc.populations.best import BestEpochs
 from graphc.populations.data import MemberData
 from graphc.populations.histories import Histories, MemberEvent
 from graphc.populations.learner import MemberLearner, Taken
@@ -50,6 +51,7 @@ def _beginning(task: MemberTask, optimizer: Optimizer, validates: bool) -> Itera
     options, data, members = task.options, task.data, task.members
     yield options.epochs, options.minibatch_size, options.repeats, options.shuffle, validates
     yield options.patience, options.min_delta, options.reduction, options.max_grad_norm
+    yield options.restore_best, bool(options.metrics)
     yield options.needs_trial_losses, [field.name for field in task.query.results]
     yield map_each(optimizer._arguments(), lambda x: x.values.tolist())
     yield from (*members.variables.values(), *members.position.values(), data.counts)
@@ -78,6 +80,7 @@ class MemberTraining:
         self._running, self._stopping = np.ones(size, bool), np.zeros(size, bool)
         """Who still learns, and who is to stop when the current minibatch ends."""
         self._best, self._stale_epochs = np.full(size, np.inf), np.zeros(size, np.int64)
+        self._best_epochs = BestEpochs(task.members)
         self._epoch = self._minibatch = self._steps = 0
         """Where the next callback is told that learning stands, and all members' steps so far."""
         self._cause = ""
@@ -100,6 +103,7 @@ class MemberTraining:
             steps = options.epochs * round(sampler.epoch_steps.mean())
             with Progress(options.progress, steps) as self._bar:
                 self._follow_epochs(sampler)
+        self._best_epochs.restore(~self._diverged)
         self._report_divergence()
         self._recorder.close(Scale.EPOCH, ~self._diverged)
         self._arrive(Scale.RUN, ~self._diverged)
@@ -221,6 +225,8 @@ class MemberTraining:
         if self._task.new_columns and taken.done.any():
             self._task.cache.model.name_columns(self._task.new_columns)
         self._recorder.add(taken, self._alone)
+        if self._options.restore_best and len(part.epochs) > 1:
+            self._seek_best(taken, self._recorder.epochs_in_block)
         failed = np.flatnonzero((taken.done < taken.blocks.steps).any(axis=1))
         if len(failed):
             self._diverge(
@@ -229,6 +235,14 @@ class MemberTraining:
         self._steps += int(taken.outcome.completed.sum())
         if self._bar.visible:
             self._bar.show(self._steps // len(self._members), self._recorder.note(self._running))
+
+    def _seek_best(self, taken: Taken, losses: Array) -> None:
+        """Among the epochs of one block, which have these `losses` by member."""
+        members, least = taken.part.members, losses.min(axis=1)
+        if len(places := np.flatnonzero(least < self._best_epochs.losses[members])):
+            steps = taken.blocks.steps[places, 0] * (losses[places].argmin(axis=1) + 1)
+            arrays = self._learner.rewound(taken, places, steps)
+            self._best_epochs.keep(members[places], least[places], arrays)
 
     def _explain(self, sampler: MemberSampler, taken: Taken, place: int) -> str:
         (members, epochs, steps), blocks, outcome, _ = taken
@@ -257,6 +271,11 @@ class MemberTraining:
         watched = recorder.spans[Scale.EPOCH].latest[members]
         if self._validation:
             members, watched = self._validate(self._validation, members)
+        if options.restore_best:
+            is_best, stacks = watched < self._best_epochs.losses[members], self._members.variables
+            updated = stacks.keys() & self._learner.runner.program.updated
+            arrays = {name: stacks[name][members[is_best]] for name in updated}
+            self._best_epochs.keep(members[is_best], watched[is_best], arrays)
         self._announce(Scale.EPOCH)
         if options.patience is not None:
             has_improved = watched < self._best[members] - options.min_delta
@@ -267,16 +286,15 @@ class MemberTraining:
 
     def _validate(self, validation: MemberValidation, members: Array) -> tuple[Array, Array]:
         """Those of the members whose validation loss is finite, and that loss."""
-        losses = validation.losses(members, self._learner.counts, self._team)
-        is_finite = np.isfinite(losses)
+        found = validation.by_member(members, self._learner.counts, self._team)
+        is_finite = np.isfinite(found.losses)
         for member in members[~is_finite][:1].tolist():
             data = validation.data.member(member)
             problem = f"Member {member}'s validation loss is not finite after epoch {self._epoch}."
             cause = self._cause or f"{problem} {bad_data(data, np.arange(data.count), 0)}".strip()
             self._diverge(members[~is_finite], cause)
-        members, losses = members[is_finite], losses[is_finite]
-        self._recorder.histories._validation_losses.extend(members, losses[:, None])
-        return members, losses
+        self._recorder.add_validation(members, found, is_finite)
+        return members[is_finite], found.losses[is_finite]
 
     def _arrive(self, scale: Scale, is_ending: Array) -> None:
         """A span of this scale has ended for some members."""

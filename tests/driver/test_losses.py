@@ -121,7 +121,7 @@ def test_a_changed_closure_is_a_new_loss(mode):
     ("loss", "message"),
     [
         ("mes", "Did you mean 'mse'"),
-        ("binary_cross_entropy_with_logits", "softplus"),
+        ("bce_with_logits", "binary_cross_entropy_with_logits"),
         ({"z": "mse"}, "'z'"),
         ({}, "no entry for the target 'y'"),
         (lambda output, target: output - target, "must be a scalar"),

@@ -30,7 +30,8 @@ def same(found, expected):
 
 
 def same_history(found, expected):
-    for name in "losses", "epoch_losses", "validation_losses", "outputs", "targets":
+    curves = "losses", "epoch_losses", "validation_losses", "metrics", "validation_metrics"
+    for name in *curves, "outputs", "targets":
         same(getattr(found, name), getattr(expected, name))
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from graphc.arguments import unknown
@@ -15,7 +15,10 @@ from graphc.driver.cache import ModelCache
 from graphc.driver.objective.broadcasts import pairings
 from graphc.driver.objective.constants import with_variables
 from graphc.driver.objective.masked_logs import with_safe_logs
+from graphc.driver.objective.metrics import Metrics, by_target
+from graphc.driver.objective.nodes import Bundle
 from graphc.driver.objective.penalties import Minimize, Weight, checked_weights, penalty, scalars
+from graphc.driver.objective.ratios import Ratio, are_pooled, ratio_of, rows_of, total_of
 from graphc.errors import InputError, ShapeError
 from graphc.ir.arrays import reshape
 from graphc.ir.elementwise import cast
@@ -23,6 +26,7 @@ from graphc.ir.leaves import placeholder
 from graphc.ir.node import Array, Dim, Node, Type
 from graphc.model import Model, Variable
 from graphc.nn import losses
+from graphc.nn.means import Mean
 from graphc.ragged import Ragged
 from graphc.tracing.dtypes import KINDS
 from graphc.tracing.sizes import format_shape
@@ -42,6 +46,14 @@ class Objective:
     """What the loss reads beside the model's own: the numbers in it that have ever changed."""
     weights: Mapping[str, Weight] = field(default_factory=dict, compare=False)
     """Of the nodes that `minimize` names."""
+    terms: tuple[Ratio, ...] = ()
+    """The parts of `loss`. A minibatch's mean loss is the sum of their means."""
+    metrics: tuple[Ratio, ...] = ()
+
+    @property
+    def ratios(self) -> tuple[Ratio, ...]:
+        """Those that steps must add up: the metrics, and the terms unless examples count alike."""
+        return (*self.terms, *self.metrics) if are_pooled(self.terms) else self.metrics
 
     @property
     def names(self) -> list[str]:
@@ -59,10 +71,16 @@ class _Term(NamedTuple):
     name: str
     function: LossFunction
     type: Type
+    what: str = "loss"
 
 
 def trace_objective(
-    cache: ModelCache, loss: Loss, targets: Mapping[str, Examples | None], minimize: Minimize = None
+    cache: ModelCache,
+    loss: Loss,
+    targets: Mapping[str, Examples | None],
+    minimize: Minimize = None,
+    reduction: str = "mean",
+    metrics: Metrics = None,
 ) -> Objective:
     """The targets' data, where there is any, tells class indices from probabilities."""
     model, weights = cache.model, checked_weights(cache.model, minimize)
@@ -72,34 +90,69 @@ def trace_objective(
         )
     if not targets and loss != "mse":
         raise InputError("`loss` has no effect without targets. Leave it out, or pass them.")
+    if not targets and metrics:
+        raise InputError("`metrics` compare outputs with targets. Leave it out, or pass them.")
+    by_rows = reduction == "rows"
     if not weights:
-        return _of_targets(cache, loss, targets)
-    total = cache.get(
-        (penalty, *weights),
-        lambda: functools.reduce(operator.add, (penalty(model, name) for name in weights)),
+        return _of_targets(cache, loss, targets, by_rows, metrics)
+    total, terms = cache.get(
+        (penalty, by_rows, *weights), lambda: _penalties(model, weights, by_rows)
     )
     if not targets:
-        return Objective(total, (), {}, weights)
-    fit = _of_targets(cache, loss, targets)
-    return Objective(fit.loss + total, fit.targets, fit.variables, weights)
+        return Objective(total, (), {}, weights, terms)
+    fit = _of_targets(cache, loss, targets, by_rows, metrics)
+    return replace(fit, loss=fit.loss + total, weights=weights, terms=fit.terms + terms)
 
 
-def _of_targets(cache: ModelCache, loss: Loss, targets: Mapping[str, Examples | None]) -> Objective:
+def _penalties(model: Model, names: Iterable[str], by_rows: bool) -> tuple[Node, tuple[Ratio, ...]]:
+    terms = tuple(
+        total_of(penalty(model, name), rows_of(model.nodes[name]) if by_rows else None)
+        for name in names
+    )
+    return functools.reduce(operator.add, (term.total for term in terms)), terms
+
+
+def _of_targets(
+    cache: ModelCache,
+    loss: Loss,
+    targets: Mapping[str, Examples | None],
+    by_rows: bool,
+    metrics: Metrics,
+) -> Objective:
     model, functions = cache.model, _functions(loss, targets)
     terms = tuple(
         _Term(name, fn, _target_type(name, model.nodes[name], fn, targets[name]))
         for name, fn in functions.items()
     )
-    if all(fn in losses.BY_NAME.values() for fn in functions.values()):
-        return cache.get(terms, lambda: Objective(*_trace(model, terms, targets)))
+    trace = functools.partial(_trace, model, terms, targets, by_rows, metrics)
+    if all(fn in losses.BY_NAME.values() for fn in functions.values()) and (
+        metrics is None or isinstance(metrics, str)
+    ):
+        return cache.get((terms, by_rows, metrics), trace)
     # Users' functions are traced every time: a new one may do the same, an old one something new.
     draws = model.draws
     try:
-        total, placeholders = _trace(model, terms, targets)
+        traced = trace()
     finally:
         model.draws = draws  # noise in a loss takes the same numbers in every call
-    total, variables = with_variables(cache, total)
-    return Objective(total, placeholders, variables)
+    bundle, variables = with_variables(cache, _bundled(traced))
+    return replace(_unbundled(traced, bundle), variables=variables)
+
+
+def _bundled(objective: Objective) -> Node:
+    ratios = *objective.terms, *objective.metrics
+    return Bundle()(objective.loss, *(node for x in ratios for node in (x.total, x.weight)))
+
+
+def _unbundled(objective: Objective, bundle: Node) -> Objective:
+    """The objective with the nodes of a bundle that has been rewritten."""
+    nodes = iter(bundle.operands)
+    loss = next(nodes)
+    terms, metrics = (
+        tuple(Ratio(x.metric, next(nodes), next(nodes)) for x in ratios)
+        for ratios in (objective.terms, objective.metrics)
+    )
+    return replace(objective, loss=loss, terms=terms, metrics=metrics)
 
 
 def is_named(loss: Loss) -> bool:
@@ -122,11 +175,11 @@ def _function(loss: Any) -> LossFunction:
     if isinstance(loss, str) and "logits" in loss.lower():  # the nearest name would misread them
         raise InputError(
             f"unknown loss {loss!r}. 'cross_entropy' takes logits of classes. For binary ones, "
-            "pass `lambda logits, target: gx.mean(gx.softplus(logits) - target * logits)`."
+            "there is 'binary_cross_entropy_with_logits'."
         )
     if not callable(loss):
         raise unknown("loss", loss, losses.BY_NAME)
-    if str(getattr(loss, "__module__", "")).startswith("torch."):
+    if str(getattr(losses.unwrapped(loss), "__module__", "")).startswith("torch."):
         raise InputError(
             f"{loss!r} is PyTorch's. Pass a name such as 'mse', or a function that is written with "
             "graphc's ops."
@@ -136,12 +189,16 @@ def _function(loss: Any) -> LossFunction:
 
 
 def _target_type(name: str, output: Node, fn: LossFunction, data: Examples | None) -> Type:
-    if fn in (losses.cross_entropy, losses.nll):
+    plain: Any = losses.unwrapped(fn)
+    if plain in (losses.cross_entropy, losses.nll):
         if not output.shape:
-            raise ShapeError(f"{fn.__name__} needs an axis of classes, but {name!r} is a scalar.")
+            raise ShapeError(
+                f"{plain.__name__} needs an axis of classes, but {name!r} is a scalar."
+            )
         if data is None or _rank(data) < output.rank:
-            return Type("int64", output.shape[:-1])
-    if data is None or fn in losses.BY_NAME.values():
+            may_be_nan = getattr(fn, "keywords", {}).get("ignore_nan")
+            return Type("float" if may_be_nan else "int64", output.shape[:-1])
+    if data is None or plain in losses.BY_NAME.values():
         return Type("float", output.shape)
     # A user's function may take a target of any type, so the data decides.
     dtype, rank = KINDS[data.dtype.kind], _rank(data)
@@ -163,33 +220,50 @@ def _rank(data: Examples) -> int:
 
 
 def _trace(
-    model: Model, terms: Sequence[_Term], data: Mapping[str, Examples | None]
-) -> tuple[Node, tuple[tuple[str, Node], ...]]:
-    """The sum of the terms, and each one's target."""
-    targets = {name: placeholder("data", f"target:{name}", *type_) for name, _, type_ in terms}
-    parts = [_aligned_loss(model, term, targets[term.name], data[term.name]) for term in terms]
-    return with_safe_logs(functools.reduce(operator.add, parts)), tuple(targets.items())
+    model: Model,
+    terms: Sequence[_Term],
+    data: Mapping[str, Examples | None],
+    by_rows: bool,
+    metrics: Metrics,
+) -> Objective:
+    targets = {x.name: placeholder("data", f"target:{x.name}", *x.type) for x in terms}
+    rows = {name: rows_of(model.nodes[name]) or rows_of(x) for name, x in targets.items()}
+    parts = {x.name: _aligned_loss(model, x, targets[x.name], data[x.name]) for x in terms}
+    measured = []
+    for metric, name, fn in by_target(
+        metrics, {x.name: (x.function, parts[x.name]) for x in terms}
+    ):
+        term = _Term(name, _function(fn), targets[name].type, f"metric {metric!r}")
+        value = _aligned_loss(model, term, targets[name], data[name])
+        measured.append(ratio_of(metric, value, rows[name], by_rows=False))
+    objective = Objective(
+        functools.reduce(operator.add, (x._node for x in parts.values())),
+        tuple(targets.items()),
+        terms=tuple(ratio_of(None, x, rows[name], by_rows=by_rows) for name, x in parts.items()),
+        metrics=tuple(measured),
+    )
+    return _unbundled(objective, with_safe_logs(_bundled(objective)))
 
 
-def _aligned_loss(model: Model, term: _Term, target: Node, data: Examples | None) -> Node:
+def _aligned_loss(model: Model, term: _Term, target: Node, data: Examples | None) -> Value:
     """One term, unless it pairs all of the output's rows with all of the target's by accident."""
     output = model.nodes[term.name]
     alike = _lookalikes(output, target, data)
     loss = _called(model, term, target)
-    found = list(pairings(loss, [output, target], alike))
+    found = list(pairings(loss._node, [output, target], alike))
     if found and data is not None and _rank(data) < target.rank:
         # The target got the output's last axis of size 1, which this function may not expect.
         with contextlib.suppress(ShapeError, InputError):
             as_given = _called(model, term, reshape(target, target.shape[:-1]))
-            if all(x.is_deliberate for x in pairings(as_given, [output, target], alike)):
+            if all(x.is_deliberate for x in pairings(as_given._node, [output, target], alike)):
                 return as_given
     for *shapes, _ in (x for x in found if not x.is_deliberate):
         left, right, result = map(format_shape, shapes)
         raise InputError(
-            f"the loss of {term.name!r} broadcasts {left} with {right} to {result}, which pairs "
-            f"every row with every other. The output is {format_shape(output.shape)} and the "
-            f"target {format_shape(target.shape)}. Drop the axis of size 1, as with `[..., 0]`; "
-            "if all pairs are meant, say so with `None`, as in `a[None, :] - b`."
+            f"the {term.what} of {term.name!r} broadcasts {left} with {right} to {result}, which "
+            f"pairs every row with every other. The output is {format_shape(output.shape)} and "
+            f"the target {format_shape(target.shape)}. Drop the axis of size 1, as with "
+            "`[..., 0]`; if all pairs are meant, say so with `None`, as in `a[None, :] - b`."
         )
     return loss
 
@@ -206,17 +280,18 @@ def _lookalikes(output: Node, target: Node, data: Examples | None) -> dict[Dim, 
     return {own: rows} if may_match else {}
 
 
-def _called(model: Model, term: _Term, target: Node) -> Node:
+def _called(model: Model, term: _Term, target: Node) -> Value:
     name = term.name
     part = term.function(Value(model.nodes[name], model), Value(target, model))
     if not isinstance(part, Value) or part._model is not model:
         raise InputError(
-            f"the loss of {name!r} must be computed from its two arguments with graphc's ops, "
-            f"but it returned {part!r}."
+            f"the {term.what} of {name!r} must be computed from its two arguments with graphc's "
+            f"ops, but it returned {part!r}."
         )
     if any(dim != 1 for dim in part._node.shape):
         raise ShapeError(
-            f"the loss of {name!r} must be a scalar for one example, but has shape "
+            f"the {term.what} of {name!r} must be a scalar for one example, but has shape "
             f"{part.shape}. Reduce it with gx.sum or gx.mean."
         )
-    return cast(reshape(part._node, ()), "float")
+    scalar = Value(cast(reshape(part._node, ()), "float"), model)
+    return part.with_value(scalar) if isinstance(part, Mean) else scalar

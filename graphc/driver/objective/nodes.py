@@ -2,9 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from graphc.ir.example import Named
 from graphc.ir.graph import walk
-from graphc.ir.node import Node
+from graphc.ir.loops import NOTHING
+from graphc.ir.node import Node, Op, Type
+
+
+@dataclass(frozen=True)
+class Bundle(Op):
+    """Its operands as one root, so that a loss and its parts are rewritten together."""
+
+    def infer(self, *operands: Node) -> Type:
+        return NOTHING
 
 
 def own_nodes(loss: Node) -> list[Node]:

@@ -44,7 +44,7 @@ def test_mechanisms(reason):
     ("options", "reason"),
     [
         ({"loss_spec": pnl.Loss.L0}, "loss"),
-        ({"loss_spec": torch.nn.HuberLoss()}, "HuberLoss"),
+        ({"loss_spec": torch.nn.HuberLoss(delta=2)}, "HuberLoss"),
         ({"loss_spec": torch.nn.CrossEntropyLoss(label_smoothing=0.1)}, "CrossEntropyLoss"),
         ({"optimizer_type": "rmsprop"}, "rmsprop"),
         ({"full_sequence_mode": True}, "full_sequence_mode"),

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from graphc.arguments import Choice
 from graphc.driver.ensembles import InTurn
 from graphc.driver.lanes import InLanes
+from graphc.driver.widths import cpu_width
 from graphc.errors import BackendError
 from graphc.interrupts import keeping_interrupts
 from graphc.ir.ensemble import Ensemble
@@ -67,7 +68,8 @@ class Backend(NamedTuple):
             return (
                 InLanes(native.program, native.lanes, varying, native) if native.lanes else native
             )
-        lanes = Lanes(members, first=True)
+        is_cpu = self.device is None or self.device.startswith("cpu")
+        lanes = Lanes(cpu_width(program, members) if is_cpu else members, first=True)
         program = vectorize(program, lanes, varying)
         return InLanes(program, lanes, varying, self._in_turn(program))
 

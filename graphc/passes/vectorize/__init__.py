@@ -53,10 +53,8 @@ def varies(op: Placeholder, varying: Collection[str]) -> bool:
 
 def vectorize(program: Program, lanes: Lanes, varying: Collection[str]) -> Program:
     """`varying` names the placeholders that differ by lane, besides the updated variables."""
-    if lanes.first:
-        program = prepare(program, differentiate=True, own=(merge_loops,))
-    else:
-        program = prepare(fuse_updates(program), differentiate=True)
+    own = (merge_loops,) if lanes.first else ()  # batched graphs take their rounds in Python
+    program = prepare(fuse_updates(program), differentiate=True, own=own)
     halted = placeholder("variable", HALTED, "bool")
     completed = placeholder("variable", COMPLETED, "int64")
     taking = placeholder("step", TAKING, "bool")

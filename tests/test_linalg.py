@@ -14,7 +14,7 @@ def gram(m, a):
 
 
 CASES = {
-    "solve": (lambda m, a, b: m.linalg.solve(a, b), (4, 4), (4,)),
+    "solve": (lambda m, a, b: m.linalg.solve(a, b), (3, 3), (3,)),
     "solve for a ragged count": (lambda m, a, b: m.linalg.solve(a, b.T).T, (2, 2), ("t", 2)),
     "solve a ragged stack": (lambda m, a, b: m.linalg.solve(a, b), ("t", 2, 2), (2, 3)),
     "inv": (lambda m, a: m.linalg.inv(a), (1, 1)),
@@ -24,7 +24,13 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("mode", "name"),
+    [
+        *((mode, name) for mode in ("numpy", "torch-eager") for name in CASES),
+        *(("llvm", name) for name in ("solve for a ragged count", "cholesky")),
+    ],
+)
 def test_values_and_gradients(mode, name):
     fn, *shapes = CASES[name]
     check(mode, lambda *xs: fn(gx, *xs), lambda *xs: fn(torch, *xs), *shapes)

@@ -27,7 +27,7 @@ def read_inputs(model: Model, inputs: Any) -> dict[str, Examples]:
 
 def read_example(model: Model, example: Any) -> dict[str, Array]:
     """The inputs of one example, which have no axis of examples."""
-    if type(example) is not dict and is_frame(example):
+    if type(example) not in (dict, list, np.ndarray) and is_frame(example):
         example = Labels(model).columns(example, "input", model.inputs, has_examples=False)
     arrays, labels = by_name(example, "input", model.inputs, model.inputs), None
     for name, x in arrays.items():

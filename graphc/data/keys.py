@@ -69,11 +69,14 @@ def permutations(seed: int | Array, counters: Array, count: int | Array) -> Arra
     low_bits: int | Array
     if isinstance(count, int):
         indices, low_bits = np.arange(count, dtype=np.uint64), (1 << count.bit_length()) - 1
-        ranked = _hash(keys, indices) & (_ALL_BITS - low_bits) | indices
+        ranked = _hash(keys, indices)
+        ranked &= _ALL_BITS - low_bits
+        ranked |= indices
     else:
         indices, counts = np.arange(count.max(), dtype=np.uint64), count[..., None]
         low_bits = (1 << np.frexp(counts)[1].astype(np.uint64)) - 1
         ranked = np.where(indices < counts, _hash(keys, indices) & ~low_bits | indices, _ALL_BITS)
     ranked.sort(axis=-1)
-    order: Array = (ranked & low_bits).view(np.int64)
+    ranked &= low_bits
+    order: Array = ranked.view(np.int64)
     return order

@@ -72,7 +72,7 @@ class InLanes:
             elif name in self._varying:
                 assert op.axis is not None
                 column, start = blocks.data[name], blocks.starts[name]
-                data[name], starts[name] = groups.of_column(column, start, op.axis, dtype)
+                data[name], starts[name] = groups.of_column(column, start, op.axis)
             else:
                 data[name], starts[name] = blocks.data[name], blocks.starts[name]
         bounds = {axis: cut.padded for axis, cut in groups.cuts.items()}
@@ -157,15 +157,13 @@ class _Groups:
         starts = np.arange(blocks[0] * blocks[1], dtype=np.int64).reshape(blocks) * longest
         return Column(rows.reshape(-1, width)), starts
 
-    def of_column(self, x: Column, starts: Array, axis: str, dtype: str) -> tuple[Column, Array]:
+    def of_column(self, x: Column, starts: Array, axis: str) -> tuple[Column, Array]:
+        """The backend gathers its rows: a device from its own copy, a thread into its cache."""
         key = axis, id(starts), id(x.rows), len(x.source)
         if key not in self._rows:  # columns are mostly shuffled alike
             self._rows[key] = self._rows_of(x, starts, self.cuts[axis])
         rows, starts = self._rows[key]
-        column = Column(x.source, rows)
-        if self._lanes.first:  # a device may gather them from its own copy of the source
-            return column, starts
-        return Column(np.ascontiguousarray(np.moveaxis(column.take(dtype), 1, -1))), starts
+        return Column(x.source, rows), starts
 
     def _rows_of(self, x: Column, starts: Array, cut: _Cut) -> tuple[slice | Array, Array]:
         """`(rows, lanes)` indices of the source, and where each block starts among them."""

@@ -34,11 +34,13 @@ class Curves:
         starts = self.lengths[members]
         stops = starts + (values.shape[1] if kept is None else kept.sum(axis=1))
         if stops.max(initial=0) > room:
-            grown = np.empty((size, max(stops.max(), 2 * room)), values.dtype)
+            # In the values' own order, which need not be by member: to transpose them is slow.
+            grown = np.empty_like(values, shape=(size, max(stops.max(), 2 * room)))
             grown[:, :room] = self._buffer
             self._buffer = grown
         if kept is None and len(members) and (starts == starts[0]).all():
-            self._buffer[members, starts[0] : stops[0]] = values
+            chosen = slice(None) if len(members) == size else members
+            self._buffer[chosen, starts[0] : stops[0]] = values
         else:
             kept = np.ones(values.shape, bool) if kept is None else kept
             places = (starts[:, None] + kept.cumsum(axis=1) - 1)[kept]

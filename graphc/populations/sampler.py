@@ -169,6 +169,11 @@ class MemberSampler:
             begins, sizes = begins[..., :1], bounds[..., -1:]
         if self.shuffle:
             order = self._order(part)
+            if begins.size == self.copies == 1:  # all take the same stretch of their orders
+                stretch = order[..., begins.item() :][..., : sizes.item()]
+                return _Visits(
+                    edges, np.broadcast_to(stretch, (*shape, sizes.item())).ravel()
+                ), _ZERO
             begins = begins + np.arange(0, order.size, order.shape[2]).reshape(*order.shape[:2], 1)
         begins, sizes = (np.broadcast_to(x, (*shape, x.shape[2])).ravel() for x in (begins, sizes))
         examples, copies = spans(begins, sizes), _ZERO

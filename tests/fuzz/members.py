@@ -15,12 +15,15 @@ from graphc.driver.lanes import InLanes
 from graphc.driver.query import QUERIES
 from graphc.ir.ensemble import Blocks
 from graphc.ir.program import Column
+from graphc.llvm.backend import ensemble_of
+from graphc.llvm.plan.step import StepPlan
+from graphc.llvm.runtime import jit
 from graphc.passes.vectorize import Lanes, vectorize
 from tests.fuzz.compare import CLOSE_ULPS, MARGIN, TRIALS, _columns, _distance
 from tests.fuzz.rounding import other_rounding
 from tests.llvm.hostile import hostile_memory
 
-NUMPY, LLVM = Backend(ExecutionMode.NUMPY), Backend(ExecutionMode.LLVM)
+NUMPY = Backend(ExecutionMode.NUMPY)
 MOST_STEPS = 5
 
 
@@ -180,11 +183,12 @@ class Members:
         backend = Backend(ExecutionMode(mode))
         self.compare(mode, backend.compile_ensemble(self.program, self.count, self.varying))
 
-    def in_lanes(self, backend, lanes):
+    def in_lanes(self, lanes):
+        """LLVM mode's, whether or not they pay."""
         program = vectorize(self.program, lanes, self.varying)
-        ensemble = InLanes(program, lanes, self.varying, InTurn(program, backend.compile(program)))
         with mock.patch("graphc.llvm.runtime.cache.keep"), hostile_memory(self.count % 2 == 0):
-            self.compare(f"{backend.mode} in {lanes}", ensemble)
+            groups = ensemble_of(StepPlan(program, jit.target(), lanes))
+            self.compare(f"llvm in {lanes}", InLanes(program, lanes, self.varying, groups))
 
 
 def _record(case, differences, member):
@@ -234,7 +238,6 @@ def check(case, compiled_torch=False):
     if members := members_of(case):
         members.in_mode("numpy")
         members.in_mode("llvm")
-        members.in_lanes(NUMPY, Lanes(2))
-        members.in_lanes(LLVM, Lanes((3, 4, 8, 16)[case.instruction_set]))
+        members.in_lanes(Lanes((3, 4, 8, 16)[case.instruction_set]))
         for mode in ["torch-eager", "torch"][: 1 + compiled_torch]:
             members.in_mode(mode)

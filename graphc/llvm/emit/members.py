@@ -10,12 +10,13 @@ from enum import IntEnum
 
 from graphc.ir.arrays import fixed_size
 from graphc.ir.elementwise import absolute, cast
-from graphc.llvm.emit.builder import Count, Function, Local, Module, Value
+from graphc.llvm.emit.builder import BYTES, KINDS, Count, Function, Local, Module, Value
 from graphc.llvm.emit.evaluate import Evaluator
 from graphc.llvm.emit.kernels import KernelEmitter
 from graphc.llvm.plan.formulas import REDUCED_AXES, Buffer, Total, axes_for
+from graphc.llvm.plan.machine import LINE_BYTES
 from graphc.llvm.plan.memory import WORDS_APART, Status, Word
-from graphc.llvm.plan.statements import Kernel, Range, Store
+from graphc.llvm.plan.statements import Kernel, Port, Range, Store
 from graphc.llvm.plan.step import StepPlan
 from graphc.llvm.plan.tiling import choose_nest
 
@@ -25,6 +26,8 @@ class JobWord(IntEnum):
 
     NEXT = 0
     """The first member that no thread has taken."""
+    THREADS = 1
+    """How many have joined in. Each takes the count before it as its number."""
     STOP = WORDS_APART
     CHUNK = WORDS_APART + 1
     """How many members a thread takes at a time."""
@@ -48,6 +51,11 @@ class MembersEmitter:
         self._fn = fn = Function(self.module, ["ptr", "ptr"])
         self._block, self._job = fn.parameters
         stop, chunk = self._read(JobWord.STOP), self._read(JobWord.CHUNK)
+        self._thread = self._job.at(JobWord.THREADS, "i64").fetch_add(1)
+        self._staged = {
+            port: [Local(fn.constant(-1, "i64")) for _ in range(2)] for port in plan.memory.arrays
+        }
+        """The first and the number of the rows that the thread last gathered."""
         is_first = Local(fn.constant(1, "i1"))
         self._set(Word.FINITE, 1)
         self._set(Word.COUNTDOWN, 1)
@@ -115,11 +123,29 @@ class MembersEmitter:
         for port, word in self._memory.arrays.items():
             if port.axis is None:
                 self._set(word, self._part(port.role, port.name, *block))
-            else:
-                row = self._part(f"{port.role} starts", port.name, *block).load("i64")
-                self._set(word, self._part(port.role, port.name).at(row * port.stride))
+                continue
+            row = self._part(f"{port.role} starts", port.name, *block).load("i64")
+            self._set(word, self._part(port.role, port.name).at(row * port.stride))
+            if port.role == "data":
+                lanes = self._part("lanes", port.name).load("i64")
+                with self._fn.when(lanes > 0):
+                    self._set(word, self._gathered(port, row, lanes))
         for port, word in self._memory.strides.items():
             self._set(word, self._stride(port.role, port.name, 2))
+
+    def _gathered(self, port: Port, first: Value, lanes: Value) -> Value:
+        """The thread's own copy of a pass's rows, which the column lists by index."""
+        assert port.axis is not None
+        bounds = self._get(self._memory.bounds[port.axis], "ptr")
+        count, was = bounds.at(self._get(Word.STOP), "i64").load("i64"), self._staged[port]
+        copy, source = self._part("copy", port.name, self._thread), self._part("data", port.name)
+        with self._fn.when(was[0].get().ne(first) | was[1].get().ne(count)):
+            index = self._part("index", port.name).at(first * lanes, "i64")
+            gather = _gather(self.module, KINDS[port.buffer.dtype])
+            self._fn.call(gather, [copy, source, index, count, lanes, port.stride // lanes])
+            was[0].set(first)
+            was[1].set(count)
+        return copy
 
     def _poll(self) -> None:
         self._set(Word.COUNTDOWN, self._fn.call(self._get(Word.POLL, "ptr"), [], "i64"))
@@ -152,6 +178,25 @@ class MembersEmitter:
         emitter = KernelEmitter(entry, kernel, choose_nest(kernel, machine))
         emitter.emit(0, emitter.units())
         self._fn.call(self.module.define(fn, "variable"), list(addresses.values()))
+
+
+def _gather(module: Module, kind: str) -> str:
+    """Each row of the copy interleaves the elements of `lanes` rows of the source."""
+    fn = Function(module, ["ptr noalias"] * 3 + ["i64"] * 3)
+    copy, source, index, count, lanes, row_bytes = fn.parameters
+    with fn.either(lanes.eq(1) & (row_bytes >= LINE_BYTES)) as otherwise:
+        for row in fn.range(0, count):
+            start = source.at(index.at(row, "i64").load("i64") * row_bytes)
+            sizes = [row_bytes, fn.constant(False, "i1")]
+            fn.call("llvm.memcpy.p0.p0.i64", [copy.at(row_bytes * row), start, *sizes])
+        otherwise()
+        for row in fn.range(0, count):
+            for offset in fn.range(0, row_bytes, BYTES[kind]):
+                target = copy.at((row_bytes * row + offset) * lanes)
+                for lane in fn.range(0, lanes):
+                    start = index.at(lanes * row + lane, "i64").load("i64") * row_bytes
+                    target.at(lane, kind).store(source.at(start + offset).load(kind))
+    return module.define(fn, "gather")
 
 
 def _ranges(buffer: Buffer) -> tuple[Range, ...]:

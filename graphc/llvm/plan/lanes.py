@@ -22,8 +22,10 @@ _MOST_VECTORS = 4
 """Of a group of members. So many chains fill a core."""
 _LATENCY_CYCLES = 12
 """From a kernel's stores to the first results of the next."""
-_CYCLES_TO_LAY_AN_ELEMENT = 8
-"""Of the data that differs by member, and of outputs by example, which NumPy must rearrange."""
+_CYCLES_TO_LAY_AN_ELEMENT = 4
+"""Of the data that differs by member, and of outputs by example, which must be rearranged."""
+_LONGEST_OF_MANY = 3
+"""A loop that runs until its slowest lane is done takes about so many times the rounds."""
 _MARGIN = 1.2
 """By which lanes must win, since they also compute their padding."""
 
@@ -44,7 +46,9 @@ def plan_ensemble(
     if at_best * share >= to_beat or _variable_bytes(alone) * lanes.width > L2_BYTES:
         return alone
     group = StepPlan(vectorize(program, lanes, varying), target, lanes)
-    cycles = _cycles(group.schedule.statements, lambda x: group.nests[x][0].cycles)
+    cycles = _cycles(
+        group.schedule.statements, lambda x: group.nests[x][0].cycles, _LONGEST_OF_MANY
+    )
     return group if cycles * share < to_beat else alone
 
 
@@ -75,13 +79,17 @@ def _instructions(kernel: Kernel) -> int:
     return expected_points(kernel.domain) * each
 
 
-def _cycles(statements: Sequence[Statement], of_kernel: Callable[[Kernel], float]) -> float:
+def _cycles(
+    statements: Sequence[Statement], of_kernel: Callable[[Kernel], float], waiting: int = 1
+) -> float:
+    """`waiting` multiplies the rounds of a loop whose count is not known at its start."""
     total = 0.0
     for statement in statements:
         if isinstance(statement, Kernel):
             total += of_kernel(statement) + _LATENCY_CYCLES
         elif isinstance(statement, Repeat):
-            total += ROWS_PER_EXAMPLE * _cycles(statement.body, of_kernel)
+            rounds = ROWS_PER_EXAMPLE * (waiting if statement.count is None else 1)
+            total += rounds * _cycles(statement.body, of_kernel, waiting)
         elif isinstance(statement, ParallelLoops):
-            total += _cycles(statement.loops, of_kernel)
+            total += _cycles(statement.loops, of_kernel, waiting)
     return total

@@ -14,8 +14,10 @@ import numpy as np
 from graphc.ir.arrays import fixed_size
 from graphc.ir.ensemble import Blocks, Outcome
 from graphc.ir.node import Array, DType
+from graphc.ir.program import Column
 from graphc.llvm.emit.members import JobWord, MembersEmitter
-from graphc.llvm.plan.memory import Word
+from graphc.llvm.plan.memory import WORDS_APART, Word, aligned
+from graphc.llvm.plan.statements import Port
 from graphc.llvm.plan.step import StepPlan
 from graphc.llvm.runtime import jit
 from graphc.llvm.runtime.buffers import address_of
@@ -28,6 +30,7 @@ _CHUNKS_PER_THREAD = 32
 """Enough that threads end together, and so few that they seldom meet at the counter."""
 _CYCLES_TO_COPY_A_BYTE = 0.25
 _CYCLES_TO_BEGIN_A_PASS = 100
+_NOTHING = np.empty(0, np.int64)
 
 _Arrays = dict[tuple[str, str], Array]
 """By role and name. The first axes are members, passes and steps, as far as an array has them."""
@@ -62,13 +65,13 @@ class NativeEnsemble:
             for name in self._updated
         }
         outcome = Outcome(np.empty(members, np.int64), new, {})
-        arrays = self._inputs(variables, blocks) | self._outputs(outcome, blocks)
         rows = {axis: _total_rows(bounds, blocks.steps) for axis, bounds in blocks.bounds.items()}
-        cycles = self._step.cycles(int(blocks.steps.sum()), rows)
-        cycles += members * (
-            _CYCLES_TO_COPY_A_BYTE * self._bytes + _CYCLES_TO_BEGIN_A_PASS * passes
+        copying = _CYCLES_TO_COPY_A_BYTE * self._bytes + _CYCLES_TO_BEGIN_A_PASS * passes
+        threads = threads_worth(
+            self._step.cycles(int(blocks.steps.sum()), rows) + members * copying
         )
-        threads = threads_worth(cycles)
+        arrays = self._inputs(variables, blocks, min(threads, members))
+        arrays |= self._outputs(outcome, blocks)
         # Members that would leave half of the threads idle share out their kernels instead.
         rest = members % threads if self._step.uses_threads else 0
         most = members - rest if 2 * rest <= threads else members
@@ -79,7 +82,7 @@ class NativeEnsemble:
             self._one_by_one(job, sum(rows.values()) // members)
         return outcome
 
-    def _inputs(self, variables: Mapping[str, Array], blocks: Blocks) -> _Arrays:
+    def _inputs(self, variables: Mapping[str, Array], blocks: Blocks, threads: int) -> _Arrays:
         arrays = {("steps", ""): _compact(blocks.steps, "int64", 2)}
         for name, buffer in self._variables.items():
             arrays["variable", name] = _compact(variables[name], buffer.dtype, 1)
@@ -90,8 +93,7 @@ class NativeEnsemble:
             if port.role == "step":
                 arrays["step", name] = _compact(blocks.scalars[name], dtype, 3)
             elif port.role == "data":
-                arrays["data", name] = blocks.data[name].take(dtype)
-                arrays["data starts", name] = _compact(blocks.starts[name], "int64", 2)
+                arrays |= {(role, name): x for role, x in _column(port, blocks, threads).items()}
         return arrays
 
     def _outputs(self, outcome: Outcome, blocks: Blocks) -> _Arrays:
@@ -107,9 +109,8 @@ class NativeEnsemble:
                 arrays["output starts", port.name] = offsets[:-1].reshape(members, passes)
                 array = np.empty([offsets[-1], *shape[1:]], dtype)
             elif self.lanes:  # side by side, the groups' lanes can be seen as one axis of members
-                array = np.moveaxis(
-                    np.empty([passes, blocks.longest, members, *shape], dtype), 2, 0
-                )
+                array = np.empty([passes, blocks.longest, members, *shape], dtype)
+                array = array.swapaxes(1, 2).swapaxes(0, 1)
             else:
                 array = np.empty([members, passes, blocks.longest, *shape], dtype)
             arrays["output", port.name] = outcome.outputs[port.name] = array
@@ -179,6 +180,29 @@ class _Workspace(NativeSession):
     def _make_room(self) -> None:
         if self._words[Word.TOP] > self._words[Word.CAPACITY]:
             self._grow(self._words[Word.TOP])
+
+
+def _column(port: Port, blocks: Blocks, threads: int) -> dict[str, Array]:
+    """By role. Rows that are listed by index are left for each thread to gather, a pass at a time.
+
+    An index with two axes has a row of the source for each lane, and the lanes come to lie last.
+    """
+    column, dtype = blocks.data[port.name], port.buffer.dtype
+    source, rows = column
+    index, lanes, copy = _NOTHING, 0, _NOTHING
+    if isinstance(rows, slice):
+        source = column.take(dtype)
+    else:
+        assert port.axis is not None
+        index, lanes = np.ascontiguousarray(rows, np.int64), math.prod(rows.shape[1:])
+        if rows.size < len(source) and not (source.dtype == dtype and source.flags.c_contiguous):
+            source, index = column.take(dtype), np.arange(rows.size)  # which converts fewer rows
+        source = Column(source).take(dtype)
+        longest = int(blocks.bounds[port.axis][..., -1].max())
+        copy = np.empty((threads, aligned(longest * port.stride) + 8 * WORDS_APART), np.uint8)
+    starts = _compact(blocks.starts[port.name], "int64", 2)
+    found = {"data": source, "data starts": starts, "index": index, "copy": copy}
+    return found | {"lanes": np.array([lanes], np.int64)}
 
 
 def _compact(array: Array, dtype: DType, axes: int) -> Array:

@@ -131,6 +131,17 @@ def test_ragged_data_and_loops_in_arenas_that_grow(three_threads):
         check(program, made_up(program, 2), made_up(program, 8))
 
 
+@pytest.mark.parametrize(("dtype", "unused"), [("float32", 0), ("float64", 0), ("float64", 999)])
+def test_rows_that_are_listed_by_index(dtype, unused, three_threads):
+    program = dense_step((21, 3), 4)
+    variables, blocks = made_up(program, 9)
+    for name, (source, _) in blocks.data.items():
+        rows = np.random.default_rng(0).permutation(len(source) + unused)[: len(source)]
+        blocks.data[name] = Column(np.zeros((len(source) + unused, source.shape[1]), dtype), rows)
+        blocks.data[name].source[rows] = source
+    check(program, (variables, blocks))
+
+
 def test_a_member_that_halts_stops_alone(three_threads):
     program = dense_step((2, 10, 1), 1)
     variables, blocks = made_up(program, 200, passes=4)

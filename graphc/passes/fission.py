@@ -17,7 +17,7 @@ from graphc.ir.node import Node, is_float
 from graphc.ir.rows import Gather, Scatter, Window, gather, scatter
 from graphc.passes.lift import ROW_WISE, rewrite_loops
 
-_NARROW = 16
+NARROW = 16
 """Elements. Wider rows fill vectors as they are, and would cost more to store than is saved."""
 _STEPS = ROW_WISE | Gather | Scatter | Round | Table | Window | Iota
 
@@ -31,7 +31,7 @@ def _finals(region: Node) -> dict[Node, Node]:
     rows, total = round_rows(round_), round_.operands[2]
     steps = schedule(region.operands, round_)
     by_row = [x for x in steps if x.shape[:1] == rows.shape and is_float(x.dtype)]
-    is_narrow = all(fixed_size(x.shape) <= _NARROW for x in by_row)
+    is_narrow = all(fixed_size(x.shape) <= NARROW for x in by_row)
     if not is_narrow or not all(isinstance(x.op, _STEPS) for x in steps):
         return {stored: final(region, stored) for stored in increments}
 

@@ -36,12 +36,13 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--minutes", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--nested", action="store_true", help="nest control flow in each one")
+    parser.add_argument("--small-loops", action="store_true", help="give each one a small loop")
     parser.add_argument("--compiled-torch", action="store_true", help="compare that mode too")
     parser.add_argument("--torch-device", help="where the torch modes run, such as cuda")
     parser.add_argument("--show", type=int, metavar="N", help="print this program")
     parser.add_argument("--shrink", type=int, metavar="N", help="simplify this failing program")
     options = parser.parse_args()
-    campaign = Campaign(options.seed, options.nested, options.compiled_torch, options.torch_device)
+    campaign = Campaign(*(getattr(options, name) for name in Campaign._fields))
     if options.show is not None:
         return print(case_at(campaign, options.show))
     if options.shrink is not None:

@@ -22,6 +22,7 @@ class Campaign(NamedTuple):
     nested: bool = False
     compiled_torch: bool = False
     torch_device: str | None = None
+    small_loops: bool = False
 
 
 def _as_test(campaign, fn):
@@ -32,7 +33,7 @@ def _as_test(campaign, fn):
         phases=[Phase.reuse, Phase.shrink],
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
-    )(given(cases(campaign.nested))(fn))
+    )(given(cases(campaign.nested, campaign.small_loops))(fn))
 
 
 def _choices(campaign, number):

@@ -104,6 +104,8 @@ def _options(w, call, examples):
         return {}
     # A minibatch that is larger than the data gets the schedule of a large one, and runs quickly.
     options = {"minibatch_size": w.choose(examples, 1, 2, 3, 8, 70, 1100, 16384)}
+    if w.has_small_bodies:
+        options["minibatch_size"] = w.choose(1, examples)
     if examples > 20 and options["minibatch_size"] < 8:
         options["minibatch_size"] = examples // 2 + 1
     if call == "learn":
@@ -117,8 +119,11 @@ def _options(w, call, examples):
 
 
 @st.composite
-def cases(draw, nested=False):
-    """If `nested`, each is small, and has loops and branches inside one another."""
+def cases(draw, nested=False, small_loops=False):
+    """If `nested`, each is small, and has loops and branches inside one another.
+
+    With `small_loops`, each has a loop of the kind that LLVM mode keeps in registers.
+    """
 
     def choose(*options):
         return options[draw(st.integers(0, len(options) - 1))]
@@ -131,10 +136,13 @@ def cases(draw, nested=False):
     widths = choose(*[WIDTHS[:5], WIDTHS[:8], WIDTHS] * 5, WIDE)
     if nested:
         examples, widths = min(examples, 5), WIDTHS[:8]
+    if small_loops:
+        examples, widths = choose(2, 1, 1, 3, 3, 70), choose((2, 3, 1), (2, 1, 4, 5), (8,), (4,))
     w = Writer(
         draw, dtype, widths, most_elements=(300_000 if widths is WIDE else 60_000) // examples
     )
     w.least_depth = choose(2, 2, 3) if nested else 0
+    w.has_small_bodies = small_loops
     if call != "run":
         w.traits.add("finite")
     targets, losses = {}, {}

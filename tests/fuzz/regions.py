@@ -12,7 +12,8 @@ def write_steps(w, count):
         w.attempt(w.choose(scan, while_loop, cond, fold, derivative))
     for _ in range(count):
         is_region = w.depth < DEEPEST and w.one_in(4 if w.depth else 9)
-        w.attempt(w.choose(*(REGIONS if is_region else RULES)))
+        regions = [cond, guarded] if w.has_small_bodies else REGIONS
+        w.attempt(w.choose(*(regions if is_region else RULES)))
 
 
 def _listed(values):
@@ -31,7 +32,7 @@ def _result(w, model, sources):
 
 def _body(w, models):
     """Writes some steps, and returns a value like each of `models`."""
-    write_steps(w, w.choose(0, 0, 0, 1, 1, 2))
+    write_steps(w, w.choose(0, 0, 0, 1, 1, 2) + w.has_small_bodies)
     unread = w.shuffled(w.unread)
     shares = [unread[i :: len(models)] or [w.pick()] for i in range(len(models))]
     return [_result(w, model, share) for model, share in zip(models, shares, strict=True)]
@@ -169,5 +170,9 @@ def write_program(w):
     while not w.visible:
         w.attempt(lambda w: w.offer(new_input(w)))
     w.attempt(lambda w: w.offer(w.let(f"{floats(w)} * {w.weight()}")) if w.one_in(2) else None)
-    write_steps(w, 7 if w.one_in(25) else w.choose(1, 1, 1, 2, 2, 3))
+    for _ in range(8 * w.has_small_bodies):
+        if not w.has_functions:
+            w.attempt(w.choose(scan, scan, scan, while_loop, while_loop, fold, remembered))
+    if not w.has_small_bodies:
+        write_steps(w, 7 if w.one_in(25) else w.choose(1, 1, 1, 2, 2, 3))
     return list(w.unread)

@@ -30,7 +30,10 @@ def test_modes_agree_on_what_hypothesis_draws(case):
     check(case)
 
 
-@pytest.mark.parametrize(("campaign", "count"), [(Campaign(), 60), (Campaign(nested=True), 8)])
+@pytest.mark.parametrize(
+    ("campaign", "count"),
+    [(Campaign(), 60), (Campaign(nested=True), 8), (Campaign(small_loops=True), 16)],
+)
 def test_modes_agree_at_the_start_of_a_campaign(campaign, count):
     for number, outcome in outcomes(campaign, range(count)):
         assert not isinstance(outcome, str), f"{case_at(campaign, number)}\n{outcome}"

@@ -70,10 +70,16 @@ class Writer:
         self._declarations, self._lines = {}, []
         self.depth = self.least_depth = 0
         """Above the least depth, every body begins with more control flow."""
+        self.has_small_bodies = False
+        """Whether the program is a loop, whose body has no loop and no ragged value."""
         self.visible, self.unread = [], []
         self.inputs, self.parameters = {}, []
         self.traits = set()
         """What the composition holds that rules out some comparison."""
+
+    @property
+    def has_functions(self):
+        return any(line.startswith("def ") for line in self._lines)
 
     def below(self, limit):
         """Every choice comes from here, and 0 is always the simplest."""
@@ -114,6 +120,12 @@ class Writer:
         value = self._names[name] = eval(expression, self._names)
         x = Variable(name, value.dtype.kind, value._node.shape)
         if x.elements * 4**self.depth > self._most_elements and prefix != "w":
+            raise Unsuitable
+        if (
+            self.has_small_bodies
+            and (self.depth or prefix == "c")
+            and (x.ragged or x.elements > 16)
+        ):
             raise Unsuitable
         if x.rank > 4 or len(x.ragged) > 2:
             raise Unsuitable

@@ -4,7 +4,7 @@ import contextlib
 from unittest import mock
 
 from graphc.llvm.emit import skipping
-from graphc.llvm.plan import parallel_loops, siblings, sparse_updates, sparsity
+from graphc.llvm.plan import parallel_loops, siblings, small_loops, sparse_updates, sparsity
 from graphc.llvm.runtime import session
 
 
@@ -25,8 +25,12 @@ def eager_to_skip():
 
 @contextlib.contextmanager
 def eager_to_combine():
-    """Sibling layers are joined, independent loops get threads, and tables are updated by rows."""
+    """Sibling layers are joined, independent loops get threads, and tables are updated by rows.
+
+    A small scan goes row by row, however many examples it has.
+    """
     with (
+        mock.patch.object(small_loops, "_LONGEST_ROUND", 1 << 20),
         mock.patch.object(siblings, "_gains", lambda layers, *_, learns: len(layers) > 1),
         mock.patch.object(parallel_loops, "_LEAST_CYCLES", 0),
         mock.patch.object(sparse_updates, "_SPARSENESS", 0),

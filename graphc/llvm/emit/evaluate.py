@@ -11,6 +11,7 @@ from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant
 from graphc.ir.node import Dim, Node
 from graphc.ir.program import Fma
+from graphc.llvm.emit.bounded import shortened
 from graphc.llvm.emit.builder import KINDS, Count, Function, Value
 from graphc.llvm.emit.elementwise import EMITTERS, cast, combine
 from graphc.llvm.emit.shuffles import transposed
@@ -167,6 +168,8 @@ class Evaluator:
                 return operands[0] % op.width
             case Load():
                 return self._load(node, point)
+            case Elementwise() | Cast() if value := shortened(node, operands[0]):
+                return value
             case Elementwise():
                 return EMITTERS[op.name](*operands)
             case Cast():

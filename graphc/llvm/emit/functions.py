@@ -26,7 +26,8 @@ class KernelFunctions:
     def __init__(self, plan: StepPlan) -> None:
         self.plan = plan
         self._inline = plan.cycles < _STRAIGHT_LINE_CYCLES and len(plan.nests) <= LONGEST_FUNCTION
-        is_fine_grained = self._inline or plan.has_loops or plan.examples < _EXAMPLES_TO_FILL_TILES
+        has_loops = plan.has_loops or plan.has_small_loops
+        is_fine_grained = self._inline or has_loops or plan.examples < _EXAMPLES_TO_FILL_TILES
         self.module = Module(plan.target, plan.machine.vector_bytes, is_fine_grained)
         self._names: dict[tuple[Kernel, LoopNest], str] = {}
 

@@ -11,19 +11,31 @@ from graphc.llvm.emit.functions import LONGEST_FUNCTION, KernelFunctions, emitte
 from graphc.llvm.emit.pool import flushing_subnormals
 from graphc.llvm.emit.routines import ROUTINES
 from graphc.llvm.emit.skipping import SkippingEmitter
+from graphc.llvm.emit.small_loops import burst_function, recurrence_function
 from graphc.llvm.plan.cost import TASK_CYCLES
 from graphc.llvm.plan.formulas import Buffer
 from graphc.llvm.plan.machine import LINE_BYTES
 from graphc.llvm.plan.memory import ALIGNMENT, Status, Word
 from graphc.llvm.plan.nests import LoopNest
 from graphc.llvm.plan.parallel_loops import Threading
-from graphc.llvm.plan.statements import Halt, Kernel, ParallelLoops, Repeat, Routine, Statement
+from graphc.llvm.plan.statements import (
+    Burst,
+    Halt,
+    Kernel,
+    ParallelLoops,
+    Recurrence,
+    Repeat,
+    Routine,
+    Statement,
+)
 from graphc.llvm.plan.step import StepPlan
 
 _BYTES_PER_TICK = 1024
 """To fill so much of the arena takes about as long as the shortest round does."""
 _STEPS_AHEAD = 3
 """So many of the shortest steps take as long as a line does to come from memory."""
+_CYCLES_PER_TICK = 256
+"""Of a burst. The longest countdown then lasts about a millisecond."""
 
 
 def step_module(plan: StepPlan) -> Module:
@@ -163,6 +175,11 @@ class _Emitter:
                 fn = Function(self.module, ["ptr"] * len(pointers) + ["i64"] * len(sizes))
                 ROUTINES[statement.name](fn, *fn.parameters)
                 self.fn.call(self.module.define(fn, statement.name), [*pointers, *sizes])
+            case Recurrence():
+                name = recurrence_function(self.module, statement, self.plan.machine.lanes)
+                self.fn.call(name, [self.pointer(buffer) for buffer in statement.reads])
+            case Burst():
+                self.burst(statement)
             case Halt():
                 self.leave_if(self.pointer(statement.reads[0]).load("i1"), Status.HALTED)
             case Repeat():
@@ -182,6 +199,20 @@ class _Emitter:
             return
         for _ in self.rounds(loop, 0):
             self.count_down(self.round(loop))
+
+    def burst(self, loop: Burst) -> None:
+        """Each thread runs the same task, which takes rows until none is left or time is up."""
+        task = _Emitter(self.kernels, ["i64", "i64"], "void")
+        name = burst_function(self.module, loop, self.plan.machine.lanes)
+        task.fn.call(name, [task.pointer(buffer) for buffer in loop.reads])
+        name = self.module.define(task.fn, "task")
+        if loop.is_shared:
+            threads = self.get(Word.THREADS).at_most(self.pointer(loop.queue.length).load("i64"))
+            self.run_task(name, threads > 1, threads, threads)
+        else:
+            self.fn.call(name, [self.block, 0, 1])
+        ticks = self.pointer(loop.queue.rounds).load("i64") * loop.cycles // _CYCLES_PER_TICK
+        self.set(Word.COUNTDOWN, self.get(Word.COUNTDOWN) - ticks)
 
     def length(self, loop: Repeat) -> Count:
         assert loop.count is not None

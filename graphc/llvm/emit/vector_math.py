@@ -171,20 +171,26 @@ def tanh(x: Value) -> Value:
 def log(x: Value) -> Value:
     form = _FORMATS[x.kind]
     tiny = x < 2.0 ** (1 - form.bias)
-    bits = tiny.select(x * 2.0**form.mantissa, x).bitcast(form.integer)
+    result = normal_log(tiny.select(x * 2.0**form.mantissa, x), tiny)
+    special = (x < 0).select(math.nan, x.eq(0).select(-math.inf, x))
+    return ((x > 0) & (x < math.inf)).select(result, special)
+
+
+def normal_log(x: Value, is_scaled: Value | None = None) -> Value:
+    """Of a positive normal number, which may be a subnormal one moved up by a whole mantissa."""
+    form = _FORMATS[x.kind]
+    bits = x.bitcast(form.integer)
     # x = 2^n (1 + f) with 1 + f between sqrt(1/2) and sqrt(2).
     root_half = x.fn.constant(math.sqrt(0.5), x.kind).bitcast(form.integer)
     exponent = (bits - root_half) >> form.mantissa
     f = (bits - (exponent << form.mantissa)).bitcast(x.kind) - 1
     n = exponent.to("i32").to(x.kind)
-    n = tiny.select(n - form.mantissa, n)
+    n = is_scaled.select(n - form.mantissa, n) if is_scaled else n
     # log(1 + f) = 2 atanh(s), arranged so that the rounding of s hardly shows.
     s, half_square = f / (2 + f), 0.5 * f * f
     rest = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(form.log_terms)])
     correction = s.fma(half_square + rest, n * form.ln2_low) - half_square
-    result = n.fma(form.ln2_high, f + correction)
-    special = (x < 0).select(math.nan, x.eq(0).select(-math.inf, x))
-    return ((x > 0) & (x < math.inf)).select(result, special)
+    return n.fma(form.ln2_high, f + correction)
 
 
 def log1p(x: Value) -> Value:
@@ -193,7 +199,8 @@ def log1p(x: Value) -> Value:
     return log(u) + rounding
 
 
-def _sine(x: Value, quarter_turns: int, library_name: str) -> Value:
+def _quarter_turns(x: Value) -> tuple[Value, Value]:
+    """A small `r`, and `n` in an integer's low bits, such that x = n pi / 2 + r."""
     wide = x.to("double")
     n, bits = _nearest(wide, 2 / math.pi)
     exact, second = n.fma(-_HALF_PI[0], wide), n * _HALF_PI[1]
@@ -202,13 +209,21 @@ def _sine(x: Value, quarter_turns: int, library_name: str) -> Value:
         wide = wide + n.fma(-_HALF_PI[3], n.fma(-_HALF_PI[2], (exact - wide) - second))
     else:
         wide = n.fma(-_HALF_PI[2], wide)
-    r, quadrant = wide.to(x.kind), bits.to("i32") + quarter_turns
-    powers = range(2, 11 if x.kind == "float" else 19, 2)
+    return wide.to(x.kind), bits.to(_FORMATS[x.kind].integer)
+
+
+def _turned_sine(r: Value, quadrant: Value) -> Value:
+    powers = range(2, 11 if r.kind == "float" else 19, 2)
     square = r * r
     odd = _polynomial(square, [(-1) ** (k // 2) / math.factorial(k + 1) for k in powers])
     even = _polynomial(square, [(-1) ** (k // 2) / math.factorial(k) for k in powers])
     value = (quadrant & 1).eq(0).select((r * square).fma(odd, r), square.fma(even, 1))
-    result = Local((quadrant & 2).eq(0).select(value, -value))
+    return (quadrant & 2).eq(0).select(value, -value)
+
+
+def _sine(x: Value, quarter_turns: int, library_name: str) -> Value:
+    r, quadrant = _quarter_turns(x)
+    result = Local(_turned_sine(r, quadrant + quarter_turns))
     huge = abs(x) > _LARGEST_ANGLE
     with x.fn.when(huge.any()):  # reducing these takes a thousand digits of pi
         result.set(huge.select(x.intrinsic(library_name), result.get()))
@@ -221,6 +236,17 @@ def sin(x: Value) -> Value:
 
 def cos(x: Value) -> Value:
     return _sine(x, 1, "cos")
+
+
+def near_cos(x: Value) -> Value:
+    """For `x` from 0 to pi. So few quarter turns can be taken off in float32 itself."""
+    if x.kind == "double":
+        r, quadrant = _quarter_turns(x)
+        return _turned_sine(r, quadrant + 1)
+    high, shift = float(np.float32(math.pi / 2)), 1.5 * 2.0**23
+    shifted = x * (2 / math.pi) + shift  # rounded twice, it turns where `cos` does
+    n = shifted - shift
+    return _turned_sine(n.fma(high - math.pi / 2, n.fma(-high, x)), shifted.bitcast("i32") + 1)
 
 
 @cache

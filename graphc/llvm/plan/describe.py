@@ -7,10 +7,12 @@ from collections.abc import Iterator, Sequence
 from graphc.llvm.plan.formulas import Buffer
 from graphc.llvm.plan.nests import LoopNest
 from graphc.llvm.plan.statements import (
+    Burst,
     Halt,
     Kernel,
     ParallelLoops,
     Range,
+    Recurrence,
     Repeat,
     Routine,
     Statement,
@@ -34,6 +36,14 @@ def describe(plan: StepPlan) -> str:
                     yield f"{indent}{_loops(statement, *plan.nests[statement])}: {flow}"
                 case Routine():
                     yield f"{indent}{statement.name}: {flow}"
+                case Recurrence():
+                    carries = f"{len(statement.carried)} carries of width {statement.width}"
+                    way = "row by row" + " backward" * statement.reverse
+                    yield f"{indent}repeat {way}, {carries}: {flow}"
+                case Burst():
+                    lanes = statement.width if statement.has_many_rows else 1
+                    threads = " threads" * statement.is_shared
+                    yield f"{indent}many rounds in {lanes} lanes{threads}: {flow}"
                 case Halt():
                     yield f"{indent}halt if {listed(statement.reads)}"
                 case Repeat():

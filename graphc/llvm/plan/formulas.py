@@ -47,6 +47,8 @@ class Buffer:
     panels: Panels | None = None
     padding: int = 0
     """Unused elements after each run along the innermost axis. Panels bring their own."""
+    by_columns: bool = False
+    """Whether rows are adjacent, so that each element of a row lies in a column of its own."""
     is_often_zero: bool = False
     is_streamed: bool = False
     """Whether it is a step's part of the data, which is in no cache yet."""
@@ -54,6 +56,8 @@ class Buffer:
     @property
     def innermost(self) -> int | None:
         """The axis along which elements are adjacent."""
+        if self.by_columns:
+            return 0
         long = [axis for axis, dim in enumerate(self.shape) if dim != 1]
         return self.panels.axis if self.panels else max(long, default=None)
 
@@ -71,7 +75,8 @@ class Buffer:
     def layout(self) -> Hashable:
         """All that a kernel's code depends on, besides the offsets of its elements."""
         sizes = (dim for dim in self.shape if isinstance(dim, int))
-        return self.panels, self.padding, self.is_often_zero, self.is_streamed, *sizes
+        flags = self.by_columns, self.is_often_zero, self.is_streamed
+        return self.panels, self.padding, *flags, *sizes
 
     def spare_after(self, count: int) -> int:
         """How many unused elements follow `count` adjacent ones: none, unless they are a run."""
@@ -91,6 +96,9 @@ class Buffer:
         return next((dim for dim in self.shape[:1] if isinstance(dim, Node)), None)
 
     def __getitem__(self, index: Sequence[Node]) -> Node:
+        if self.by_columns:
+            column = row_major(index[1:], self.shape[1:])
+            return Load(self)(plus(index[0], times(column, self.shape[0])))
         if self.panels is None:
             return Load(self)(row_major(index, self.padded_shape))
         axis, width = self.panels

@@ -12,9 +12,10 @@ from graphc.ir.arrays import (
     Reshape,
     Slice,
     Transpose,
+    filled_with,
     fixed_size,
 )
-from graphc.ir.elementwise import Cast, Elementwise
+from graphc.ir.elementwise import Cast, Elementwise, is_a
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant, Iota
 from graphc.ir.node import Node
@@ -50,6 +51,12 @@ def keeps_rows(reshape: Node) -> bool:
     """Whether a reshape leaves the last axis as it is, and so any padding after it."""
     before, after = reshape.operands[0].shape, reshape.shape
     return before[-1:] == after[-1:] != (1,)
+
+
+def is_run(index: Node) -> bool:
+    """Whether an index is consecutive rows, which take no work to find and never collide."""
+    is_shifted = is_a(index, "add") and not index.operands[1].shape
+    return isinstance((index.operands[0] if is_shifted else index).op, Window | Iota)
 
 
 def _counts_as_elementwise(product: Node, op: Contract, sizes: Sizes) -> bool:
@@ -116,8 +123,10 @@ def _own_cost(node: Node, sizes: Sizes) -> int | None:
         return 0 if fixed_size(node.shape) == 1 else None
     if isinstance(node.op, Gather):
         index = node.operands[1]
-        is_by_element = node.shape == index.shape != () and not isinstance(index.op, Window | Iota)
-        return 4 if is_by_element else 0
+        is_by_element = node.shape == index.shape != () and not is_run(index)
+        return 4 if is_by_element and filled_with(index) is None else 0
+    if is_run(node):
+        return 0
     if not isinstance(node.op, _INLINABLE):
         return None
     # Waiting on `exp` and its kin takes longer than any trip to memory.

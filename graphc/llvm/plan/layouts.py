@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from graphc.ir.arrays import Contract, Reduce, Reshape, Slice, fixed_size
 from graphc.ir.elementwise import Elementwise
 from graphc.ir.graph import walk
-from graphc.ir.leaves import Placeholder
+from graphc.ir.leaves import Constant, Placeholder, as_dim
+from graphc.ir.loops import Loop, changes
 from graphc.ir.node import Node
 from graphc.ir.program import Fma
 from graphc.llvm.plan.formulas import Panels, Repack
@@ -22,6 +23,7 @@ from graphc.llvm.plan.machine import L1_BYTES, LINE_BYTES, Machine
 from graphc.llvm.plan.sizes import Sizes
 from graphc.llvm.plan.sums import summed_in_chunks
 from graphc.llvm.plan.tiling import STEPS_IN_REGISTERS, register_tile
+from graphc.passes.fission import NARROW
 
 _USES_TO_TRANSPOSE = 6
 """Below this many rows, dot products along the contiguous axis beat transposing the operand."""
@@ -91,6 +93,26 @@ def reshaped_in_place(roots: Sequence[Node]) -> set[Node]:
     """The nodes whose memory is also read in rows of another length, and so can hold no padding."""
     reshapes = (node for node in walk(roots) if isinstance(node.op, Reshape))
     return {x.operands[0] for x in reshapes if not (keeps_long_axes(x) or keeps_rows(x))}
+
+
+def stored_by_columns(roots: Sequence[Node], sizes: Sizes, machine: Machine) -> set[Node]:
+    """The narrow values along a scan of few examples, whose vectors must run from row to row."""
+    nodes = walk(roots)
+    loops = [x for x in nodes if isinstance(x.op, Loop) and sizes.examples <= machine.lanes]
+    lengths = {as_dim(loop.operands[0].operands[2]) for loop in loops}
+    lengths |= {size for loop in loops for table in changes(loop) for size in table.shape[:1]}
+    products = [x for x in nodes if isinstance(x.op, Contract | Repack)]
+    by_rows = reshaped_in_place(roots).union(products, *(x.operands for x in products))
+
+    def is_narrow(node: Node) -> bool:
+        is_long = node.rank > 1 and node.shape[0] in lengths and sizes(node.shape[0]) > NARROW
+        is_ours = node.dtype != "int64" and not isinstance(node.op, Placeholder | Constant)
+        size = fixed_size(node.shape[1:])
+        return (
+            is_long and is_ours and 1 < size <= NARROW and sizes(node.shape[-1]) % machine.lanes > 0
+        )
+
+    return set(filter(is_narrow, nodes)) - by_rows
 
 
 def _is_matrix(node: Node) -> bool:

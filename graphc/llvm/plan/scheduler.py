@@ -11,15 +11,14 @@ from graphc.ir.arrays import (
     Contract,
     Reduce,
     Reduction,
-    filled_with,
     fixed_size,
     full,
     identity,
 )
 from graphc.ir.elementwise import minimum
 from graphc.ir.graph import dependencies, schedule, walk
-from graphc.ir.leaves import Constant, Iota, Placeholder, as_node, constant
-from graphc.ir.loops import Final, Iterate, Live, Loop, Round, changes, round_rows, terms
+from graphc.ir.leaves import Constant, Placeholder, as_node, constant
+from graphc.ir.loops import Final, Iterate, Live, Loop, Round, changes, final, terms
 from graphc.ir.node import Dim, DType, Node, Shape, is_float
 from graphc.ir.program import Program
 from graphc.ir.rows import Depths, Indices, Owners, Ranks, Scatter, Window
@@ -28,6 +27,7 @@ from graphc.llvm.plan.elements import Elements, Index, shifted
 from graphc.llvm.plan.formulas import (
     AXES,
     REDUCED_AXES,
+    ZERO,
     Buffer,
     Panel,
     Panels,
@@ -36,19 +36,21 @@ from graphc.llvm.plan.formulas import (
     plus,
 )
 from graphc.llvm.plan.fusion import Fuser
-from graphc.llvm.plan.inlining import stored_nodes
-from graphc.llvm.plan.layouts import reshaped_in_place, row_padding
+from graphc.llvm.plan.inlining import is_run, stored_nodes
+from graphc.llvm.plan.layouts import reshaped_in_place, row_padding, stored_by_columns
 from graphc.llvm.plan.machine import Machine
 from graphc.llvm.plan.pairs import by_example
 from graphc.llvm.plan.parallel_loops import group_loops
 from graphc.llvm.plan.scatters import widen_scatters
 from graphc.llvm.plan.sizes import ROWS_PER_EXAMPLE, Sizes
+from graphc.llvm.plan.small_loops import SmallLoops, is_filled_by_rounds
 from graphc.llvm.plan.sparse_updates import update_touched_rows
 from graphc.llvm.plan.sparsity import often_zero
 from graphc.llvm.plan.statements import (
     Halt,
     Kernel,
     Port,
+    Queue,
     Range,
     Repeat,
     Routine,
@@ -72,9 +74,11 @@ class _Scheduler:
         self.sizes, self.layouts, self.machine = sizes, layouts, machine
         self.stored = stored_nodes(program, sizes)
         self.reshaped = reshaped_in_place(program.roots)
+        self.by_columns = stored_by_columns(program.roots, sizes, machine)
         self.often_zero = often_zero([*program.roots, *program.updates])
         self.elements = Elements()
         self.buffers = self.elements.buffers
+        self.small_loops = SmallLoops(self.elements, sizes, machine)
         self.tables: dict[Node, dict[Node, Buffer]] = {}
         """Those of each loop that has been run, and can be seen from where we stand."""
         self.fuser = Fuser()
@@ -126,7 +130,8 @@ class _Scheduler:
         buffer.panels, buffer.is_often_zero = self.layouts.get(node), node in self.often_zero
         is_callers = isinstance(node.op, Placeholder) and node.op.role != "variable"
         can_pad = is_float(node.dtype) and not is_callers and node not in self.reshaped
-        if can_pad and buffer.innermost is not None:
+        buffer.by_columns = node in self.by_columns
+        if can_pad and buffer.innermost is not None and not buffer.by_columns:
             run = fixed_size([buffer.shape[buffer.innermost]])
             buffer.padding = row_padding(run, self.machine)
         return buffer
@@ -228,7 +233,7 @@ class _Scheduler:
         values, rows, _ = node.operands
         index = axes_for(values.shape)
         place = buffer[[self.elements.at(rows, index[: rows.rank]), *index[rows.rank :]]]
-        collides = not isinstance(rows.op, Window | Iota)
+        collides = not is_run(rows)
         self.each(values.shape, lambda i: Store(place, self.elements.at(values, i), kind, collides))
 
     def add_term(self, term: Node, buffer: Buffer) -> None:
@@ -237,11 +242,15 @@ class _Scheduler:
         else:
             self.copy(term, buffer, "sum")
 
-    def new_table(self, initial: Node) -> Buffer:
+    def new_table(self, table: Node, region: Node) -> Buffer:
         """Scatters go straight into the table. Their own buffers are then dead, and are dropped."""
+        initial, buffer = table.operands[1], self.new_buffer("table", *table.type)
+        buffer.by_columns = final(region, table) in self.by_columns
+        if is_filled_by_rounds(table, changes(region)[table]):
+            return buffer
         addends = terms(initial)
         dense = [term for term in addends if term.op != Scatter("sum")]
-        buffer = self.copied(dense[0] if dense else full(initial.shape, 0, initial.dtype), "table")
+        self.copy(dense[0] if dense else full(initial.shape, 0, initial.dtype), buffer)
         for term in [term for term in addends if term not in dense] + dense[1:]:
             self.add_term(term, buffer)
         return buffer
@@ -258,12 +267,7 @@ class _Scheduler:
 
     def repeat(self, region: Node) -> None:
         binder, written = region.operands[0], changes(region)
-        tables = {
-            table: self.new_buffer("table", *table.type)
-            if _is_filled_by_rounds(table, change)
-            else self.new_table(table.operands[1])
-            for table, change in written.items()
-        }
+        tables = {table: self.new_table(table, region) for table in written}
         self.tables[region] = tables
         counter, state = self.new_buffer("round", "int64", ()), dict(tables)
         if isinstance(region.op, Iterate):
@@ -273,14 +277,15 @@ class _Scheduler:
         state[binder] = counter
 
         with self.loop_body(state):
-            if isinstance(binder.op, Round):
+            loop: Statement | None
+            if not isinstance(binder.op, Round):
+                body = self.burst(region) or self.overwrite(region, written, tables)
+                loop = Repeat(counter, None, False, body, list(state.values()))
+            elif (loop := self.small_loops.recurrence(region)) is None:
                 body = self.add_increments(binder, written, tables)
-            else:
-                body = self.overwrite(region, written, tables)
-
-        count = self.elements.at(binder.operands[0]) if isinstance(binder.op, Round) else None
-        reverse = isinstance(binder.op, Round) and binder.op.reverse
-        self.fuser.add(Repeat(counter, count, reverse, body, list(state.values())))
+                count = self.elements.at(binder.operands[0])
+                loop = Repeat(counter, count, binder.op.reverse, body, list(state.values()))
+        self.fuser.add(loop)
 
     @contextmanager
     def loop_body(self, state: Mapping[Node, Buffer]) -> Iterator[None]:
@@ -299,13 +304,28 @@ class _Scheduler:
         for table, total in increments.items():
             for term in terms(total):
                 self.define_all(term.operands if term.op == Scatter("sum") else [term], round_)
-                if _is_filled_by_rounds(table, total):
+                if is_filled_by_rounds(table, total):
                     values, *place = term.operands
                     positive = values + 0 if is_float(term.dtype) else values  # as 0 + -0 is
                     self.accumulate(term.op(positive, *place), None, tables[table])
                 else:
                     self.add_term(term, tables[table])
         return self.fuser.finish(set(tables.values()), {})[0]
+
+    def burst(self, region: Node) -> list[Statement] | None:
+        remaining = region.operands[0]
+        live = [self.buffers[Live()(remaining)], self.buffers[remaining]]
+        starts = [full([remaining], True, "bool"), ZERO, ZERO]
+        state = [self.new_buffer("queue", *x.type) for x in starts]
+        if (burst := self.small_loops.burst(region, Queue(*live, *state))) is None:
+            return None
+        for start, buffer in zip(starts, state, strict=True):
+            self.copy(start, buffer)
+        return [
+            *self.fuser.finish(set(state), {})[0],
+            burst,
+            Routine("compact", state[:1], live, []),
+        ]
 
     def overwrite(
         self, region: Node, writes: dict[Node, Node], tables: dict[Node, Buffer]
@@ -325,14 +345,6 @@ class _Scheduler:
         computing, committing = self.fuser.finish(kept, commits)
         live = [self.buffers[Live()(remaining)], self.buffers[remaining]]
         return [*computing, *committing, Routine("compact", [flags], live, [])]
-
-
-def _is_filled_by_rounds(table: Node, change: Node) -> bool:
-    """Whether each round writes just its own rows, so that the table needs no zeros first."""
-    binder, initial = table.operands
-    if not isinstance(binder.op, Round) or change.op != Scatter("sum") or filled_with(initial) != 0:
-        return False
-    return change.operands[1:] == (round_rows(binder), binder.operands[2])
 
 
 def _is_heavy(node: Node) -> bool:

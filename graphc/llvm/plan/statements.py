@@ -162,6 +162,83 @@ class Routine:
 
 
 @dataclass(eq=False)
+class SmallLoop:
+    """A loop whose body is formulas for one row, so that its carries stay in registers."""
+
+    carried: dict[Node, Node]
+    """The load of each carry, with its value in the next round."""
+    stores: list[Store]
+    cycles: int
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        used = [*self.carried, *self.carried.values(), *(x for s in self.stores for x in s[:2])]
+        return list(dict.fromkeys(_buffers(*used)))
+
+
+@dataclass(eq=False)
+class Recurrence(SmallLoop):
+    """A whole `Loop`, which makes its stores for each of `rows` in turn. `cycles` is for all."""
+
+    rows: Node
+    reverse: bool
+    width: int
+    """Of each value: 1, or the size of a last axis along which it is a vector."""
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(self.buffers + _buffers(self.rows)))
+
+    @cached_property
+    def writes(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer_of(store.place) for store in self.stores))
+
+
+class Queue(NamedTuple):
+    """The live rows of an `Iterate`, from which the threads of a `Burst` take theirs."""
+
+    rows: Buffer
+    length: Buffer
+    is_live: Buffer
+    """For each: it starts true, and is cleared when the row finishes."""
+    taken: Buffer
+    rounds: Buffer
+    """How many all threads have run. Like `taken`, it starts at 0."""
+
+
+@dataclass(eq=False)
+class Burst(SmallLoop):
+    """Rounds of an `Iterate`, for some milliseconds. `cycles` is for one round of a vector.
+
+    With at least `width` live rows, each has a lane, and a lane that finishes takes the next row.
+    Fewer go one at a time, and vectors then compute `ahead` for `width` rounds at once.
+    """
+
+    keep: Node
+    invariants: list[Node]
+    """What differs from row to row, but not from round to round."""
+    counts: list[Node]
+    """The carries that go up by 1 in each round."""
+    multiples: list[Node]
+    """Of counts, by constants. Lanes keep them by adding: few CPUs multiply vectors of int64."""
+    ahead: list[Node]
+    """What is costly and depends on no other carry, as noise does."""
+    width: int
+    has_many_rows: bool
+    is_shared: bool
+    queue: Queue
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys([*self.queue, *self.buffers, *_buffers(self.keep)]))
+
+    @cached_property
+    def writes(self) -> list[Buffer]:
+        places = [*self.carried, *(store.place for store in self.stores)]
+        return list(dict.fromkeys([*map(buffer_of, places), *self.queue[2:]]))
+
+
+@dataclass(eq=False)
 class Repeat:
     """Runs `body` with `counter` at each of `count` values, or with no count, while it is not 0."""
 
@@ -202,7 +279,7 @@ class Halt:
     writes: list[Buffer] = field(default_factory=list)
 
 
-Statement: TypeAlias = Kernel | Routine | Repeat | ParallelLoops | Halt
+Statement: TypeAlias = Kernel | Routine | Recurrence | Burst | Repeat | ParallelLoops | Halt
 
 
 def needs(statement: Statement) -> list[Buffer]:

@@ -10,7 +10,7 @@ from graphc.ir.leaves import EXAMPLES, numpy_dtype
 from graphc.ir.node import Node
 from graphc.ir.program import Program
 from graphc.llvm.plan.formulas import buffer_of
-from graphc.llvm.plan.layouts import choose_layouts
+from graphc.llvm.plan.layouts import choose_layouts, stored_by_columns
 from graphc.llvm.plan.machine import Core, Machine, Target
 from graphc.llvm.plan.memory import MemoryPlan
 from graphc.llvm.plan.nests import LoopNest
@@ -20,7 +20,15 @@ from graphc.llvm.plan.sharing import is_worth_sharing, visits_pairs
 from graphc.llvm.plan.siblings import join_siblings
 from graphc.llvm.plan.sizes import Sizes
 from graphc.llvm.plan.sparsity import factors, skipping_nest
-from graphc.llvm.plan.statements import Kernel, ParallelLoops, Repeat, flatten
+from graphc.llvm.plan.statements import (
+    Burst,
+    Kernel,
+    ParallelLoops,
+    Recurrence,
+    Repeat,
+    SmallLoop,
+    flatten,
+)
 from graphc.llvm.plan.sums import regroup_sums
 from graphc.llvm.plan.tiling import choose_nest
 from graphc.passes import fuse_updates, prepare
@@ -42,7 +50,8 @@ class StepPlan:
             return join_siblings(roots, sizes, machine)
 
         program = prepare(fuse_updates(program), differentiate=True, own=(joining_siblings,))
-        roots, layouts = choose_layouts(regroup_sums(program.roots, sizes), sizes, machine)
+        roots = regroup_sums(program.roots, sizes, stored_by_columns(program.roots, sizes, machine))
+        roots, layouts = choose_layouts(roots, sizes, machine)
         self.schedule = make_schedule(program.transformed(lambda _: roots), sizes, layouts, machine)
         self.memory = MemoryPlan(self.schedule)
 
@@ -67,7 +76,10 @@ class StepPlan:
         self.threadings = {group: choose_threading(group, dense) for group in groups}
 
         self.cycles = sum(nest.cycles + 10 for nest in dense.values())  # a call takes 10
-        self.uses_threads = is_long or any(self.threadings.values())
+        self.cycles += sum(x.cycles for x in statements if isinstance(x, Recurrence))
+        shares_rows = any(isinstance(x, Burst) and x.is_shared for x in statements)
+        self.uses_threads = is_long or shares_rows or any(self.threadings.values())
+        self.has_small_loops = any(isinstance(x, SmallLoop) for x in statements)
         self.has_loops = any(isinstance(statement, Repeat) for statement in statements)
         self.is_open_ended = self.has_loops or bool(self.memory.bounds.keys() - {EXAMPLES})
         """Whether the data decides how long a step takes."""

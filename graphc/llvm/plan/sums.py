@@ -44,11 +44,14 @@ def summed_in_chunks(node: Node, sizes: Sizes) -> bool:
     return may_be_long and fixed_size(node.shape) <= CHUNK * CHUNK
 
 
-def regroup_sums(roots: Sequence[Node], sizes: Sizes) -> list[Node]:
-    def rule(node: Node, operands: list[Node]) -> Node:
-        node = node.with_operands(operands)
+def regroup_sums(roots: Sequence[Node], sizes: Sizes, by_columns: set[Node]) -> list[Node]:
+    def rule(old: Node, operands: list[Node]) -> Node:
+        node = old.with_operands(operands)
         if isinstance(node.op, Reduce) and node.op.kind == "sum":
-            return _nested(operands[0], list(node.op.axes))
+            first, *others = axes = list(node.op.axes)
+            if first == 0 and old.operands[0] in by_columns:
+                return reduce(reduce(operands[0], "sum", [0]), "sum", [a - 1 for a in others])
+            return _nested(operands[0], axes)
         return _flattened(node, node.op, sizes) if isinstance(node.op, Contract) else node
 
     return rewrite(roots, rule)

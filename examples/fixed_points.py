@@ -25,18 +25,16 @@ def build(dtype="float32"):
     _, states = gx.scan(lambda h, pulse: (advance(h, pulse),) * 2, gx.zeros(UNITS), pulses)
     net.node("bits", readout(gx.softplus(net.node("states", states))))
 
-    # The same weights without input, and Newton's method for a state that they leave as it is.
-    def velocity(h):
-        return advance(h, gx.zeros(1)) - h
+    # The same weights without input. A state that they leave as it is has a speed of 0.
+    def speed(h):
+        return gx.sum((advance(h, gx.zeros(1)) - h) ** 2)
 
-    def newton(h):
-        moving = velocity(h)
-        return h - gx.linalg.solve(gx.jacobian(moving, h), moving)
+    def descend(h):
+        slope = gx.grad(speed(h), h)
+        return h - speed(h) / (slope @ slope) * slope  # Polyak's step
 
-    def is_moving(h):
-        return gx.max(gx.abs(velocity(h))) > 1e-5
-
-    point, _ = gx.while_loop(is_moving, newton, net.input("start", UNITS), max_steps=50)
+    start = net.input("start", UNITS)
+    point, _ = gx.while_loop(lambda h: speed(h) > 1e-9, descend, start, max_steps=5000)
     point = net.node("point", point)
     net.node("next", advance(point, gx.zeros(1)))
     net.node("held", readout(gx.softplus(point))[0])
@@ -51,7 +49,7 @@ def trials(rng, count, length=40):
     return pulses[..., None], np.take_along_axis(pulses, latest, 1)[..., None]
 
 
-def main(mode="llvm", epochs=100):
+def main(mode="llvm", epochs=130):
     net, (pulses, bits) = build(), trials(np.random.default_rng(1), 256)
     options = {"optimizer": gx.Adam(0.01), "minibatch_size": 16, "max_grad_norm": 1.0}
     history = net.learn(
@@ -60,7 +58,8 @@ def main(mode="llvm", epochs=100):
     print(f"mean squared error: {history.epoch_losses[-1]:.4f}")
 
     visited = net.run({"pulses": 3 * pulses[:8]}, outputs="states", execution_mode=mode)["states"]
-    starts = {"start": (visited.values + visited.values[::-1]) / 2}
+    between = (visited.values + visited.values[::-1]) / 2
+    starts = {"start": np.concatenate([visited.values, between])[::5]}
     found = net.run(starts, outputs=["point", "next", "held"], execution_mode=mode)
     jacobians = net.jacobian(starts, "next", "point", execution_mode=mode)
 

@@ -16,7 +16,7 @@ from graphc.tracing.blame import shape_error, trace_error, users_line
 from graphc.tracing.scopes import captured
 from graphc.tracing.sizes import check_size, ragged_axes
 from graphc.tracing.trees import leaves, rebuilt
-from graphc.value import Value, apply, asarray, describe, owner, promoted, with_recipes
+from graphc.value import Value, apply, describe, owner, promoted, with_recipes
 
 
 def grad(y: Any, x: Any) -> Any:
@@ -33,7 +33,7 @@ def jacobian(y: Any, x: Any) -> Any:
     Where either is a tuple, list or dict, the result is nested as `y` is, and inside that as `x`.
     """
     xs = [_variable(leaf) for leaf in leaves(x)]
-    ys = [promoted(leaf, at_least="float")[0] for leaf in leaves(y)]
+    ys = list(map(_result, leaves(y)))
     return rebuilt(y, [rebuilt(x, row) for row in _blocks(ys, xs)])
 
 
@@ -62,6 +62,8 @@ def _blocks(ys: Sequence[Value], xs: Sequence[Value]) -> list[list[Value]]:
 
 def _derivatives(y: Value, xs: Sequence[Value]) -> list[Value]:
     model = owner([y, *xs])
+    for x in xs:
+        captured(x._node)  # refuses one that has left its loop
     operands = distinguished(apply(lambda node: node, y), xs, model)
     operands[0] = captured(operands[0], even_constant=True)
     found = []
@@ -74,13 +76,22 @@ def _derivatives(y: Value, xs: Sequence[Value]) -> list[Value]:
 
 
 def _scalar(y: Any, call: str) -> Value:
-    y = asarray(y)
+    y = _result(y)
     if any(dim != 1 for dim in y._node.shape):
         raise shape_error(
             f"`{call}` takes a scalar for one example, not {describe(y)}",
             "Reduce it with `gx.sum`, or use `gx.jacobian` for the derivative of each element",
         )
     return reshaped(y, ())
+
+
+def _result(y: Any) -> Value:
+    if callable(y):
+        raise trace_error(
+            "a derivative is taken of a value, not of a function",
+            "Call the function first, as in `gx.grad(f(x), x)`",
+        )
+    return promoted(y, at_least="float")[0]
 
 
 def _variable(x: Any) -> Value:

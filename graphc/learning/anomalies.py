@@ -20,6 +20,7 @@ from graphc.driver.compiled import Compiled
 from graphc.driver.team import ALONE
 from graphc.ir import example
 from graphc.ir.arrays import reduce
+from graphc.ir.derivatives import Perturbed
 from graphc.ir.elementwise import is_a
 from graphc.ir.graph import walk
 from graphc.ir.leaves import EXAMPLES, Constant, Placeholder, axis_size, constant
@@ -187,6 +188,11 @@ class _Graph:
             first = min(nans, key=seen.__getitem__)
             reached = self._upstream([first], seen.__contains__)
         node = min(reached, key=seen.__getitem__)
+        if isinstance(node.op, example.Result) and isinstance(node.operands[0].op, Perturbed):
+            scope = node.operands[0].operands[0]
+            slopes = [(x, user) for (user, _), x in log.slopes.items() if scope in user.free]
+            for sighting, user in slopes[:1]:  # they are in the order of time
+                return Culprit(user, user, True, *sighting[1:])
         met = walk([node], lambda x: self._users[x] if _only_holds(x) else ())
         users = [x for x in set(met).intersection(harmful) if not _only_holds(x)]
         user = min(users, key=seen.__getitem__, default=end)

@@ -132,3 +132,9 @@ def test_gradient(mode, name):
 def test_hessian(mode, name):
     fn, *shapes = SCALARS[name]
     compare(mode, lambda m, w, x: m.hessian(fn(m, w, x), w), *shapes)
+
+
+@pytest.mark.parametrize(("mode", "name"), [("llvm", "scan"), ("llvm", "cond"), ("torch", "plain")])
+def test_compiled_modes(mode, name):
+    fn, *shapes = SCALARS[name]
+    compare(mode, lambda m, w, x: m.grad(m.sum(m.grad(fn(m, w, x), x) ** 2), w), *shapes)

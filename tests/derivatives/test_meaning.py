@@ -243,6 +243,12 @@ def test_errors_name_the_type_and_the_remedy():
         gx.grad(x[0], gx.argmax(x))
     with pytest.raises(gx.TraceError, match="ndarray"):
         gx.grad(x[0], W)
+    with pytest.raises(gx.TraceError, match="Call the function"):
+        gx.grad(gx.sum, x)
+    carries = []
+    last, _ = gx.scan(lambda carry, row: (carries.append(carry) or carry * row, None), 1.0, x)
+    with pytest.raises(gx.TraceError, match="outside the loop"):
+        gx.grad(last, carries[-1])
     with pytest.raises(gx.TraceError, match="two compositions"):
         gx.grad(x[0], start()[1])
 
@@ -284,3 +290,28 @@ def test_a_weight_is_not_copied_for_each_step_of_each_example():
     last, _ = gx.scan(lambda h, x: (cell(x, h), None), gx.zeros(5), xs)
     net.node("slope", gx.grad(gx.sum(last), cell.weight_ih))
     assert not re.search(r"5, 7\] = gather", net.explain("ir"))
+
+
+def test_a_nan_that_arises_in_a_derivative_is_traced_to_its_op():
+    net, x, w = start()
+    net.node("slope", gx.grad(gx.sum(gx.sqrt((x * w) ** 2)), x))
+    with pytest.raises(gx.DivergenceError, match=r"example 1 arose in the derivative of `sqrt`"):
+        net.learn(X * [[1], [0]], minimize="slope", minibatch_size=2, execution_mode="numpy")
+
+
+def test_an_update_can_descend_a_gradient():
+    net, x, _ = start()
+    fast, expected = net.state("fast", W), W
+    net.node("y", fast @ x)
+    net.update(fast, lambda old, x: old - 0.1 * gx.grad((old @ x - 1) ** 2, old), x)
+    net.run(X, minibatch_size=2, execution_mode="numpy")
+    for row in X:
+        expected = expected - 0.2 * (expected @ row - 1) * row
+    close(net.state_dict()["fast"], expected)
+
+
+def test_added_zeros_give_the_effect_of_each_steps_state():
+    net, x, _ = start()
+    nudges = gx.zeros(3)
+    last, _ = gx.scan(lambda h, row: (h * row[0] + row[1], None), 1.0, (x, nudges))
+    close(value_of(net, gx.grad(last, nudges)), np.c_[X[:, 1] * X[:, 2], X[:, 2], [1, 1]])

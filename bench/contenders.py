@@ -69,6 +69,19 @@ def least_time(job, rounds=5):
     return min(timed(job)[0] for _ in range(rounds))
 
 
+def speed_over_jax(work):
+    """Of one of the `jobs` in LLVM mode. The two take turns in this process."""
+    calls = {work.graphc("llvm"): [], work.jax(): []}
+    for _ in range(1 + ROUNDS):
+        for job, done in calls.items():
+            time.sleep(SETTLE_SECONDS)
+            done.append(timed(job))
+    for (_, ours), (_, theirs) in zip(*(done[:2] for done in calls.values()), strict=True):
+        assert math.isclose(ours, theirs, rel_tol=0.02)
+    ours, theirs = (statistics.median(taken for taken, _ in done[1:]) for done in calls.values())
+    return theirs / ours
+
+
 def _prepare(contender, make):
     global _job
     _job = build(contender, make)

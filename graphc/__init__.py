@@ -93,6 +93,7 @@ from graphc.value import Value, asarray
 
 if TYPE_CHECKING:
     from graphc import testing as testing
+    from graphc.fitting import Fit, fit
     from graphc.importers.psyneulink import from_psyneulink as from_psyneulink
     from graphc.importers.psyneulink import to_psyneulink as to_psyneulink
     from graphc.importers.torch import from_torch as from_torch
@@ -107,6 +108,7 @@ __all__ = [
     "Composition",
     "DivergenceError",
     "ExecutionMode",
+    "Fit",
     "GraphcError",
     "History",
     "InputError",
@@ -137,6 +139,7 @@ __all__ = [
     "exp",
     "expand_dims",
     "expm1",
+    "fit",
     "floor",
     "fold",
     "gelu",
@@ -203,7 +206,9 @@ __all__ = [
 
 # These are imported on first use: some need optional libraries, and the rest would slow `import`.
 _LAZY = {
+    "Fit": "graphc.fitting",
     "Population": "graphc.population",
+    "fit": "graphc.fitting",
     "from_psyneulink": "graphc.importers.psyneulink",
     "from_torch": "graphc.importers.torch",
     "load": "graphc.loading",

@@ -59,8 +59,9 @@ def column_numbers(frame: Any, name: Hashable) -> Array:
             if not isinstance(cell, _REAL):
                 raise InputError(
                     f"column {name!r} must hold real numbers, but "
-                    f"{_row(series, np.flatnonzero(is_present)[i])} has {cell!r}. Convert it, as "
-                    "with `pd.to_numeric`, `.map({'no': 0, 'yes': 1})` or `.dt.total_seconds()`."
+                    f"{describe_row(series, np.flatnonzero(is_present)[i])} has {cell!r}. Convert "
+                    "it, as with `pd.to_numeric`, `.map({'no': 0, 'yes': 1})` or "
+                    "`.dt.total_seconds()`."
                 )
         present = np.array(cells)
         present = present.astype(float) if present.dtype.hasobject else present
@@ -97,16 +98,16 @@ def _codes(name: Hashable, series: Any) -> Array:
     """The rank of each row's label."""
     for i in np.flatnonzero(series.isna())[:1]:
         raise InputError(
-            f"column {name!r} is missing in {_row(series, i)}, so that row is in no group. Fill it "
-            "in, or drop the row."
+            f"column {name!r} is missing in {describe_row(series, i)}, so that row is in no "
+            "group. Fill it in, or drop the row."
         )
     if series.dtype == object:
         is_text = np.array([isinstance(label, str) for label in series])
         for i in np.flatnonzero(is_text != is_text[:1])[:1]:
             raise InputError(
-                f"column {name!r} mixes text with other labels: {_row(series, 0)} has "
-                f"{series.iloc[0]!r}, and {_row(series, i)} has {series.iloc[i]!r}. Give all one "
-                "type, as with `.astype(str)`."
+                f"column {name!r} mixes text with other labels: {describe_row(series, 0)} has "
+                f"{series.iloc[0]!r}, and {describe_row(series, i)} has {series.iloc[i]!r}. Give "
+                "all one type, as with `.astype(str)`."
             )
     try:
         codes: Array = series.factorize(sort=True)[0]
@@ -115,6 +116,7 @@ def _codes(name: Hashable, series: Any) -> Array:
     return codes
 
 
-def _row(series: Any, position: int) -> str:
+def describe_row(series: Any, position: int) -> str:
+    """For a message: its position, and its label in the index if that is another."""
     (label,) = as_columns(series.index[position : position + 1])
     return f"row {position}" + ("" if label == position else f" (index {label!r})")

@@ -12,7 +12,7 @@ ROOT = Path(graphc.__file__).parent
 
 LAYERS = [
     "importers testing",
-    "loading",
+    "loading fitting",
     "population",
     "composition",
     "runnable torch.module drawing",

@@ -58,9 +58,7 @@ class MemberData(Dataset):
         return lengths_of(self.offsets[axis][np.append(self.firsts, self.count)])
 
 
-def _with_common_lengths(
-    pooled: Dataset, columns: Mapping[str, Array], counts: Array
-) -> MemberData:
+def with_common_lengths(pooled: Dataset, columns: Mapping[str, Array], counts: Array) -> MemberData:
     """`columns` are the shared ones. Lengths that agree need no padding in a backend's lanes."""
     shared = Dataset(int(counts[0]))
     shared.columns.update(columns)
@@ -103,7 +101,7 @@ class MemberPair(tuple[dict[str, Any], dict[str, Any]]):
             return MemberData(data, data, np.array([data.count]))
         if self._counts is not None and self._counts.all():
             with contextlib.suppress(InputError):
-                return _with_common_lengths(schema.check(*self), {}, self._counts)
+                return with_common_lengths(schema.check(*self), {}, self._counts)
         return self._reader.by_member(schema, empty)
 
 
@@ -220,7 +218,7 @@ class _Reader:
                 pooled.columns[field.column] = np.concatenate(
                     own, dtype=field.dtype, casting="unsafe"
                 )
-        return _with_common_lengths(pooled, {x: parts[0].columns[x] for x in shared}, counts)
+        return with_common_lengths(pooled, {x: parts[0].columns[x] for x in shared}, counts)
 
     def _read_shared(self) -> tuple[tuple[Any, ...], list[str]]:
         """The data with its shared parts read once, and the names of their columns.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from graphc.data.dataset import Field, Results
 from graphc.driver.backends import Backend
-from graphc.driver.batched import SUMS, TRIAL_LOSSES, batched
+from graphc.driver.batched import SUMS, TRIAL_LOSSES, BatchedQuery, batched
 from graphc.driver.compiled import FAULT
 from graphc.driver.gradients import gradient_program
 from graphc.driver.objective.ratios import Figures, figures
@@ -20,6 +20,7 @@ from graphc.driver.running import RunOptions, arranged, room_for, run_size, runn
 from graphc.ir.ensemble import Blocks, Outcome
 from graphc.ir.leaves import EXAMPLES
 from graphc.ir.node import Array
+from graphc.ir.program import Program
 from graphc.model import Model
 from graphc.populations.data import MemberData, blaming
 from graphc.populations.members import Members, rows
@@ -59,12 +60,21 @@ class Pass:
         self.sampler = sampler
 
     def parts(
-        self, variables: Mapping[str, Array], members: Array, scalars: Mapping[str, Array]
+        self,
+        variables: Mapping[str, Array],
+        members: Array,
+        scalars: Mapping[str, Array],
+        *,
+        by_owner: bool = False,
     ) -> Iterator[tuple[Part, Blocks, Outcome]]:
-        """Take every step of some members. Scalars are by member, and states go on from a part."""
+        """Take every step of some members. States go on from a part.
+
+        Scalars are by member. So are variables, unless they are `by_owner`, as the data is.
+        """
         runner, sampler = self._runner, self.sampler
         for cohort in runner.cohorts(members):
-            given, done = runner.variables(variables, sampler.owners(cohort)), 0
+            holders = sampler.owners(cohort) if by_owner else cohort
+            given, done = runner.variables(variables, holders), 0
             numbers = {name: rows(x, cohort)[:, None, None] for name, x in scalars.items()}
             while done < (last := sampler.longest(cohort)):
                 count = 1 if last == 1 else runner.fitting_steps(sampler, len(cohort))
@@ -157,7 +167,7 @@ def run(
     states = members.snapshot().variables
     work, visited = _running_pass(query, sampler, states, len(everyone), backend), 0
     with Progress(options.progress, int(counts(EXAMPLES).sum()), "example") as bar:
-        for part, blocks, outcome in work.parts(dict(states), everyone, {}):
+        for part, blocks, outcome in work.parts(dict(states), everyone, {}, by_owner=True):
             for field, filling in found.items():
                 filling.fill(part.members, blocks, outcome.outputs[field.column])
             for name, array in outcome.variables.items() if options.repeats is None else ():
@@ -225,7 +235,8 @@ class Differentiation:
     """The loss of each member's examples as one minibatch, and its gradients, for any weights.
 
     Examples that are independent are taken in parts that fit in memory. The noise is that which
-    each member's next epoch would draw.
+    each member's next epoch would draw. With `owners`, member `i` has the data of `owners[i]`.
+    Another `program` may give other outputs, which are summed over the parts in the same way.
     """
 
     def __init__(
@@ -236,21 +247,24 @@ class Differentiation:
         data: MemberData,
         backend: Backend,
         reduction: str,
+        owners: Array | None = None,
+        program: Callable[[BatchedQuery, str], Program] = gradient_program,
     ) -> None:
         most = int(data.counts.max())
         cuts = _minibatches(query, data, most, is_chosen=not query.is_divisible)
-        sampler = MemberSampler(data, cuts, members.position["seed"], members.position["epochs"])
+        seeds, epochs = members.position["seed"], members.position["epochs"]
+        sampler = MemberSampler(data, cuts, seeds, epochs, owners=owners)
         step = batched(query, sampler.tuned_size, differentiable=True)
-        make, key = partial(gradient_program, step, reduction), (gradient_program, reduction)
-        program = step.compiled(MemberProgram, key, make, backend)
-        self._work = Pass(query, program, sampler, variables, len(members))
-        self._outputs = {x: rows for x, rows in program.outputs.items() if x not in (FAULT, SUMS)}
+        make, key = partial(program, step, reduction), (program, reduction)
+        compiled = step.compiled(MemberProgram, key, make, backend)
+        self._work = Pass(query, compiled, sampler, variables, len(members))
+        self._outputs = {x: rows for x, rows in compiled.outputs.items() if x not in (FAULT, SUMS)}
         self._is_mean = reduction != "sum"
 
     def __call__(
         self, variables: Mapping[str, Array], chosen: Array, scalars: Mapping[str, Array]
     ) -> dict[str, Array]:
-        """The outputs of `gradient_program` for the `chosen` members, who are in rising order."""
+        """The program's outputs for the `chosen` members, who are in rising order."""
         counts = np.zeros(len(chosen))
         totals = {x: np.zeros((len(chosen), *y.shape), y.dtype) for x, y in self._outputs.items()}
         for part, blocks, outcome in self._work.parts(variables, chosen, scalars):

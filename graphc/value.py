@@ -259,42 +259,45 @@ def node_in(value: Value, model: Model | None) -> Node:
 class Recipe(NamedTuple):
     """How a value was computed from others. Nodes cannot say, since equal values share one."""
 
-    make: Callable[..., Sequence[Value]]
-    position: int
+    make: Callable[..., Value]
     sources: tuple[Value, ...]
     levels: tuple[Level, ...]
 
     def follow(self, sources: Sequence[Value]) -> Value:
         """The same computation on other sources, in the regions where it was traced."""
         with reopened(self.levels):
-            return self.make(*sources)[self.position]
+            return self.make(*sources)
 
 
 def with_recipes(
     values: list[Value], make: Callable[..., Sequence[Value]], *sources: Value
 ) -> list[Value]:
     """Note that `values` are what `make(*sources)` gives."""
+
+    def one(position: int, *sources: Value) -> Value:
+        return make(*sources)[position]
+
     for position, value in enumerate(values):
-        value._recipe = Recipe(make, position, sources, open_levels())
+        value._recipe = Recipe(partial(one, position), sources, open_levels())
     return values
 
 
 def derived(make: Callable[..., Value], *sources: Value) -> Value:
     """`make(*sources)`, a new value, with that as its recipe."""
-    return with_recipes([make(*sources)], lambda *new: [derived(make, *new)], *sources)[0]
+    value = make(*sources)
+    value._recipe = Recipe(partial(derived, make), sources, open_levels())
+    return value
 
 
 def apply(build: Callable[..., Node], *values: Value) -> Value:
     """Record an op in the region being traced. `build` gets each value's node."""
-    return derived(partial(_applied, build), *values)
-
-
-def _applied(build: Callable[..., Node], *values: Value) -> Value:
     model = owner(values)
     node = build(*(captured(node_in(value, model)) for value in values))
     check_size(node.shape)
     node.site = users_line()
-    return Value(node, model)
+    result = Value(node, model)
+    result._recipe = Recipe(partial(apply, build), values, open_levels())
+    return result
 
 
 def retyped(value: Value, dtype: DType) -> Value:

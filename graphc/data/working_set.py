@@ -11,6 +11,7 @@ import numpy as np
 
 from graphc.data.dataset import Dataset
 from graphc.ir.arrays import Contract, fixed_size
+from graphc.ir.derivatives import Perturbed
 from graphc.ir.elementwise import is_a
 from graphc.ir.example import Capture, Fold, Scan, While
 from graphc.ir.graph import walk
@@ -39,12 +40,19 @@ _SMALL_BYTES = 1 << 23
 class WorkingSet:
     """The elements of one example's widest values, as a function of its lengths.
 
-    A `while_loop` keeps its rounds only for a gradient, so they count only in `training`.
+    A `while_loop` keeps its rounds only for a gradient, so they count only in `training` and
+    under a derivative.
     """
 
     def __init__(self, roots: Sequence[Node], *, training: bool) -> None:
-        nodes, loops = walk(roots), Scan | Fold | While if training else Scan | Fold
-        rounds = {x.operands[0]: _rounds(x) for x in nodes if isinstance(x.op, loops)}
+        nodes = walk(roots)
+        perturbed = {x.operands[0] for x in nodes if isinstance(x.op, Perturbed)}
+        rounds = {
+            x.operands[0]: _rounds(x)
+            for x in nodes
+            if isinstance(x.op, Scan | Fold | While)
+            if training or perturbed & x.free or not isinstance(x.op, While)
+        }
         sizes: dict[Axes, list[int]] = defaultdict(list, {(): [1]})
         varying: set[Node] = set()
         typical, self._most = 1, _MOST_ELEMENTS

@@ -40,10 +40,12 @@ def jacobians(
 ) -> Results:
     """By each of `names`, of the values that the next `run` would give `node`."""
     model = cache.model
-    for name in node, *names:
-        known = {**model.inputs, **model.nodes, **(model.variables if name in names else {})}
-        if not isinstance(name, str) or name not in known:
-            raise unknown("input, node or parameter" if name in names else "node", name, known)
+    values = {**model.inputs, **model.nodes}
+    if not isinstance(node, str) or node not in values:
+        raise unknown("node", node, model.nodes)
+    for name in names or [None]:
+        if not isinstance(name, str) or not (name in values or name in model.variables):
+            raise unknown("input, node or parameter", name, [*values, *model.variables])
     query, shapes = cache.get((jacobians, node, names), lambda: _query(cache, node, names))
     data = query.schema.check(read_inputs(model, inputs), {})
     compiled, counter = running.compile_run(query, options.minibatch_size, backend), model.runs

@@ -2,11 +2,15 @@
 
 import pickle
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import graphc as gx
+from graphc.driver.query import QUERIES, query_for
+from graphc.ir.elementwise import RULES
+from tests.fuzz.slopes import checked_slopes
 from tests.helpers import close
 
 X = np.array([[0.5, -1.0, 2.0], [1.5, 0.25, -0.75]])
@@ -315,3 +319,25 @@ def test_added_zeros_give_the_effect_of_each_steps_state():
     nudges = gx.zeros(3)
     last, _ = gx.scan(lambda h, row: (h * row[0] + row[1], None), 1.0, (x, nudges))
     close(value_of(net, gx.grad(last, nudges)), np.c_[X[:, 1] * X[:, 2], X[:, 2], [1, 1]])
+
+
+def test_minibatches_allow_for_the_rounds_that_a_derivative_keeps():
+    net = gx.Composition()
+    x = net.input("x", 4096)
+    last, _ = gx.while_loop(lambda h: h[0] > 0, gx.sin, x, max_steps=1000)
+    net.node("last", last)
+    net.node("slope", gx.grad(gx.sum(last), x))
+    sizes = [query_for(net._cache, [name]).working_set.minibatch_size for name in net.nodes]
+    assert sizes[1] * 10 < sizes[0]
+
+
+def test_the_fuzzers_finite_differences_catch_a_slightly_wrong_slope():
+    def found():
+        net, x, _ = start()
+        return value_of(net, checked_slopes(lambda z: gx.sum(gx.tanh(z * x)), x))
+
+    close(found(), X / np.cosh(X * X) ** 2)
+    QUERIES.clear()
+    wrong = RULES["tanh"]._replace(slopes=(lambda g, out, x: g * (1.001 - out * out),))
+    with mock.patch.dict(RULES, tanh=wrong):
+        assert np.isnan(found()).all()

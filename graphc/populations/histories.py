@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, overload
@@ -9,6 +10,7 @@ from typing import Any, ClassVar, overload
 import numpy as np
 
 from graphc.attributes import Strict
+from graphc.data.dataset import Results
 from graphc.ir.node import Array
 from graphc.learning.history import Event, History, extend_all
 from graphc.learning.plots import as_loss_curves, new_axes
@@ -102,29 +104,12 @@ class Histories(Strict, Sequence[History]):
     def __getitem__(self, index: slice | Array) -> list[History]: ...
     def __getitem__(self, index: Any) -> History | list[History]:
         chosen = chosen_members(index, len(self))
-        return self._of(chosen) if isinstance(chosen, int) else list(map(self._of, chosen.tolist()))
+        if isinstance(chosen, int):
+            return MemberHistory(self, chosen)
+        return [MemberHistory(self, member) for member in chosen.tolist()]
 
     def __iter__(self) -> Iterator[History]:
-        return map(self._of, range(len(self)))
-
-    def _of(self, member: int) -> History:
-        history, losses, span = History(self._batched), self._losses.of(member), self._steps_a_loss
-        if span > 1:
-            losses = losses[: len(losses) // span * span].reshape(-1, span)
-            losses = losses.mean(axis=1, dtype=np.float64)
-        if (retained := self._retained.get(member)) is not None:
-            vars(history).update(_outputs=retained._outputs, _targets=retained._targets)
-            losses = losses if len(losses) else retained.losses
-        history._losses.extend(losses)
-        history._epoch_losses.extend(self._epoch_losses.of(member))
-        if self._validation_losses.lengths.item(member):
-            history._validation_losses.extend(self._validation_losses.of(member))
-        for own, by_name in (
-            (history._metrics, self._metrics),
-            (history._validation_metrics, self._validation_metrics),
-        ):
-            extend_all(own, {name: curves.of(member) for name, curves in by_name.items()})
-        return history
+        return map(MemberHistory, itertools.repeat(self), range(len(self)))
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> Any:
         """Draw the members' curves, their median, and the band that holds the middle half of them.
@@ -180,6 +165,68 @@ def _medians(metrics: dict[str, Array]) -> dict[str, Array]:
         name: np.array([np.median(x[x == x]) if (x == x).any() else np.nan for x in curves.T])
         for name, curves in metrics.items()
     }
+
+
+class MemberHistory(History):
+    """One member's part of `Histories`. It holds nothing itself, so thousands are quick to list."""
+
+    _source: tuple[Histories, int]
+
+    def __init__(self, histories: Histories, member: int) -> None:
+        self.__dict__["_source"] = histories, member
+
+    @property
+    def _retained(self) -> History:
+        histories, member = self._source
+        return histories._retained.get(member) or History(histories._batched)
+
+    @property
+    def losses(self) -> Array:
+        histories, member = self._source
+        losses, span = histories._losses.of(member), histories._steps_a_loss
+        if span > 1:
+            losses = losses[: len(losses) // span * span].reshape(-1, span)
+            losses = losses.mean(axis=1, dtype=np.float64)
+        return losses if len(losses) else self._retained.losses
+
+    @property
+    def epoch_losses(self) -> Array:
+        histories, member = self._source
+        return histories._epoch_losses.of(member)
+
+    @property
+    def validation_losses(self) -> Array:
+        histories, member = self._source
+        return histories._validation_losses.of(member)
+
+    @property
+    def metrics(self) -> dict[str, Array]:
+        histories, member = self._source
+        return {name: curves.of(member) for name, curves in histories._metrics.items()}
+
+    @property
+    def validation_metrics(self) -> dict[str, Array]:
+        histories, member = self._source
+        return {name: curves.of(member) for name, curves in histories._validation_metrics.items()}
+
+    @property
+    def outputs(self) -> Results:
+        return self._retained.outputs
+
+    @property
+    def targets(self) -> Results:
+        return self._retained.targets
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is a plain `History`, without the other members."""
+        history, retained = History(self._source[0]._batched), self._retained
+        vars(history).update(_outputs=retained._outputs, _targets=retained._targets)
+        history._losses.extend(self.losses)
+        history._epoch_losses.extend(self.epoch_losses)
+        history._validation_losses.extend(self.validation_losses)
+        extend_all(history._metrics, self.metrics)
+        extend_all(history._validation_metrics, self.validation_metrics)
+        return History, (), vars(history)
 
 
 class MemberEvent(Strict):

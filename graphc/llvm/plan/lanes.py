@@ -14,16 +14,26 @@ from graphc.ir.program import Program
 from graphc.llvm.plan.cost import instructions
 from graphc.llvm.plan.machine import L1_BYTES, L2_BYTES, Target
 from graphc.llvm.plan.sizes import ROWS_PER_EXAMPLE, Sizes
-from graphc.llvm.plan.statements import Kernel, ParallelLoops, Repeat, Statement, expected_points
+from graphc.llvm.plan.statements import (
+    Kernel,
+    ParallelLoops,
+    Recurrence,
+    Repeat,
+    SmallLoop,
+    Statement,
+    expected_points,
+)
 from graphc.llvm.plan.step import StepPlan
 from graphc.passes.vectorize import Lanes, vectorize
 
 _MOST_VECTORS = 4
 """Of a group of members. So many chains fill a core."""
 _LATENCY_CYCLES = 12
-"""From a kernel's stores to the first results of the next."""
-_CYCLES_TO_LAY_AN_ELEMENT = 4
-"""Of the data that differs by member, and of outputs by example, which must be rearranged."""
+"""From a kernel's stores to the first results of the next, or from one round's to the next's."""
+_CYCLES_TO_LAY_AN_ELEMENT = 2
+"""Of the data that differs by member, unless an earlier pass has laid it in lanes already."""
+_CYCLES_TO_RETURN_AN_ELEMENT = 8
+"""Of an output by example, which NumPy takes out of its lane."""
 _LONGEST_OF_MANY = 3
 """A loop that runs until its slowest lane is done takes about so many times the rounds."""
 _MARGIN = 1.2
@@ -40,9 +50,9 @@ def plan_ensemble(
     share = math.ceil(members / lanes.width) / members
     """Of a group's time, for each member."""
     to_beat = _cycles(alone.schedule.statements, lambda x: alone.nests[x][0].cycles) / _MARGIN
-    to_beat -= _CYCLES_TO_LAY_AN_ELEMENT * _laid_elements(program, varying)
+    to_beat -= _rearranging_cycles(program, varying)
     vectors = lanes.width // vector
-    at_best = _cycles(alone.schedule.statements, lambda x: vectors * _instructions(x) / 2)
+    at_best = _cycles(alone.schedule.statements, lambda x: vectors * _instructions(x) / 4)
     if at_best * share >= to_beat or _variable_bytes(alone) * lanes.width > L2_BYTES:
         return alone
     group = StepPlan(vectorize(program, lanes, varying), target, lanes)
@@ -66,10 +76,11 @@ def _variable_bytes(plan: StepPlan) -> int:
     )
 
 
-def _laid_elements(program: Program, varying: Collection[str]) -> int:
-    arrays = [x for name, x in program.placeholders("data").items() if name in varying]
-    arrays += [x for x, axis in program.outputs.values() if axis is not None]
-    return sum(Sizes(program.examples).elements(x.shape) for x in arrays)
+def _rearranging_cycles(program: Program, varying: Collection[str]) -> int:
+    size = Sizes(program.examples).elements
+    laid = sum(size(x.shape) for name, x in program.placeholders("data").items() if name in varying)
+    returned = sum(size(x.shape) for x, axis in program.outputs.values() if axis is not None)
+    return _CYCLES_TO_LAY_AN_ELEMENT * laid + _CYCLES_TO_RETURN_AN_ELEMENT * returned
 
 
 def _instructions(kernel: Kernel) -> int:
@@ -87,6 +98,9 @@ def _cycles(
     for statement in statements:
         if isinstance(statement, Kernel):
             total += of_kernel(statement) + _LATENCY_CYCLES
+        elif isinstance(statement, SmallLoop):
+            rounds = ROWS_PER_EXAMPLE if isinstance(statement, Recurrence) else 1
+            total += max(statement.cycles, rounds * _LATENCY_CYCLES)
         elif isinstance(statement, Repeat):
             rounds = ROWS_PER_EXAMPLE * (waiting if statement.count is None else 1)
             total += rounds * _cycles(statement.body, of_kernel, waiting)

@@ -28,7 +28,7 @@ from graphc.ir.arrays import (
 from graphc.ir.elementwise import Cast, Elementwise, is_a
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant, Iota, constant
-from graphc.ir.loops import Live, Round, Table, round_rows
+from graphc.ir.loops import Live, Round, Table, round_rows, takes_one_row
 from graphc.ir.node import Array, Dim, DType, Node, Op
 from graphc.ir.program import Fma
 from graphc.ir.rows import Gather, Offsets, Owners, Scatter
@@ -105,6 +105,8 @@ class Unrolled:
             rows: _array([1], lambda _: ROW),
             rows.operands[-1]: _array([], lambda _: one),
         }
+        if isinstance(binder.op, Round) and takes_one_row(binder):
+            self._known[binder] = _array([], lambda _: ROW)
 
     def __getitem__(self, root: Node) -> Array:
         for node in walk([root], self._sources):

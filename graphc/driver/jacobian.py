@@ -43,9 +43,11 @@ def jacobians(
     values = {**model.inputs, **model.nodes}
     if not isinstance(node, str) or node not in values:
         raise unknown("node", node, model.nodes)
-    for name in names or [None]:
+    for name in names:
         if not isinstance(name, str) or not (name in values or name in model.variables):
             raise unknown("input, node or parameter", name, [*values, *model.variables])
+    if not names:
+        return {}
     query, shapes = cache.get((jacobians, node, names), lambda: _query(cache, node, names))
     data = query.schema.check(read_inputs(model, inputs), {})
     compiled, counter = running.compile_run(query, options.minibatch_size, backend), model.runs

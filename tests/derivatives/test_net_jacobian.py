@@ -32,6 +32,7 @@ def test_one_name_gives_an_array_even_of_zeros_or_of_no_examples():
     net = dense()
     close(net.jacobian(X, "h", "gain", execution_mode="numpy"), np.zeros((4, 2)))
     close(net.jacobian(X, "h", "h", execution_mode="numpy"), np.eye(2) * np.ones((4, 1, 1)))
+    assert net.jacobian(X, "y", []) == {}
     assert net.jacobian(X[:0], "y", "x", execution_mode="numpy").shape == (0, 2, 2, 3)
 
 

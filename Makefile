@@ -24,6 +24,7 @@ fuzz: .venv/has-dev
 	$(BIN)/python -m tests.fuzz --programs $(PROGRAMS)
 	$(BIN)/python -m tests.fuzz --programs $$(($(PROGRAMS) / 20)) --nested
 	$(BIN)/python -m tests.fuzz --programs $$(($(PROGRAMS) / 100)) --compiled-torch
+	$(BIN)/python -m tests.fuzz --programs $$(($(PROGRAMS) / 20)) --lanes
 	$(BIN)/python -m tests.fuzz.twins $$(($(PROGRAMS) / 10))
 
 # Needs Debian's qemu-user and gcc-aarch64-linux-gnu, or their like.

@@ -68,8 +68,9 @@ class Backend(NamedTuple):
             return (
                 InLanes(native.program, native.lanes, varying, native) if native.lanes else native
             )
-        is_cpu = self.device is None or self.device.startswith("cpu")
-        lanes = Lanes(cpu_width(program, members) if is_cpu else members, first=True)
+        kind = (self.device or "cpu").partition(":")[0]
+        width = cpu_width(program, members) if kind == "cpu" else members
+        lanes = Lanes(width, first=True, has_float64=kind != "mps")
         program = vectorize(program, lanes, varying)
         return InLanes(program, lanes, varying, self._in_turn(program))
 

@@ -17,7 +17,7 @@ def run(campaign, options):
             failed.append(number)
             print(f"=== program {number} of seed {options.seed}\n{outcome}", flush=True)
         else:
-            verdicts += outcome
+            verdicts.update(outcome)
         if done % 500 == 0:
             print(f"{done} programs in {time.monotonic() - began:.0f} s", flush=True)
         if time.monotonic() - began > 60 * options.minutes:
@@ -39,6 +39,7 @@ def main():
     parser.add_argument("--small-loops", action="store_true", help="give each one a small loop")
     parser.add_argument("--compiled-torch", action="store_true", help="compare that mode too")
     parser.add_argument("--torch-device", help="where the torch modes run, such as cuda")
+    parser.add_argument("--lanes", action="store_true", help="vectorize each over unlike members")
     parser.add_argument("--show", type=int, metavar="N", help="print this program")
     parser.add_argument("--shrink", type=int, metavar="N", help="simplify this failing program")
     options = parser.parse_args()

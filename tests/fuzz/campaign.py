@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis.database import InMemoryExampleDatabase
 
 from tests.default_device import default_torch_device
+from tests.fuzz import compare, members
 from tests.fuzz.cases import cases
-from tests.fuzz.compare import check
 
 _PATIENCE = 600
 """Seconds after which a program counts as hung."""
@@ -23,6 +23,11 @@ class Campaign(NamedTuple):
     compiled_torch: bool = False
     torch_device: str | None = None
     small_loops: bool = False
+    lanes: bool = False
+
+    @property
+    def check(self):
+        return members.check if self.lanes else compare.check
 
 
 def _as_test(campaign, fn):
@@ -60,11 +65,11 @@ def _work(pipe, campaign, numbers, check):
             pipe.send(traceback.format_exc(limit=-6))
 
 
-def outcomes(campaign, numbers, check=check):
+def outcomes(campaign, numbers, check=None):
     """Each program's verdicts, or the text of what went wrong. A child that dies is replaced."""
     while numbers:
         ours, theirs = multiprocessing.Pipe()
-        arguments = theirs, campaign, numbers, check
+        arguments = theirs, campaign, numbers, check or campaign.check
         child = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
         child.daemon = True
         child.start()
@@ -88,7 +93,7 @@ def shrink(campaign, number):
 
     def require(case):
         with default_torch_device(campaign.torch_device):
-            check(case, campaign.compiled_torch)
+            campaign.check(case, campaign.compiled_torch)
 
     test = _as_test(campaign, require)
     try:

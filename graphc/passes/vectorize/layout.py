@@ -25,6 +25,8 @@ class Lanes(NamedTuple):
 
     width: int
     first: bool = False
+    has_float64: bool = True
+    """Whether the device can add long sums in it."""
 
     def axis(self, own: int) -> int:
         """Where a member's axis lies in a value that varies."""

@@ -54,8 +54,8 @@ def scatter(frame: Frame, node: Node, op: rows.Scatter) -> Value:
         at = in_range(frame, index, node.shape[0], None)
         return Value(op(frame[values].node, at.node, as_node(frame.padded(size))), False)
     form = frame.rows(node, index)
-    is_by_segment = form.flat and isinstance(index.op, rows.Owners)
-    if is_by_segment and op.kind == "sum" and node.dtype == "float32":
+    sums_segments = form.flat and isinstance(index.op, rows.Owners) and op.kind == "sum"
+    if sums_segments and node.dtype == "float32" and frame.lanes.has_float64:
         # Backends no longer see segments, and would let a long one swamp its float32 total.
         return frame[cast(op(cast(values, "float64"), index, size), node.dtype)]
     return Value(form.loaded(scattered(frame, node, form, frame.live(node))), True)

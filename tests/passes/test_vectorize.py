@@ -115,7 +115,7 @@ def test_members_that_differ_in_everything(model):
     assert members.expected[2, "completed"] == 1
     members.in_mode("numpy")
     members.in_mode("torch-eager")
-    if model is not recurrent:  # which has a test of its own
+    if model in (attention, tree):  # other tests have the rest, which take long to compile
         members.in_lanes(Lanes(2))
 
 

@@ -102,7 +102,10 @@ def stored_by_columns(roots: Sequence[Node], sizes: Sizes, machine: Machine) -> 
     lengths = {as_dim(loop.operands[0].operands[2]) for loop in loops}
     lengths |= {size for loop in loops for table in changes(loop) for size in table.shape[:1]}
     products = [x for x in nodes if isinstance(x.op, Contract | Repack)]
-    by_rows = reshaped_in_place(roots).union(products, *(x.operands for x in products))
+    reshaped = {
+        x.operands[0] for x in nodes if isinstance(x.op, Reshape) and not keeps_long_axes(x)
+    }
+    by_rows = reshaped.union(products, *(x.operands for x in products))
 
     def is_narrow(node: Node) -> bool:
         is_long = node.rank > 1 and node.shape[0] in lengths and sizes(node.shape[0]) > NARROW

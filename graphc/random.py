@@ -8,17 +8,19 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from graphc import ops
 from graphc.ir import arrays
-from graphc.ir.elementwise import cast, cos, log, shift_right, sqrt, where
+from graphc.ir.elementwise import cast, cos, log, log1p, shift_right, sqrt, where
 from graphc.ir.leaves import iota
 from graphc.ir.node import Dim, Node
-from graphc.ops.arguments import parse_shape
+from graphc.ops.arguments import parse_axis, parse_shape
 from graphc.ops.elementwise import less
+from graphc.ops.indexing import checked
 from graphc.tracing.noise import fresh_key, split
 from graphc.tracing.scopes import captured
-from graphc.value import Value, asarray
+from graphc.value import Value, ValueLike, apply, asarray, promoted
 
-__all__ = ["bernoulli", "normal", "uniform"]
+__all__ = ["bernoulli", "categorical", "gumbel", "normal", "uniform"]
 
 
 def _bits(shape: Any) -> Node:
@@ -59,3 +61,20 @@ def bernoulli(p: Any, shape: Any = None) -> Value:
             shift_right(_bits(() if shape is None else shape), 11) < round(p * 2**53), None
         )
     return less(uniform(asarray(p).shape if shape is None else shape), p)
+
+
+def gumbel(shape: Any = ()) -> Value:
+    """Draws from the standard Gumbel distribution. The shape may hold ragged axes."""
+    # Floats are dense near 0, which this turns into the long tail.
+    inside = (cast(shift_right(_bits(shape), 12), "float") + 0.5) * 2.0**-52
+    return Value(-log(-log1p(-where(inside < 1, inside, 1 - 2.0**-24))), None)
+
+
+def categorical(logits: ValueLike, axis: int = -1) -> Value:
+    """Positions along a fixed or ragged axis, drawn with the probabilities `softmax(logits)`."""
+    (logits,) = promoted(logits, at_least="float")
+    size = logits._node.shape[parse_axis(logits, axis)]
+    draws = ops.argmax(logits - ops.max(logits, axis, keepdims=True) + gumbel(logits.shape), axis)
+    is_possible = ops.isfinite(ops.max(logits, axis))
+    what = "the draw of `categorical`, whose logits are none, all -inf, or hold NaN or inf,"
+    return apply(lambda x: checked(x, size, what, wrap=False), ops.where(is_possible, draws, -1))

@@ -85,6 +85,11 @@ class Value:
     def T(self) -> Value:
         return graphc.ops.transpose(self)
 
+    @property
+    def at(self) -> graphc.ops.At:
+        """`x.at[index].add(values)` and `x.at[index].set(values)` give a changed copy."""
+        return graphc.ops.At(self)
+
     def reshape(self, *shape: Any) -> Value:
         return graphc.ops.reshape(self, shape[0] if len(shape) == 1 else shape)
 
@@ -100,6 +105,9 @@ class Value:
     sum = _method("sum")
     mean = _method("mean")
     var = _method("var")
+    std = _method("std")
+    cumsum = _method("cumsum")
+    argsort = _method("argsort")
     max = _method("max")
     min = _method("min")
     argmax = _method("argmax")
@@ -139,7 +147,8 @@ class Value:
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise trace_error(
-            "a value cannot be changed in place", "Build a new one with `gx.where` or `gx.concat`"
+            "a value cannot be changed in place",
+            "Make a copy with `x.at[index].set(new)`, `gx.where` or `gx.concat`",
         )
 
     def __len__(self) -> int:

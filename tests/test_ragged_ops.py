@@ -155,7 +155,6 @@ def test_shapes_name_their_ragged_axes():
         (lambda net, x, y: x + y, r"add f32\[words, 8\] and f32\[tags, 8\].\n`words` and `tags`"),
         (lambda net, x, y: x + np.ones((2, 8)), "`words` varies by example"),
         (lambda net, x, y: x[1:] + x, "vary independently"),
-        (lambda net, x, y: gx.concat([x, x]), "along the ragged axis"),
         (lambda net, x, y: x.reshape(-1), "stays whole"),
         (lambda net, x, y: x.reshape(-1, 4), "stays whole"),
         (lambda net, x, y: x.reshape(8, "words"), "stays whole"),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from graphc.ir import example
 from graphc.ir.graph import walk
+from graphc.ir.indexed import Put, Take
 from graphc.ir.leaves import Placeholder
 from graphc.ir.loops import Final, Iterate, Loop, Table
 from graphc.ir.node import Node, require
@@ -22,6 +23,8 @@ _PER_EXAMPLE = (
     example.Children,
     example.Control,
     example.Result,
+    Take,
+    Put,
 )
 
 

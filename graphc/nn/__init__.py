@@ -4,9 +4,13 @@ from graphc.nn.basic import Dropout, Embedding, Linear
 from graphc.nn.layer import Layer
 from graphc.nn.memory import EpisodicMemory
 from graphc.nn.normalization import BatchNorm, LayerNorm
-from graphc.nn.recurrent import GRUCell, LSTMCell, RNNCell
+from graphc.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from graphc.nn.sequential import Sequential
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "BatchNorm",
     "Dropout",
     "Embedding",
@@ -17,4 +21,5 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "RNNCell",
+    "Sequential",
 ]

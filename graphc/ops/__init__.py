@@ -1,6 +1,8 @@
 """The functions of values. Each describes one example, and follows NumPy's of the same name."""
 
+from graphc.ops.along import argsort, cumsum, pad, sort, take_along_axis, top_k
 from graphc.ops.creation import arange, length, ones, ones_like, training, zeros, zeros_like
+from graphc.ops.einsum import einsum
 from graphc.ops.elementwise import (
     abs,
     add,
@@ -62,13 +64,17 @@ from graphc.ops.reductions import (
     mean,
     min,
     softmax,
+    std,
     sum,
     var,
 )
+from graphc.ops.segments import segment_max, segment_mean, segment_softmax, segment_sum
 from graphc.ops.shapes import broadcast_to, concat, expand_dims, reshape, squeeze, stack, transpose
 from graphc.ops.special import elu, log_ndtr, log_sigmoid, logaddexp, silu
+from graphc.ops.updating import At
 
 __all__ = [
+    "At",
     "abs",
     "add",
     "all",
@@ -76,6 +82,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "astype",
     "bitwise_and",
     "bitwise_or",
@@ -85,7 +92,9 @@ __all__ = [
     "clip",
     "concat",
     "cos",
+    "cumsum",
     "divide",
+    "einsum",
     "elu",
     "equal",
     "erf",
@@ -126,24 +135,33 @@ __all__ = [
     "ones",
     "ones_like",
     "outer",
+    "pad",
     "power",
     "relu",
     "reshape",
     "round",
+    "segment_max",
+    "segment_mean",
+    "segment_softmax",
+    "segment_sum",
     "sigmoid",
     "sign",
     "silu",
     "sin",
     "softmax",
     "softplus",
+    "sort",
     "sqrt",
     "square",
     "squeeze",
     "stack",
+    "std",
     "stop_gradient",
     "subtract",
     "sum",
+    "take_along_axis",
     "tanh",
+    "top_k",
     "training",
     "transpose",
     "var",

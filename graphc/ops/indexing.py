@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphc.ir import arrays
 from graphc.ir.elementwise import broadcast_shapes, cast, eq, ne, where
 from graphc.ir.example import Checked, Named
+from graphc.ir.indexed import take
 from graphc.ir.leaves import Constant, Placeholder, as_node, constant, iota
 from graphc.ir.node import Dim, Node
 from graphc.ir.rows import gather
@@ -20,6 +21,9 @@ from graphc.ops.slicing import moved, sliced
 from graphc.tracing.blame import shape_error
 from graphc.tracing.scopes import captured, uncaptured
 from graphc.value import Value, ValueLike, apply, asarray, describe
+
+_MASKED = 64
+"""Elements. Along a longer axis, to look at them all costs more than to fetch one."""
 
 
 def checked(index: Node, size: Dim, what: str, *, wrap: bool) -> Node:
@@ -59,22 +63,43 @@ def one_hot(x: ValueLike, num_classes: int, dtype: Any = None) -> Value:
     return astype(reshaped(index, [*index._node.shape, 1]) == Value(iota(size), None), dtype)
 
 
-def getitem(x: Value, key: Any) -> Value:
-    """`x[key]`."""
+class Key(NamedTuple):
+    """What stands between the brackets of `x[key]`."""
+
+    items: list[Any]
+    """None for each new axis, and a slice or an integer `Value` for each axis of `x`."""
+    places: list[int]
+    """Which of the items are values."""
+    target: int
+    """Where the axes of those values stand in the result."""
+
+    @property
+    def indices(self) -> list[Value]:
+        return [self.items[place] for place in self.places]
+
+    def with_new_axes(self, x: Node) -> Node:
+        dims = iter(x.shape)
+        return arrays.reshape(x, [1 if item is None else next(dims) for item in self.items])
+
+
+def parse_key(x: Value, key: Any) -> Key:
     given = key if isinstance(key, tuple) else (key,)
     items = _one_for_each_axis(x, given)
     places = [place for place, item in enumerate(items) if isinstance(item, Value)]
-    indices = [items[place] for place in places]
-    if indices:
-        common_shape("index by", indices)
+    if places:
+        common_shape("index by", [items[place] for place in places])
     # As in NumPy, the indices' axes replace the indexed ones if those are neighbours, else lead.
     spots = [spot for spot, item in enumerate(given) if not _is_basic(item)]
-    target = places[0] if spots and spots[-1] - spots[0] < len(spots) else 0
-    what = _naming(x._node)
+    return Key(items, places, places[0] if spots and spots[-1] - spots[0] < len(spots) else 0)
+
+
+def getitem(x: Value, key: Any) -> Value:
+    """`x[key]`."""
+    items, places, target = parsed = parse_key(x, key)
+    what = naming(x._node)
 
     def build(node: Node, *index_nodes: Node) -> Node:
-        dims = iter(node.shape)
-        node = arrays.reshape(node, [1 if item is None else next(dims) for item in items])
+        node = parsed.with_new_axes(node)
         by_place = {
             place: checked(index, node.shape[place], what, wrap=True)
             for place, index in zip(places, index_nodes, strict=True)
@@ -92,7 +117,7 @@ def getitem(x: Value, key: Any) -> Value:
                     node = _row(node, axis, index)
         return _picked(node, pending, target) if pending else node
 
-    return apply(build, x, *indices)
+    return apply(build, x, *parsed.indices)
 
 
 def _is_basic(item: Any) -> bool:
@@ -100,7 +125,6 @@ def _is_basic(item: Any) -> bool:
 
 
 def _one_for_each_axis(x: Value, given: Sequence[Any]) -> list[Any]:
-    """None for each new axis, and a slice or an integer `Value` for each axis of `x`."""
     items: list[Any] = []
     masks: dict[int, tuple[int, ...]] = {}  # the shape of each constant mask, by its first item
     for item in given:
@@ -132,7 +156,7 @@ def _one_for_each_axis(x: Value, given: Sequence[Any]) -> list[Any]:
     return [*items[:gap], *[slice(None)] * spare, *items[gap + 1 :]]
 
 
-def _naming(x: Node) -> str:
+def naming(x: Node) -> str:
     x = uncaptured(x)
     if isinstance(x.op, Named | Placeholder):
         return f"the index into `{x.op.name.removeprefix('input:')}`"
@@ -164,10 +188,12 @@ def _row(x: Node, axis: int, index: Node) -> Node:
 
 
 def _picked(x: Node, indices: Sequence[tuple[int, Node]], target: int) -> Node:
-    """Index several axes at once. Rows are gathered along one; the others are then masked."""
+    """Index several axes at once. If all but the first are short, those are masked instead."""
     axes = [x.rank + axis for axis, _ in indices]
     x = arrays.transpose(x, [*axes, *(axis for axis in range(x.rank) if axis not in axes)])
     shape = broadcast_shapes(index.shape for _, index in indices)
+    if not all(isinstance(size, int) and size <= _MASKED for size in x.shape[1 : len(axes)]):
+        return moved(take(x, [index for _, index in indices]), 0, target, len(shape))
     x = gather(x, arrays.broadcast(indices[0][1], shape))
     for _, index in indices[1:]:
         size, *rest = x.shape[len(shape) :]

@@ -12,7 +12,7 @@ from graphc.ir.arrays import Reduction, fixed_size, identity, reduce
 from graphc.ir.leaves import iota
 from graphc.ir.node import is_float
 from graphc.ops.arguments import parse_axes, parse_axis
-from graphc.ops.elementwise import astype, exp, log, maximum, stop_gradient, where
+from graphc.ops.elementwise import astype, exp, log, maximum, sqrt, stop_gradient, where
 from graphc.ops.shapes import reshaped, squeeze
 from graphc.tracing.sizes import ragged_axes
 from graphc.value import Axes, Value, ValueLike, apply, asarray, promoted
@@ -69,6 +69,12 @@ def var(x: ValueLike, axis: Axes = None, keepdims: bool = False, *, ddof: float 
         return mean(squares, axis, keepdims)
     elements = count(x, parse_axes(x, axis))
     return sum(squares, axis, keepdims) / _unless_empty(maximum(elements - ddof, 0), elements, 1)
+
+
+def std(x: ValueLike, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> Value:
+    """The square root of `var`. Where it is 0, so is its slope."""
+    variance = var(x, axis, keepdims, ddof=ddof)
+    return where(variance == 0, 0, sqrt(where(variance == 0, 1, variance)))
 
 
 def _extreme(x: ValueLike, kind: Reduction, axis: Axes, keepdims: bool) -> Value:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import Any
 
 from graphc.ir import arrays
 from graphc.ir.arrays import fixed_size, replaced
-from graphc.ir.node import Dim, Node, Shape
+from graphc.ir.indexed import put
+from graphc.ir.leaves import as_node, iota
+from graphc.ir.node import ELEMENTWISE, Dim, Node, Shape
 from graphc.ops.arguments import (
     as_tuple,
     common_shape,
@@ -18,8 +21,16 @@ from graphc.ops.arguments import (
     parse_dim,
     parse_shape,
 )
+from graphc.ops.slicing import moved
 from graphc.tracing.blame import shape_error
-from graphc.tracing.sizes import can_reshape, format_shape, mismatch_remedy, ragged_axes
+from graphc.tracing.scopes import captured
+from graphc.tracing.sizes import (
+    can_reshape,
+    format_shape,
+    joined_length,
+    mismatch_remedy,
+    ragged_axes,
+)
 from graphc.value import Axes, Value, ValueLike, apply, asarray, describe, promoted
 
 
@@ -107,16 +118,25 @@ def _require_agreement(verb: str, parts: list[Value], free_axis: int | None) -> 
 
 
 def concat(values: Iterable[ValueLike], axis: int = 0) -> Value:
-    """The values joined along an axis of fixed size."""
+    """The values joined along an axis. If it is ragged in any, it is as long as all together."""
     parts = _parts("concat", values)
     along = parse_axis(parts[0], axis)
-    if len(parts) > 1 and any(isinstance(part._node.shape[along], Node) for part in parts):
-        raise shape_error(
-            f"cannot concat {listed(parts)} along the ragged axis {axis}",
-            "Join their features with `axis=-1`, or join the rows in the data",
-        )
     _require_agreement("concat", parts, along)
-    return apply(lambda *nodes: arrays.concat(nodes, along), *parts)
+    return apply(lambda *nodes: _joined(nodes, along), *parts)
+
+
+def _joined(parts: Sequence[Node], axis: int) -> Node:
+    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    sizes = [part.shape[axis] for part in parts]
+    if len(parts) == 1 or not ragged_axes(sizes):
+        return arrays.concat(parts, axis)
+
+    def in_place(number: int) -> Node:
+        rows = captured(iota(sizes[number])) + captured(as_node(joined_length(sizes[:number])))
+        return put(moved(parts[number], axis, 0), [rows], [joined_length(sizes)])
+
+    add = ELEMENTWISE["or" if parts[0].dtype == "bool" else "add"]
+    return moved(reduce(add, map(in_place, range(len(parts)))), 0, axis)
 
 
 def stack(values: Iterable[ValueLike], axis: int = 0) -> Value:

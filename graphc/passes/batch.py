@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphc.ir import example
+from graphc.ir.along import Argsort, Cumsum
 from graphc.ir.arrays import (
     Broadcast,
     Concat,
@@ -28,6 +29,7 @@ from graphc.ir.arrays import (
 )
 from graphc.ir.derivatives import Perturbed
 from graphc.ir.elementwise import Cast, Elementwise, cast, maximum, minimum, stop_gradient, where
+from graphc.ir.indexed import Put, Take
 from graphc.ir.leaves import (
     EXAMPLES,
     Constant,
@@ -39,7 +41,7 @@ from graphc.ir.leaves import (
 )
 from graphc.ir.node import Dim, Node, Shape, is_float, require
 from graphc.ir.rows import Gather, gather, scatter
-from graphc.passes import batch_control, batch_derivatives
+from graphc.passes import batch_control, batch_derivatives, batch_indexed
 from graphc.passes.frames import Batched, Frame, align, expand, fixed, ragged, source_rows, spread
 from graphc.passes.spaces import Examples, widen
 
@@ -251,6 +253,10 @@ RULES: dict[type, Callable[[Frame, Node, Any], Batched | list[Batched]]] = {
     Reduce: _reduce,
     Contract: _contract,
     Gather: _gather,
+    Take: batch_indexed.take,
+    Put: batch_indexed.put,
+    Cumsum: batch_indexed.along,
+    Argsort: batch_indexed.along,
     example.Checked: _checked,
     example.Pool: _pool,
     example.Capture: _capture,

@@ -10,10 +10,12 @@ from dataclasses import replace
 
 from graphc.composing.builder import is_role, name_of, update_roots, variable_node
 from graphc.ir import example
-from graphc.ir.arrays import Reshape
+from graphc.ir.along import Along, Argsort
+from graphc.ir.arrays import Broadcast, Reshape
 from graphc.ir.example import Capture, Carry, Checked, Children, InOrder, Named, Pool, Scope, halves
 from graphc.ir.graph import rewrite, walk
-from graphc.ir.leaves import Constant, Placeholder, as_dim, as_node, axis_size, placeholder
+from graphc.ir.indexed import Put, Take, indices_of
+from graphc.ir.leaves import Constant, Iota, Placeholder, as_dim, as_node, axis_size, placeholder
 from graphc.ir.node import Dim, Node, require
 from graphc.ir.rows import Gather
 from graphc.ir.verifier import verify_graph
@@ -83,6 +85,8 @@ def _check_shapes(nodes: Sequence[Node]) -> None:
     for node in nodes:
         if isinstance(node.op, Reshape):
             require(can_reshape(node.operands[0].shape, node.shape), "a reshape is unsound")
+        if isinstance(node.op, Along):
+            require(len(node.operands) == 1, "one example has no segments")
 
 
 def _check_regions(nodes: Sequence[Node]) -> dict[Node, Dim]:
@@ -127,7 +131,12 @@ def _check_regions(nodes: Sequence[Node]) -> dict[Node, Dim]:
 
 def _with_checked_indices(model: Model, rows: dict[Node, Dim]) -> Model:
     def is_safe(index: Node, size: Dim) -> bool:
-        index = uncaptured(index)
+        while isinstance(index.op, Capture | Broadcast | Reshape):
+            index = index.operands[isinstance(index.op, Capture)]
+        if isinstance(index.op, Iota) and index.shape == (size,):
+            return True
+        if isinstance(index.op, Argsort) and index.shape[index.op.axis] == size:
+            return True
         if isinstance(index.op, Constant) and isinstance(size, int):
             require(((index.op.array >= 0) & (index.op.array < size)).all(), "a bad index")
             return True
@@ -136,10 +145,10 @@ def _with_checked_indices(model: Model, rows: dict[Node, Dim]) -> Model:
         return rows.get(index) == size
 
     def rule(node: Node, operands: list[Node]) -> Node:
-        if isinstance(node.op, Gather) and not is_safe(operands[1], operands[0].shape[0]):
-            operands[1] = Checked("an index", wrap=False)(
-                operands[1], as_node(operands[0].shape[0])
-            )
+        if isinstance(node.op, Gather | Take | Put):
+            for place, (_, size) in enumerate(indices_of(node), 1):
+                if not is_safe(operands[place], size):
+                    operands[place] = Checked("an index", False)(operands[place], as_node(size))
         return node.with_operands(operands)
 
     roots = [*model.nodes.values(), *update_roots(model.updates)]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphc.errors import InputError
-from graphc.ir import arrays, derivatives, example
+from graphc.ir import along, arrays, derivatives, example, indexed
 from graphc.ir.elementwise import Cast, Elementwise
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant, Iota, Placeholder, constant, numpy_dtype
@@ -64,6 +64,10 @@ _OPS: dict[str, tuple[type[Op], dict[str, Check]]] = {
     "reduce": (arrays.Reduce, {"kind": _one_of("sum", "max", "min"), "axes": _counts}),
     "contract": (arrays.Contract, {"left": _counts, "right": _counts, "out": _counts}),
     "gather": (Gather, {}),
+    "take": (indexed.Take, {}),
+    "put": (indexed.Put, {"kind": _one_of("sum", "max", "min")}),
+    "cumsum": (along.Cumsum, {"axis": is_count, "reverse": is_flag}),
+    "argsort": (along.Argsort, {"axis": is_count, "reverse": is_flag}),
     "checked": (example.Checked, {"what": is_text, "wrap": is_flag}),
     "named": (example.Named, {"name": is_text}),
     "pool": (example.Pool, {}),

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from graphc.ir import arrays, rows
+from graphc.ir.along import Argsort, Cumsum
 from graphc.ir.elementwise import Cast, Elementwise, is_a
 from graphc.ir.leaves import Constant, Iota, Placeholder, as_dim, split_shape
 from graphc.ir.node import Dim, DType, Node, Op, is_float
 from graphc.ir.program import Fma
-from graphc.torch import kernels
+from graphc.torch import along, kernels
 
 DTYPES: dict[DType, torch.dtype] = {
     "bool": torch.bool,
@@ -140,6 +141,8 @@ LOWERINGS: dict[type[Op], Callable[..., Call]] = {
     arrays.Concat: lambda op, node, *parts: Call(torch.cat, list(parts), op.axis),
     arrays.Reduce: _reduce,
     arrays.Contract: _contract,
+    Cumsum: lambda op, node, x, *cuts: Call(along.cumsum, x, op.axis, op.reverse, *cuts),
+    Argsort: lambda op, node, x, *cuts: Call(along.argsort, x, op.axis, op.reverse, *cuts),
     rows.Gather: _gather,
     rows.Scatter: _scatter,
     rows.Window: lambda op, node, bounds, part, _: Call(

@@ -12,7 +12,7 @@ import graphc  # for `graphc.asarray`, which is built on this module
 from graphc.ir.arrays import filled_with, fixed_size
 from graphc.ir.elementwise import Elementwise, is_a, maximum
 from graphc.ir.graph import walk
-from graphc.ir.leaves import Constant, Placeholder
+from graphc.ir.leaves import Constant, Placeholder, as_dim, as_node
 from graphc.ir.node import Dim, Node, Shape
 from graphc.limits import MAX_ELEMENTS, MAX_RANK
 from graphc.tracing.blame import shape_error, trace_error
@@ -125,8 +125,29 @@ def lowest_length(size: Node) -> int | None:
     return bounds[size][0]
 
 
+def _addends(size: Dim) -> list[Dim]:
+    """The lengths, none of them negative, of which `size` is the sum."""
+    parts = size.operands if isinstance(size, Node) and is_a(size, "add") else ()
+    if parts and all((lowest_length(part) or 0) >= 0 for part in parts):
+        return [addend for part in parts for addend in _addends(as_dim(part))]
+    return [size]
+
+
+def joined_length(sizes: Iterable[Dim]) -> Dim:
+    """Their sum. It is one node in whatever order they come, so that such axes match."""
+    addends = [addend for size in sizes for addend in _addends(size)]
+    rows = sum(addend for addend in addends if isinstance(addend, int))
+    if not (axes := sorted(ragged_axes(addends), key=_label)):
+        return rows
+    total = sum(axes[1:], axes[0])
+    return total + rows if rows else total
+
+
 def shortened(size: Node, rows: int) -> Node:
     """`max(size - rows, 0)`, merged with an earlier cut so that `x[1:][1:]` matches `x[2:]`."""
+    addends = _addends(size)
+    if spare := min(rows, sum(addend for addend in addends if isinstance(addend, int))):
+        size, rows = as_node(joined_length([*addends, -spare])), rows - spare  # a padded axis
     whole, cut = split_cut(size)
     return maximum(whole - (cut + rows), 0) if rows else size
 

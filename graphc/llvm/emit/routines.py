@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from graphc.llvm.emit.along import argsort, cumsum
 from graphc.llvm.emit.builder import Count, Function, Local, Number, Value
 
 
@@ -77,4 +78,6 @@ ROUTINES: dict[str, Callable[..., None]] = {
     "inverse": _inverse,
     "depths": _depths,
     "compact": _compact,
+    "cumsum": cumsum,
+    "argsort": argsort,
 }

@@ -173,7 +173,7 @@ class _Emitter:
                 pointers = [self.pointer(buffer) for buffer in statement.inputs + statement.writes]
                 sizes = [self.evaluator().count(size) for size in statement.sizes]
                 fn = Function(self.module, ["ptr"] * len(pointers) + ["i64"] * len(sizes))
-                ROUTINES[statement.name](fn, *fn.parameters)
+                ROUTINES[statement.name](fn, *statement.options, *fn.parameters)
                 self.fn.call(self.module.define(fn, statement.name), [*pointers, *sizes])
             case Recurrence():
                 name = recurrence_function(self.module, statement, self.plan.machine.lanes)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
+from graphc.ir.along import Along, Argsort
 from graphc.ir.arrays import (
     Concat,
     Contract,
@@ -49,6 +50,7 @@ from graphc.llvm.plan.sparsity import often_zero
 from graphc.llvm.plan.statements import (
     Halt,
     Kernel,
+    Lines,
     Port,
     Queue,
     Range,
@@ -185,6 +187,8 @@ class _Scheduler:
                         buffer[shifted(index, op.axis, start)], self.elements.at(part, index)
                     )
                     self.fuser.add(Kernel(self.ranges(part.shape), (), [store]))
+            case Along():
+                buffer = self.along(node, op)
             case Indices() if not isinstance(op, Window):
                 self.routine(node, buffer)
             case _:
@@ -254,6 +258,20 @@ class _Scheduler:
         for term in [term for term in addends if term not in dense] + dense[1:]:
             self.add_term(term, buffer)
         return buffer
+
+    def along(self, node: Node, op: Along) -> Buffer:
+        """Its routine takes plain row-major arrays."""
+        inputs = [self.copied(operand, "plain") for operand in node.operands]
+        rows = fixed_size(node.shape[1 : op.axis + 1])
+        columns, size = fixed_size(node.shape[op.axis + 1 :]), node.shape[op.axis]
+        length = fixed_size([size]) if len(inputs) == 1 else None
+        lines = Lines(inputs[0].dtype, rows, columns, length, op.reverse)
+        writes = [self.new_buffer(op.label, node.dtype, node.shape)]
+        if isinstance(op, Argsort):
+            writes.append(self.new_buffer("spare", "int64", (size, 4)))
+        sizes = [self.elements.size(node.shape[0])]
+        self.fuser.add(Routine(op.label, [inputs[0], inputs[-1]], writes, sizes, (lines,)))
+        return writes[0]
 
     def routine(self, node: Node, buffer: Buffer) -> None:
         inputs = [self.buffers[operand] for operand in node.operands[:-1]]

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 from graphc.ir.arrays import Reduction, fixed_size
 from graphc.ir.graph import walk
 from graphc.ir.leaves import numpy_dtype
-from graphc.ir.node import Dim, Node
+from graphc.ir.node import Dim, DType, Node
 from graphc.llvm.plan.formulas import AXES, Buffer, Load, Total, buffer_of, loads
 
 EXAMPLE = AXES[0]
@@ -147,14 +147,27 @@ def _buffers(*sizes: Dim) -> list[Buffer]:
     return [buffer_of(load) for load in loads(size for size in sizes if isinstance(size, Node))]
 
 
+class Lines(NamedTuple):
+    """How a routine that runs along an axis sees its operand: as rows, cut into segments."""
+
+    dtype: DType
+    rows: int
+    """For each place along the operand's first axis."""
+    columns: int
+    length: int | None
+    """Of each segment, or None if the rows' positions say."""
+    reverse: bool
+
+
 @dataclass(eq=False)
 class Routine:
-    """One of the sequential index routines. It takes its buffers, then its sizes."""
+    """One of the sequential routines. It takes its options, its buffers, then its sizes."""
 
     name: str
     inputs: list[Buffer]
     writes: list[Buffer]
     sizes: list[Dim]
+    options: tuple[Lines, ...] = ()
 
     @property
     def reads(self) -> list[Buffer]:

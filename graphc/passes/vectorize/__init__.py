@@ -19,6 +19,7 @@ from dataclasses import replace
 from graphc.ir import arrays as array_ops
 from graphc.ir import loops as loop_ops
 from graphc.ir import rows as row_ops
+from graphc.ir.along import Argsort, Cumsum
 from graphc.ir.arrays import reduce, reshape
 from graphc.ir.elementwise import Cast, Elementwise, cast, where
 from graphc.ir.graph import walk
@@ -28,7 +29,7 @@ from graphc.ir.program import Fma, Output, Program
 from graphc.ir.verifier import verify_program
 from graphc.passes import fuse_updates, merge_loops, prepare
 from graphc.passes.simplify import simplify
-from graphc.passes.vectorize import arrays, loops, rows
+from graphc.passes.vectorize import along, arrays, loops, rows
 from graphc.passes.vectorize.frame import Frame
 from graphc.passes.vectorize.layout import Lanes, Rows, Value
 
@@ -138,6 +139,8 @@ RULES: dict[type[Op], rows.Rule] = {
     array_ops.Concat: arrays.concat,
     array_ops.Reduce: arrays.reduce,
     array_ops.Contract: arrays.contract,
+    Cumsum: along.along,
+    Argsort: along.along,
     row_ops.Gather: rows.gather,
     row_ops.Scatter: rows.scatter,
     row_ops.Window: rows.window,

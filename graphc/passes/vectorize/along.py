@@ -1,0 +1,35 @@
+"""The rule for ops that run along an axis."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from graphc.ir.along import Along
+from graphc.ir.arrays import transpose
+from graphc.ir.node import Node
+from graphc.passes.vectorize.frame import Frame, masked
+from graphc.passes.vectorize.layout import Rows, Value
+
+
+def along(frame: Frame, node: Node, op: Along) -> Value:
+    own, *segments = node.operands
+    x, lanes = frame[own], frame.lanes
+    if not segments:
+        return Value(
+            replace(op, axis=lanes.axis(op.axis) if x.varies else op.axis)(x.node), x.varies
+        )
+    # Each row of padding is a segment of its own.
+    positions = frame[masked(segments[0], frame.valid(segments[0], node))]
+    if not positions.varies:
+        if not x.varies:
+            return Value(op(x.node, positions.node), False)
+        form = frame.rows(own)
+        return Value(form.loaded(op(form.stored(x.node), positions.node)), True)
+
+    def rotated(x: Node, by: int) -> Node:
+        axes = list(range(x.rank))
+        return x if lanes.first else transpose(x, axes[by:] + axes[:by])
+
+    end_to_end = Rows(lanes._replace(first=True), frame.padded(own.shape[0]), True)
+    operands = (end_to_end.stored(rotated(lanes.spread(value), -1)) for value in (x, positions))
+    return Value(rotated(end_to_end.loaded(op(*operands)), 1), True)

@@ -128,7 +128,14 @@ class _Groups:
 
     def split(self, x: Array) -> Array:
         """From `(members, ...)` to `(groups, ..., lanes)`."""
-        return x[..., None] if len(x) == 1 else np.moveaxis(x[self.members], 1, -1)
+        return x[..., None] if len(x) == 1 else _moved(self._grouped(x), 1, -1)
+
+    def _grouped(self, x: Array) -> Array:
+        """From `(members, ...)` to `(groups, lanes, ...)`, with no copy where none is needed."""
+        if self._is_in_order and len(x) == self.members.size:
+            return x.reshape(*self.members.shape, *x.shape[1:])
+        grouped: Array = x[self.members if len(x) > 1 else np.zeros_like(self.members[:1])]
+        return grouped
 
     def _led(self, x: Array) -> Array:
         """A resting lane is fed the same as the lane with the most steps, whose data is sound."""
@@ -143,11 +150,7 @@ class _Groups:
         return _Cut(own, sizes, padded)
 
     def of_variable(self, x: Array) -> Array:
-        members = self.members[: 1 if len(x) == 1 else None] % len(x)
-        if not self._lanes.first:
-            return np.moveaxis(x[members], 1, -1)
-        is_in_order = np.array_equal(members.ravel(), np.arange(len(x)))
-        return x.reshape(*members.shape, *x.shape[1:]) if is_in_order else x[members]
+        return self._grouped(x) if self._lanes.first else _moved(self._grouped(x), 1, -1)
 
     def of_scalars(self, x: Array, dtype: str) -> tuple[Column, Array]:
         """A column with a row for each step, and where each block starts in it."""
@@ -180,7 +183,7 @@ class _Groups:
 
     def by_member(self, x: Array, axes: int) -> Array:
         """From `(groups, ...)` to `(members, ...)`. `axes` come before the program's own."""
-        by_lane = np.moveaxis(x, axes if self._lanes.first else -1, 1)
+        by_lane = _moved(x, axes if self._lanes.first else -1, 1)
         if self._is_in_order:  # which may take no copy
             return by_lane.reshape(self.members.size, *by_lane.shape[2:])[: len(self._group)]
         return np.asarray(by_lane[self._group, self._lane])
@@ -194,11 +197,18 @@ class _Groups:
         blocks = inner.output_offsets(axis)[:-1].reshape(groups, passes, 1)
         first = (blocks + cut.padded[..., :-1])[self._group]
         lengths = np.broadcast_to(np.diff(self._blocks.bounds[axis]), first.shape)
-        x = x if self._lanes.first else np.moveaxis(x, -1, 1)
+        x = x if self._lanes.first else _moved(x, -1, 1)
         if not len(x):  # all of the rows belong to steps that were not taken
             return np.empty((lengths.sum(), *x.shape[2:]), x.dtype)
         rows = _runs(first.reshape(-1, 1), lengths.ravel())[:, 0].clip(max=len(x) - 1)
         return np.asarray(x[rows, np.repeat(self._lane, lengths.sum((1, 2)))])
+
+
+def _moved(x: Array, source: int, target: int) -> Array:
+    """`np.moveaxis`, whose checks would take much of a brief call."""
+    axes = list(range(x.ndim))
+    axes.insert(target % x.ndim, axes.pop(source))
+    return x.transpose(axes)
 
 
 def _runs(first: Array, lengths: Array) -> Array:

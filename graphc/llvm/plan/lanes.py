@@ -47,8 +47,8 @@ def plan_ensemble(
     alone = StepPlan(program, target)
     vector = target.core.vector_bytes // alone.machine.element_bytes
     lanes = Lanes(vector * _vectors(alone, math.ceil(members / vector), vector, cores))
-    share = math.ceil(members / lanes.width) / members
-    """Of a group's time, for each member."""
+    share = math.ceil(members / lanes.width / cores) / math.ceil(members / cores)
+    """The groups that a core would take, for each member that it would take instead."""
     to_beat = _cycles(alone.schedule.statements, lambda x: alone.nests[x][0].cycles) / _MARGIN
     to_beat -= _rearranging_cycles(program, varying)
     vectors = lanes.width // vector

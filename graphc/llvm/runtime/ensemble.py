@@ -30,7 +30,7 @@ _CHUNKS_PER_THREAD = 32
 """Enough that threads end together, and so few that they seldom meet at the counter."""
 _CYCLES_TO_COPY_A_BYTE = 0.25
 _CYCLES_TO_BEGIN_A_PASS = 100
-_NOTHING = np.empty(0, np.int64)
+_NOTHING, _NO_AXES = np.empty(0, np.int64), (0, 0, 0)
 
 _Arrays = dict[tuple[str, str], Array]
 """By role and name. The first axes are members, passes and steps, as far as an array has them."""
@@ -123,8 +123,8 @@ class NativeEnsemble:
         words[JobWord.PASSES], words[JobWord.RUN] = passes, self._step.address
         for key in self._keys:
             array = arrays[key]
-            strides = [s * (n > 1) for n, s in zip(array.shape, array.strides, strict=True)]
-            words += [address_of(array), *strides, 0, 0][:4]
+            (a, b, c, *_), (m, n, o, *_) = array.strides + _NO_AXES, array.shape + _NO_AXES
+            words += address_of(array), a * (m > 1), b * (n > 1), c * (o > 1)
         return _Job(self._entry, np.array(words, np.int64), arrays, [])
 
     def _side_by_side(self, job: _Job, threads: int) -> None:

@@ -1,7 +1,7 @@
-"""Finds everything in a circuit that the importer would not carry over.
+"""Finds what the importer would not carry over, of all that can be seen without tracing a trial.
 
 Each rule takes a circuit and one of its components, and yields what blocks it. `blockers` says
-which components each applies to. Translation may assume that none found anything.
+which components each applies to. Tracing finds the rest, such as functions that have no rule.
 """
 
 from __future__ import annotations
@@ -12,22 +12,15 @@ import numpy as np
 import psyneulink as pnl
 
 from graphc.errors import InputError
-from graphc.importers.psyneulink.circuit import (
-    Circuit,
-    is_memory,
-    originals,
-    repeated_item,
-    teachers,
-)
-from graphc.importers.psyneulink.components import Blocker, Component
-from graphc.importers.psyneulink.functions import CHOICES, ELEMENTWISE
+from graphc.importers.psyneulink.calls import RULES, followed, unbound
+from graphc.importers.psyneulink.circuit import Circuit, originals, teachers
+from graphc.importers.psyneulink.components import Blocker, Component, holder
 from graphc.importers.psyneulink.losses import criterion, loss_spec
+from graphc.importers.psyneulink.mechanisms import MECHANISMS
 from graphc.importers.psyneulink.memory import softmax_of
 from graphc.importers.psyneulink.parameters import is_same, read_from, unhandled
-from graphc.importers.psyneulink.schedule import memory_schedule, schedule
-from graphc.importers.psyneulink.training import OPTIMIZERS, samples
+from graphc.importers.psyneulink.training import OPTIMIZERS, inner_targets, samples
 
-_MECHANISMS = (pnl.ProcessingMechanism, pnl.TransferMechanism)
 _PORT_FUNCTIONS = (pnl.Identity, pnl.Linear, pnl.LinearCombination)
 """With their default parameters they repeat or sum what they are given."""
 
@@ -44,32 +37,28 @@ def refuse(circuit: Circuit, blockers: Iterable[Blocker]) -> None:
 def foreign_parts(circuit: Circuit) -> Iterator[Blocker]:
     """The compositions and mechanisms of kinds that the importer does not know."""
     for comp in circuit.compositions:
-        if type(comp) is not pnl.AutodiffComposition:
-            yield Blocker(comp, "only AutodiffComposition and EMComposition are supported")
-    for unit in circuit.units:
-        if type(unit) not in _MECHANISMS and not is_memory(unit):
-            yield Blocker(unit, "only ProcessingMechanism and TransferMechanism are supported")
-        if circuit.units.count(unit) > 1:
-            yield Blocker(unit, "it belongs to more than one of the nested compositions")
+        if type(comp) not in (pnl.Composition, pnl.AutodiffComposition):
+            yield Blocker(comp, "this kind of composition is not supported")
+    for mechanism in circuit.mechanisms:
+        if isinstance(mechanism, pnl.OptimizationControlMechanism):
+            yield Blocker(mechanism, "optimizing controllers are not supported; sweep a population")
+        elif type(mechanism) not in MECHANISMS:
+            yield Blocker(mechanism, "this kind of mechanism is not supported")
 
 
 def blockers(circuit: Circuit) -> Iterator[Blocker]:
     yield from foreign_parts(circuit)
-    mechanisms = [unit for unit in circuit.units if type(unit) in _MECHANISMS]
-    memories = [unit for unit in circuit.units if is_memory(unit)]
-    links = [link for links in circuit.links.values() for link in links]
+    mechanisms = [x for x in circuit.mechanisms if type(x) in MECHANISMS]
+    nests = [*circuit.compositions, *circuit.memories]
     rules = {
-        _composition: [*circuit.compositions, *memories],
+        _composition: nests,
         _teachers: circuit.compositions,
-        _training: [circuit.comp] if isinstance(circuit.comp, pnl.AutodiffComposition) else [],
+        _training: [circuit.comp] if circuit.learns else [],
         _mechanism: mechanisms,
-        _function: mechanisms,
-        _memory: memories,
-        _parts_of_memory: memories,
-        _receiver: [port for port in circuit.links if port.owner in mechanisms],
-        _sender: [*(link.sender for link in links), *circuit.outputs],
-        _projection: [*(link.projection for link in links), *circuit.joints],
-        _joint: circuit.joints,
+        _memory: circuit.memories,
+        _parts_of_memory: circuit.memories,
+        _memory_schedule: circuit.memories,
+        _projection: [*circuit.projections, *circuit.joints],
     }
     for rule, components in rules.items():
         for component in components:
@@ -86,8 +75,8 @@ def _unhandled(circuit: Circuit, part: Component, whose: str = "its") -> Iterato
         yield f"{whose} {text}"
 
 
-def _port(circuit: Circuit, port: Component) -> Iterator[Blocker]:
-    """A port must pass on what it gets. That of a matrix sums the changes that learning makes."""
+def _plain_port(circuit: Circuit, port: Component) -> Iterator[Blocker]:
+    """It must pass on what it gets. That of a matrix sums the changes that learning makes."""
     function, whose = port.function, f"its port {port.name!r}"
     holds_matrix = isinstance(port.owner, pnl.Projection) and port.name == "matrix"
     reasons = list(_unhandled(circuit, port, f"in {whose},"))
@@ -102,41 +91,45 @@ def _port(circuit: Circuit, port: Component) -> Iterator[Blocker]:
 
 
 def _composition(circuit: Circuit, comp: Component) -> Findings:
-    if comp.controller is not None:
-        yield Blocker(comp.controller, "controllers are not supported")
-    yield from memory_schedule(comp) if is_memory(comp) else schedule(comp)
-    for port in (*comp.input_CIM.ports, *comp.output_CIM.ports):
-        yield from _port(circuit, port)
-    if isinstance(comp, pnl.AutodiffComposition):
-        yield from _unhandled(circuit, comp)
-        if comp.full_sequence_mode:
-            yield "`full_sequence_mode` is not supported; write it with `gx.scan`"
-        for node in comp.execute_in_additional_optimizations:
-            yield Blocker(node, "`execute_in_additional_optimizations` is not supported")
+    yield from _unhandled(circuit, comp)
+    if comp.controller and (comp.controller_mode, comp.controller_time_scale) == (
+        pnl.AFTER,
+        pnl.TimeScale.RUN,
+    ):
+        yield Blocker(comp.controller, "it runs after the last trial, which graphc cannot tell")
+    if (
+        comp is not circuit.comp
+        and type(comp.termination_processing[pnl.TimeScale.RUN]) is not pnl.Never
+    ):
+        yield "its condition for ending a run is not supported"
+    if getattr(comp, "full_sequence_mode", False):
+        yield "`full_sequence_mode` is not supported; write it with `gx.scan`"
 
 
 def _teachers(circuit: Circuit, comp: Component) -> Findings:
-    """They are left out, so they must do nothing but backpropagate from given targets."""
+    """They are left out, so they must do nothing but backpropagate."""
+    taught = {target for _, target in inner_targets(circuit)}
+    if teachers(comp) and not circuit.learns:
+        yield "learning pathways are not supported; use an AutodiffComposition"
+        return
     for node in teachers(comp):
         if isinstance(node, pnl.LearningMechanism):
             if type(node.function) is not pnl.BackPropagation:
                 yield Blocker(node, "only learning by backpropagation is supported")
         elif any(
-            x.receiver.owner in circuit.units for x in node.efferents if x in comp.projections
+            x.receiver.owner in circuit.mechanisms for x in node.efferents if x in comp.projections
         ):
             yield Blocker(node, "it has a role in learning, but also feeds the model")
         if isinstance(node, pnl.LossMechanism):
-            for sender in (x.sender.owner for x in node.input_ports[pnl.TARGET].path_afferents):
-                if sender in circuit.units:
-                    yield Blocker(sender, "targets must come from data, not from inside the model")
+            for sender in (x.sender for x in node.input_ports[pnl.TARGET].path_afferents):
+                if sender.owner in circuit.mechanisms and sender not in taught:
+                    yield Blocker(sender.owner, "it gives a target, but is not named in `targets`")
 
 
 def _training(circuit: Circuit, comp: Component) -> Findings:
     for spec in comp.targets or ():
         if not isinstance(spec, tuple):
             yield Blocker(spec, "a loss of its own is not supported; pass `loss=` to `learn`")
-        elif not isinstance(spec[1], str):
-            yield Blocker(spec[1], "targets must come from data, not from inside the model")
     if comp.optimizer_type not in OPTIMIZERS:
         yield f"its optimizer {comp.optimizer_type!r} is not supported"
     spec, ports = loss_spec(comp), samples(circuit)
@@ -145,7 +138,8 @@ def _training(circuit: Circuit, comp: Component) -> Findings:
 
     # Once it has learned, PsyNeuLink keeps its optimizer and its losses, whatever is set later.
     module = circuit.settings.get(comp, "pytorch_representation")
-    kept = [("loss_spec", spec, x.loss) for x in comp.loss_mechs_map if criterion(x.loss, ports)]
+    used = (getattr(x.function, "loss", x.loss) for x in comp.loss_mechs_map)
+    kept = [("loss_spec", spec, x) for x in used if criterion(x, ports)]
     if (optimizer := getattr(module, "optimizer", None)) is not None:
         kept.append(("optimizer_type", comp.optimizer_type, type(optimizer).__name__.lower()))
         kept.append(("weight_decay", comp.weight_decay, optimizer.defaults["weight_decay"]))
@@ -161,33 +155,41 @@ def _training(circuit: Circuit, comp: Component) -> Findings:
 
 def _mechanism(circuit: Circuit, mechanism: Component) -> Findings:
     yield from _unhandled(circuit, mechanism)
-    if getattr(mechanism, "exclude_from_gradient_calc", False):
+    if circuit.learns and getattr(mechanism, "exclude_from_gradient_calc", False):
         yield "`exclude_from_gradient_calc` is not supported"
-    for port in (*mechanism.input_ports, *mechanism.parameter_ports):
-        yield from _port(circuit, port)
+    functions = [
+        mechanism.function,
+        circuit.settings.get(mechanism, "noise") if "noise" in mechanism.parameters else None,
+    ]
+    if "integrator_mode" in mechanism.parameters and circuit.settings.get(
+        mechanism, "integrator_mode"
+    ):
+        functions += [mechanism.integrator_function, mechanism.termination_measure]
+    for port in mechanism.ports:
+        yield from _unhandled(circuit, port, f"in its port {port.name!r},")
+        functions += [port.function, *(x.function for x in port.mod_afferents)]
+    for function in functions:
+        yield from _function(circuit, function)
+    if isinstance(mechanism, pnl.RecurrentTransferMechanism):
+        for port in mechanism.parameter_ports:
+            if port.name in ("auto", "hetero", "matrix") and port.mod_afferents:
+                yield f"modulating its `{port.name}` is not supported"
 
 
-def _function(circuit: Circuit, mechanism: Component) -> Findings:
-    function, get = mechanism.function, circuit.settings.get
-    kind = type(function)
-    if kind not in (*ELEMENTWISE, pnl.SoftMax):
-        names = ", ".join(x.__name__ for x in ELEMENTWISE)
-        yield f"its function is {kind.__name__}, and only {names} and SoftMax are supported"
+def _function(circuit: Circuit, function: Component) -> Findings:
+    """Also the functions that are its parameters."""
+    kind = type(function := unbound(function))
+    if kind not in RULES:
         return
-    yield from _unhandled(circuit, function, f"its {kind.__name__}'s")
-    if kind is pnl.SoftMax:
-        yield from _softmax(get(function, "gain"), get(function, "output"))
-        if get(function, "output") != function.defaults.output:
-            yield "its softmax `output` was set after construction, which PsyNeuLink half ignores"
-        if len(mechanism.input_ports) > 1 and not get(function, "per_item"):
-            yield "its softmax spans several ports, and only `per_item=True` is supported"
-
-
-def _softmax(gain: object, output: str) -> Iterator[str]:
-    if isinstance(gain, str) or np.size(gain) != 1:  # type: ignore[arg-type]
-        yield f"the softmax gain {gain!r} is not supported; give a number"
-    if output not in CHOICES:
-        yield f"the softmax output {output!r} is not supported"
+    names, get = followed(function), circuit.settings.get
+    for text in unhandled(function, circuit.settings, function.class_defaults, names):
+        yield Blocker(holder(function), f"its {kind.__name__}'s {text}")
+    if kind is pnl.SoftMax and get(function, "output") != function.defaults.output:
+        yield "its softmax `output` was set after construction, which PsyNeuLink half ignores"
+    if getattr(function, "shenhav_et_al_compat_mode", False):
+        yield "`shenhav_et_al_compat_mode` is not supported"
+    for name in names:
+        yield from _function(circuit, get(function, name))
 
 
 def _memory(circuit: Circuit, em: Component) -> Findings:
@@ -195,7 +197,10 @@ def _memory(circuit: Circuit, em: Component) -> Findings:
     if em.concatenate_queries:
         yield "`concatenate_queries` is not supported"
     gain, _, output = softmax_of(em, circuit.settings)
-    yield from _softmax(gain, output)
+    if isinstance(gain, str) or np.size(gain) != 1:
+        yield f"the softmax gain {gain!r} is not supported; give a number"
+    if output in (pnl.PROB, pnl.PROB_INDICATOR):
+        yield f"the softmax output {output!r} is not supported"
     stores = [field.memory_node.function for field in em.fields]
     scorers = {x.name: x.memory_node.function.scores_function for x in em.key_fields}
     for name, scorer in scorers.items():
@@ -210,7 +215,9 @@ def _memory(circuit: Circuit, em: Component) -> Findings:
     for name, parts in shared.items():
         if not all(is_same(get(part, name), get(parts[0], name)) for part in parts):
             yield f"its fields differ in `{name}`"
-    repeats = circuit.settings.get(circuit.comp, "optimizations_per_minibatch") > 1
+    repeats = (
+        circuit.learns and circuit.settings.get(circuit.comp, "optimizations_per_minibatch") > 1
+    )
     if repeats and get(em, "store_on_optimization") != pnl.LAST:
         yield f"with several optimizations, its `store_on_optimization` must be {pnl.LAST!r}"
 
@@ -226,7 +233,9 @@ def _parts_of_memory(circuit: Circuit, em: Component) -> Findings:
             for text in unhandled(function, settings, function.defaults, read):
                 yield f"in its node {node.name!r}, {text}"
         for port in node.parameter_ports:
-            yield from _port(circuit, port)
+            yield from _plain_port(circuit, port)
+        if any(port.mod_afferents for port in node.ports):
+            yield f"modulating its node {node.name!r} is not supported"
     inner = [x for x in em.projections if {x.sender.owner, x.receiver.owner} <= set(em.nodes)]
     for projection in inner:
         if isinstance(projection, pnl.MappingProjection):
@@ -234,44 +243,44 @@ def _parts_of_memory(circuit: Circuit, em: Component) -> Findings:
             made = projection.function.defaults.matrix
             if projection not in weights and not is_same(settings.matrix(projection), made):
                 yield f"the matrix of its projection {projection.name!r} was changed"
-
-
-def _receiver(circuit: Circuit, port: Component) -> Findings:
-    if np.ndim(port.defaults.value) != 1:
-        yield Blocker(port.owner, f"its port {port.name!r} does not hold a vector")
-    is_fed = circuit.links[port] or port in circuit.inputs
-    if is_fed and circuit.settings.get(port, "default_input") is not None:
-        yield Blocker(
-            port.owner, f"its port {port.name!r} has both projections and `default_input`"
-        )
-
-
-def _sender(circuit: Circuit, port: Component) -> Findings:
-    unit = circuit.unit_of(port.owner)
-    if is_memory(unit):
-        if port.owner not in (*unit.input_nodes, *unit.retrieved_nodes):
+    readable = *em.input_nodes, *em.retrieved_nodes
+    for port in em.output_CIM_ports:
+        if port.owner not in readable:
             yield Blocker(port.owner, "only the retrieved fields of a memory can be read")
-    elif type(unit) not in _MECHANISMS:
-        return
-    yield from _port(circuit, port)
-    if repeated_item(port) is None:
-        yield Blocker(port.owner, f"its port {port.name!r} is not one item of its value")
+
+
+def _memory_schedule(circuit: Circuit, em: Component) -> Findings:
+    """A memory sets conditions of its own, which must stand."""
+    kinds = {"input": pnl.BeforeNCalls, "weight": pnl.BeforeNCalls, "memory": pnl.Any}
+    kinds["retrieved"] = pnl.AfterNCalls
+    own = {getattr(x, f"{role}_node"): kind for x in em.fields for role, kind in kinds.items()}
+    conditions = em.scheduler.conditions
+    changed = [
+        node
+        for node, condition in conditions.conditions_basic.items()
+        if not (type(condition) is own[node] if node in own else _only_waits(condition))
+    ]
+    for node in [*changed, *conditions.conditions_structural]:
+        yield f"the scheduling condition that {node.name!r} was given is not supported"
+    if type(em.termination_processing[pnl.TimeScale.TRIAL]) is not pnl.AllHaveRun:
+        yield "its condition for ending a trial is not supported"
+
+
+def _only_waits(condition: Component) -> bool:
+    if (kind := type(condition)) is pnl.All:
+        return all(map(_only_waits, condition.args))
+    return kind is pnl.Always or (kind is pnl.EveryNCalls and condition.args[1] == 1)
 
 
 def _projection(circuit: Circuit, projection: Component) -> Findings:
     named, function = originals(projection)[-1], projection.function
-    if type(named) is not pnl.MappingProjection or type(function) is not pnl.MatrixTransform:
+    kinds = pnl.MappingProjection, pnl.AutoAssociativeProjection
+    if type(named) not in kinds or type(function) is not pnl.MatrixTransform:
         yield Blocker(named, "only a MappingProjection with a plain matrix is supported")
         return
     reasons = [*_unhandled(circuit, named), *_unhandled(circuit, function, "its function's")]
-    if projection in circuit.feedback:
-        reasons.append("feedback is not supported; write it with `net.state`")
-    yield from (Blocker(named, reason) for reason in reasons)
     for port in projection.parameter_ports:
-        yield from _port(circuit, port)
-
-
-def _joint(circuit: Circuit, projection: Component) -> Findings:
-    matrix = circuit.settings.matrix(projection)
-    if not np.array_equal(matrix, np.eye(len(matrix))):
-        yield "it joins an interface, but its matrix is not the identity"
+        yield from _plain_port(circuit, port)
+        if not all(isinstance(x, pnl.LearningProjection) for x in port.mod_afferents):
+            reasons.append(f"modulating its `{port.name}` is not supported")
+    yield from (Blocker(named, reason) for reason in reasons)

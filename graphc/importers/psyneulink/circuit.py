@@ -1,9 +1,6 @@
-"""A nest of compositions as one flat graph, without the interface mechanisms that join them."""
+"""The parts of a nest of compositions, and the names that they have in graphc."""
 
 from __future__ import annotations
-
-from collections.abc import Iterator
-from typing import NamedTuple
 
 import psyneulink as pnl
 
@@ -15,13 +12,6 @@ _TEACHING_ROLES = (
     pnl.NodeRole.LEARNING_OBJECTIVE,
     pnl.NodeRole.TARGET_INPUT,
 )
-
-
-class Link(NamedTuple):
-    """A projection, and the output port of the mechanism that it really starts from."""
-
-    projection: Component
-    sender: Component
 
 
 def originals(projection: Component) -> list[Component]:
@@ -45,13 +35,17 @@ def teachers(comp: Component) -> set[Component]:
     return {node for role in _TEACHING_ROLES for node in comp.get_nodes_by_role(role)}
 
 
-def repeated_item(port: Component) -> int | None:
-    """Which item of its mechanism's value an output port holds, if that is all that it holds."""
-    spec = port._variable_spec
-    match spec[0] if isinstance(spec, list) and len(spec) == 1 else spec:
-        case (pnl.OWNER_VALUE, int(index)):
-            return index % len(port.owner.input_ports)
-    return None
+def input_name(port: Component) -> str:
+    ports = [x for x in port.owner.input_ports if not (x.internal_only and x.name == pnl.RECURRENT)]
+    return _numbered(port, ports)
+
+
+def node_name(port: Component) -> str:
+    return _numbered(port, list(port.owner.output_ports))
+
+
+def _numbered(port: Component, ports: list[Component]) -> str:
+    return f"{port.owner.name}:{ports.index(port)}" if len(ports) > 1 else str(port.owner.name)
 
 
 class Circuit:
@@ -59,90 +53,74 @@ class Circuit:
 
     def __init__(self, comp: Component) -> None:
         if not isinstance(comp, pnl.Composition):
-            raise InputError(f"Expected a PsyNeuLink AutodiffComposition, not {comp!r}.")
+            raise InputError(f"Expected a PsyNeuLink Composition, not {comp!r}.")
         self.comp, self.settings = comp, Settings(comp)
-        self.units: list[Component] = []
-        """The mechanisms, and each episodic memory as a whole."""
+        self.learns = isinstance(comp, pnl.AutodiffComposition)
+        self.mechanisms: list[Component] = []
+        """All but those of interfaces and memories."""
+        self.memories: list[Component] = []
         self.compositions: list[Component] = []
         """`comp` and those nested in it, memories aside."""
         comp._analyze_graph()  # wires the interfaces, which `run` would do first too
         self._admit(comp)
-        nests = [*self.compositions, *filter(is_memory, self.units)]
-        self._owners = {
-            mechanism: unit
-            for unit in self.units
-            for mechanism in (unit.nodes if is_memory(unit) else [unit])
+        nests = [*self.compositions, *self.memories]
+        self._known = {*self.mechanisms, *(node for em in self.memories for node in em.nodes)}
+
+        entrances = {a: _receiver(comp, a) for a in comp.input_CIM.input_ports}
+        self.inputs = {a: b for a, b in entrances.items() if b and b.owner in self._known}
+        """For each port of the interface that data feeds, the input port that it leads to."""
+        exits = {a: _origin(a) for a in comp.output_CIM.output_ports}
+        self.outputs = {
+            a: b
+            for a, b in exits.items()
+            if b and b.owner in self._known
+            if comp.include_probes_in_output or not comp.output_CIM._sender_is_probe(a)
         }
-        self._entrances = {x.input_CIM for x in nests}
-        self._exits = {x.output_CIM for x in nests}
-        self._projections = {p for x in nests for p in x.projections}
-        self.feedback = {p for x in self.compositions for p in x.feedback_projections}
+        """For each port of the interface that gives a result, the output port that it repeats."""
 
-        self.joints: list[Component] = []
-        """The projections that only carry a value through an interface."""
-        self.inputs: list[Component] = []
-        """The input ports that data feeds."""
-        self.links = {
-            port: list(self._links(port)) for unit in self.units for port in self.input_ports(unit)
-        }
-        """What each input port sums."""
-        exits = [p for port in comp.output_CIM.input_ports for p in self._afferents(port)]
-        self.joints += exits
-        self.outputs = list(dict.fromkeys(self._origin(p.sender) for p in exits))
-
-    @staticmethod
-    def input_ports(unit: Component) -> list[Component]:
-        if is_memory(unit):
-            return [field.input_node.input_port for field in unit.fields]
-        return list(unit.input_ports)
-
-    def senders(self, unit: Component) -> list[Component]:
-        links = (link for port in self.input_ports(unit) for link in self.links[port])
-        return [self._owners[link.sender.owner] for link in links]
-
-    def unit_of(self, mechanism: Component) -> Component:
-        return self._owners[mechanism]
-
-    def _admit(self, node: Component) -> None:
-        if is_memory(node) or not isinstance(node, pnl.Composition):
-            self.units.append(node)
-            return
-        self.compositions.append(node)
-        for inner in node.nodes:
-            if inner not in teachers(node):
-                self._admit(inner)
-
-    def _afferents(self, port: Component) -> list[Component]:
-        """Mechanisms may also belong to other compositions, whose projections do not count."""
-        senders = self._owners, self._entrances, self._exits
-        return [
+        senders = self._known | {x.output_CIM for x in nests}
+        receivers = [*self.mechanisms, *(x.input_CIM for x in nests if x is not comp)]
+        self.projections = [
             projection
-            for projection in port.path_afferents
-            if projection in self._projections
-            and any(projection.sender.owner in x for x in senders)
+            for mechanism in receivers
+            for projection in mechanism.path_afferents
+            if projection.sender.owner in senders
+            and any(
+                map(projection.receiver.afferents_info[projection].is_active_in_composition, nests)
+            )
+        ]
+        """Those that become weights. The others only carry a value through an interface."""
+        self.joints = [
+            projection
+            for nest in nests
+            for projection in (*nest.input_CIM.efferents, *nest.output_CIM.path_afferents)
+            if projection in nest.projections
         ]
 
-    def _links(self, port: Component) -> Iterator[Link]:
-        pending = self._afferents(port)
-        for projection in pending:
-            source = projection.sender.owner
-            if source not in self._entrances:
-                yield Link(projection, self._origin(projection.sender))
-                continue
-            self.joints.append(projection)
-            if source is self.comp.input_CIM:
-                self.inputs.append(port)
-            else:
-                pending += self._afferents(_other_side(projection.sender))
-
-    def _origin(self, port: Component) -> Component:
-        while port.owner in self._exits:
-            (projection,) = self._afferents(_other_side(port))
-            self.joints.append(projection)
-            port = projection.sender
-        return port
+    def _admit(self, node: Component) -> None:
+        is_nest = isinstance(node, pnl.Composition) and not is_memory(node)
+        kept = (
+            self.compositions if is_nest else self.memories if is_memory(node) else self.mechanisms
+        )
+        if node not in kept:
+            kept.append(node)
+        if is_nest:
+            idle = teachers(node)
+            for inner in (*node.nodes, *filter(None, [node.controller])):
+                if inner not in idle:
+                    self._admit(inner)
 
 
-def _other_side(port: Component) -> Component:
-    """The input port of an interface mechanism that an output port repeats."""
-    return port.owner._get_input_port_for_output_port(port)
+def _receiver(comp: Component, entrance: Component) -> Component | None:
+    """The input port that an input port of `comp`'s interface leads to, however deep."""
+    port = next((x for x, pair in comp.input_CIM_ports.items() if pair[0] is entrance), None)
+    is_interface = port is not None and isinstance(port.owner, pnl.CompositionInterfaceMechanism)
+    return _receiver(port.owner.composition, port) if port and is_interface else port
+
+
+def _origin(port: Component | None) -> Component | None:
+    """The output port that an output port of an interface repeats, however deep."""
+    while port is not None and isinstance(port.owner, pnl.CompositionInterfaceMechanism):
+        pairs = port.owner.composition.output_CIM_ports.items()
+        port = next((x for x, pair in pairs if pair[1] is port), None)
+    return port

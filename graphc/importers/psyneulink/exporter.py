@@ -8,9 +8,10 @@ import torch
 from graphc.composition import Composition
 from graphc.errors import InputError
 from graphc.importers.psyneulink.audit import foreign_parts, refuse
-from graphc.importers.psyneulink.circuit import Circuit, is_memory, originals, weight_name
+from graphc.importers.psyneulink.circuit import Circuit, originals, weight_name
 from graphc.importers.psyneulink.components import Component
 from graphc.importers.psyneulink.memory import state_name
+from graphc.importers.psyneulink.weights import knobs_among, learnable, recurrent_matrix
 from graphc.ir.node import Array
 
 
@@ -20,10 +21,11 @@ def write_back(net: Composition, comp: Component) -> None:
         raise InputError(f"`to_psyneulink` takes a graphc composition first, not {net!r}.")
     circuit = Circuit(comp)
     refuse(circuit, foreign_parts(circuit))
-    fields = [(em, field) for em in filter(is_memory, circuit.units) for field in em.fields]
-    projections = [link.projection for links in circuit.links.values() for link in links]
-    projections += [field.weight_projection for _, field in fields if field.weight_node]
+    fields = [(em, field) for em in circuit.memories for field in em.fields]
     weights = net.state_dict()
+    knobs = knobs_among(circuit, weights)
+    remade = {knob.projection for knob in knobs if knob.projection}
+    projections = [x for x in learnable(circuit) if x not in remade]
 
     def replacement(name: str, component: Component, parameter: str) -> Array:
         if name not in weights:
@@ -41,7 +43,16 @@ def write_back(net: Composition, comp: Component) -> None:
         field.memory_node: replacement(state_name(em, field), field.memory_node.function, "memory")
         for em, field in fields
     }
+    for projection in remade:
+        parts = {knob: weights[knob.name] for knob in knobs if knob.projection is projection}
+        matrices[projection] = recurrent_matrix(circuit.settings.matrix(projection), parts)
+    for knob in knobs:
+        if not knob.projection:
+            old = circuit.settings.get(*knob.place)
+            circuit.settings.set(*knob.place, np.reshape(weights[knob.name], np.shape(old)))
     for projection, matrix in matrices.items():
+        port = projection.parameter_ports["matrix"]
+        circuit.settings.set(port.function, "previous_value", matrix)
         for holder in originals(projection):
             circuit.settings.set(holder, "matrix", matrix)
             circuit.settings.set(holder.parameter_ports["matrix"], "value", matrix)
@@ -50,7 +61,8 @@ def write_back(net: Composition, comp: Component) -> None:
         circuit.settings.set(mechanism.function.scores_function, "matrix", rows.T)
 
     # Once it has learned, PsyNeuLink goes on from a torch module that holds its own copies.
-    if (module := circuit.settings.get(comp, "pytorch_representation")) is not None:
+    module = circuit.settings.get(comp, "pytorch_representation") if circuit.learns else None
+    if module is not None:
         for projection, matrix in matrices.items():
             module.projections_map[projection].matrix.data.copy_(torch.tensor(matrix))
         for mechanism, rows in memories.items():

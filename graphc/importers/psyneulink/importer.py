@@ -1,142 +1,240 @@
-"""Composes a circuit in graphc, once the audit has found nothing to block it."""
+"""Composes a circuit in graphc: inputs and weights, one traced trial, and nodes and states."""
 
 from __future__ import annotations
 
-from graphlib import TopologicalSorter
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import psyneulink as pnl
 
+from graphc import ops
 from graphc.composition import Composition
+from graphc.errors import InputError
+from graphc.importers.psyneulink import ports, training
 from graphc.importers.psyneulink.audit import blockers, refuse
 from graphc.importers.psyneulink.circuit import (
     Circuit,
+    input_name,
     is_memory,
+    node_name,
     originals,
-    repeated_item,
     weight_name,
 )
-from graphc.importers.psyneulink.components import Component
-from graphc.importers.psyneulink.functions import transfer_function
-from graphc.importers.psyneulink.losses import is_always_zero, loss_spec
-from graphc.importers.psyneulink.memory import ImportedMemory
-from graphc.importers.psyneulink.training import learning_rate, options
-from graphc.value import Value, ValueLike, asarray
+from graphc.importers.psyneulink.components import Blocker, Component, holder
+from graphc.importers.psyneulink.disagreements import disagreements
+from graphc.importers.psyneulink.machine import Plan, Slot
+from graphc.importers.psyneulink.memory import ImportedMemory, recall
+from graphc.importers.psyneulink.scheduler import run_trial
+from graphc.importers.psyneulink.simulation import Simulation
+from graphc.importers.psyneulink.slots import RUN, Held, Passes
+from graphc.importers.psyneulink.traced import (
+    Signal,
+    Traced,
+    is_identical,
+    is_ragged,
+    node_of,
+    value_of,
+)
+from graphc.importers.psyneulink.weights import Knob, knobs_named, learnable, recurrent_matrix
+from graphc.ir.graph import walk
+from graphc.value import Value
+
+_MOST_TRACES = 200
 
 
-def translate(comp: Component) -> tuple[Composition, dict[str, Any], list[str]]:
+def translate(
+    comp: Component, endings: Mapping[Any, Any] | None, parameters: str | Iterable[str]
+) -> tuple[Composition, dict[str, Any], list[str]]:
     """The composition, the options for `learn`, and warnings."""
     circuit = Circuit(comp)
-    refuse(circuit, blockers(circuit))
-    translation = _Translation(circuit)
-    if is_always_zero(loss_spec(comp)):
-        translation.disagreements.append(
-            f"PsyNeuLink's cross entropy is always 0 in PyTorch mode, so {comp.name!r} learns "
-            "nothing there. graphc uses the cross entropy of the outputs as logits."
-        )
-    return translation.net, options(circuit, translation.rates), translation.disagreements
+    endings, knobs = _parsed(comp, endings), knobs_named(circuit, parameters)
+    found = list(blockers(circuit))
+    if type(endings[RUN]) is not pnl.Never:
+        found.append(Blocker(comp, "its condition for ending a run is not supported"))
+    if not circuit.inputs:
+        found.append(Blocker(comp, "it has no input, and graphc counts trials by their inputs"))
+    trial = _traced(circuit, knobs, endings, {blocker.component for blocker in found})
+    refuse(circuit, [*found, *trial.blockers()])
+    return trial.net, trial.finish(), list(disagreements(circuit))
 
 
-def _name(mechanism: Component, index: int) -> str:
-    return f"{mechanism.name}:{index}" if len(mechanism.input_ports) > 1 else str(mechanism.name)
+def _parsed(comp: Component, endings: Any) -> dict[Any, Any]:
+    try:
+        given = comp.scheduler._parse_termination_conditions(dict(endings or {}))
+    except Exception:
+        raise InputError(
+            "`termination_processing` is a dict such as `{pnl.TimeScale.TRIAL: condition}`, "
+            f"not {endings!r}."
+        ) from None
+    return {**comp.termination_processing, **given}
 
 
-def _source(port: Component) -> str:
-    """The name of the value that an output port repeats."""
-    return _name(port.owner, repeated_item(port) or 0)
+def _traced(
+    circuit: Circuit, knobs: list[Knob], endings: dict[Any, Any], blocked: set[Component]
+) -> _Trace:
+    plan, first = Plan(), functools.cache(lambda slot: slot.first(circuit.settings))
+    for _ in range(_MOST_TRACES):
+        trace = _Trace(Simulation(circuit, plan, first), knobs, endings, blocked)
+        if plan.is_settled:
+            return trace
+    raise InputError(f"Cannot import {circuit.comp.name!r}: its values keep changing their shapes.")
 
 
-def _width(port: Component) -> int:
-    return len(port.defaults.value)
+class _Trace:
+    """One trial, traced into a new composition. Only the last trace is finished."""
 
-
-class _Translation:
-    def __init__(self, circuit: Circuit) -> None:
+    def __init__(
+        self, sim: Simulation, knobs: list[Knob], endings: dict[Any, Any], blocked: set[Component]
+    ) -> None:
         self.net = Composition(dtype="float64")
-        self.disagreements: list[str] = []
-        self._circuit, self._comp, self._settings = circuit, circuit.comp, circuit.settings
-        self.rates: dict[str, float] = {}
-        self._values: dict[str, Value] = {}
+        self._sim, self._circuit = sim, sim.circuit
+        self._rates: dict[str, float] = {}
+        self._lasting: list[Slot] = []
+        circuit = sim.circuit
         self._data = {
-            port: self.net.input(_name(port.owner, port.position_in_mechanism), _width(port))
-            for port in circuit.inputs
+            entrance: Traced(self.net.input(input_name(port), np.shape(entrance.defaults.value)))
+            for entrance, port in circuit.inputs.items()
         }
-        graph = {unit: circuit.senders(unit) for unit in circuit.units}
-        for unit in TopologicalSorter(graph).static_order():
-            if is_memory(unit):
-                self._add_memory(unit)
-            else:
-                self._add_mechanism(unit)
-        self.net.outputs = [self._output(_source(port)) for port in circuit.outputs]
+        self._knobs = {x: self._weight(x.name, x.first(sim.settings)) for x in knobs}
+        sim.matrices = {x: self._matrix(x) for x in learnable(circuit)}
+        for em in circuit.memories:
+            sim.memories[em] = lambda: None
+            if em not in blocked:
+                memory = self.net.add(em.name, ImportedMemory(em, sim.settings))
+                sim.memories[em] = functools.partial(recall, sim, em, memory)
+        sim.begin(self._state)
+        for knob, weight in self._knobs.items():
+            if knob.projection is None:
+                self._turn(Held(*knob.place), weight)
+        run_trial(sim, circuit.comp, self._data, endings)
+        self._values = self._results()
+        self._passes = sim.result(Passes(circuit.comp))
+        self._updates = sim.end()
 
-    def _add_mechanism(self, mechanism: Component) -> None:
-        for index, port in enumerate(mechanism.input_ports):
-            received = self._received(port)
-            function = transfer_function(mechanism, index, self._settings)
-            self._define(_name(mechanism, index), function(received))
-            if difference := function.disagreement():
-                self._warn(mechanism, difference)
+    def _weight(self, name: str, first: Any, *, trainable: bool = True) -> Traced:
+        return Traced(self.net.parameter(name, first, trainable=trainable))
 
-    def _add_memory(self, em: Component) -> None:
-        memory = self.net.add(em.name, ImportedMemory(em, self._settings))
-        given = {
-            field.name: self._define(field.input_node.name, self._received(port))
-            for field, port in zip(em.fields, Circuit.input_ports(em), strict=True)
-        }
-        weights = {field.name: self._slot_weights(field) for field in em.key_fields}
-        retrieved = memory.retrieve(given, weights)
-        for field in em.fields:
-            self._define(field.retrieved_node.name, retrieved[field.name])
-        if memory.normalize:
-            self._warn(em, "divides by the norm of the whole memory instead of taking cosines")
-        if memory.normalize and memory.has_empty_keys():
-            self.disagreements.append(
-                f"{em.name!r} holds keys of all zeros. PsyNeuLink's `run` divides by their norm, "
-                "and retrieves nothing until they are overwritten. graphc gives them a cosine of 0."
-            )
-
-    def _slot_weights(self, field: Component) -> ValueLike:
-        if field.weight_node is None:
-            return 1.0
-        weight = np.asarray(field.weight_node.input_port.defaults.variable).item()
-        return float(weight) * self._matrix(field.weight_projection)[0]
-
-    def _define(self, name: str, value: Value) -> Value:
-        """An input has its mechanism's name already, so what that computes from it has none."""
-        self._values[name] = value if name in self.net.inputs else self.net.node(name, value)
-        return self._values[name]
-
-    def _output(self, name: str) -> str:
-        if name in self.net.nodes:
-            return name
-        self.net.node(f"{name} [OUTPUT]", self._values[name])
-        return f"{name} [OUTPUT]"
-
-    def _received(self, port: Component) -> Value:
-        terms = [self._data[port]] if port in self._data else []
-        for projection, sender in self._circuit.links[port]:
-            terms.append(self._values[_source(sender)] @ self._matrix(projection))
-        if not terms:  # a bias
-            return asarray(np.ravel(port.defaults.variable)[: _width(port)].astype(np.float64))
-        return sum(terms[1:], terms[0])
-
-    def _matrix(self, projection: Component) -> Value:
-        named = originals(projection)[-1]
+    def _matrix(self, projection: Component) -> Signal:
+        circuit, matrix = self._circuit, self._circuit.settings.matrix(projection)
+        if parts := {x: y for x, y in self._knobs.items() if x.projection is projection}:
+            return recurrent_matrix(matrix, parts)
         # A memory takes no optimization steps unless it is nested.
-        learns = (
-            projection.learnable and not named.exclude_in_autodiff and not is_memory(self._comp)
-        )
-        rate = learning_rate(self._circuit, projection) if learns else None
-        name = weight_name(projection)
-        if rate is not None:
-            self.rates[name] = rate
-        matrix = self._settings.matrix(projection)
-        return self.net.parameter(name, matrix, trainable=rate is not None)
+        learns = circuit.learns and projection.learnable and not is_memory(circuit.comp)
+        learns = learns and not originals(projection)[-1].exclude_in_autodiff
+        name = self._unused(weight_name(projection))
+        if learns and (rate := training.learning_rate(circuit, projection)) is not None:
+            self._rates[name] = rate
+        return self._weight(name, matrix, trainable=name in self._rates)
 
-    def _warn(self, component: Component, difference: str) -> None:
-        warning = (
-            f"PsyNeuLink trains {component.name!r} by another formula than it runs: in PyTorch "
-            f"mode it {difference}. graphc follows `run` for both, so their losses will differ."
+    def _turn(self, slot: Held, weight: Traced) -> None:
+        """A weight counts from the start of a trial, as if the mechanism had been made with it."""
+        self._sim.set(slot, weight.reshape(np.shape(slot.first(self._sim.settings))))
+        port = getattr(slot.part.parameters, slot.name).port
+        if port is not None and not port.mod_afferents:
+            ports.update_parameter(self._sim, port)
+
+    def _state(self, slot: Slot, vectors: list[Signal]) -> list[Value]:
+        self._lasting.append(slot)
+        ends = [f":{i}" for i in range(len(vectors))] if len(vectors) > 1 else [""]
+        return [
+            self.net.state(self._unused(f"{slot}{end}"), x)
+            for end, x in zip(ends, vectors, strict=True)
+        ]
+
+    def _unused(self, name: str) -> str:
+        taken = {*self.net.inputs, *self.net._model.variables}
+        names = (f"{name}-{i}" if i else name for i in itertools.count())
+        return next(name for name in names if name not in taken)
+
+    def _results(self) -> dict[Component, Signal]:
+        """The value of each output port when the trial ends."""
+        circuit = self._circuit
+        inner = (x for em in circuit.memories for x in (*em.input_nodes, *em.retrieved_nodes))
+        shown = {port: port for x in (*circuit.mechanisms, *inner) for port in x.output_ports}
+        shown |= {port: way_out for way_out, port in circuit.outputs.items()}
+        return {port: self._sim.result(Held(x, "value")) for port, x in shown.items()}
+
+    def blockers(self) -> Iterator[Blocker]:
+        yield from self._sim.blockers
+        for em in self._sim.memories:
+            yield Blocker(em, "the scheduling conditions must run it exactly once in every trial")
+        for port in self._circuit.outputs.values():
+            if is_ragged(self._values[port]):
+                yield Blocker(port.owner, f"its port {port.name!r} holds items of several lengths")
+        if self._circuit.learns:
+            yield from self._repetitions()
+
+    def _repetitions(self) -> Iterator[Blocker]:
+        """graphc moves state only after a minibatch's last optimization step."""
+        circuit, is_last = self._circuit, set()
+        for comp in circuit.compositions:
+            for node, steps in getattr(comp, "execute_in_additional_optimizations", {}).items():
+                if steps == pnl.LAST and node in circuit.mechanisms:
+                    is_last.add(node)
+                elif steps not in (pnl.ALL, True):
+                    yield Blocker(
+                        node, "in `execute_in_additional_optimizations`, only LAST is supported"
+                    )
+        values = {
+            x: y for x, y in self._values.items() if isinstance(y, Traced) and not is_ragged(y)
+        }
+        taught = {port for pair in training.inner_targets(circuit) for port in pair}
+        read = set(
+            walk(node_of(y) for x, y in values.items() if x.owner not in is_last or x in taught)
         )
-        if warning not in self.disagreements:
-            self.disagreements.append(warning)
+        for port, value in values.items():
+            if port.owner in is_last and node_of(value) in read:
+                yield Blocker(
+                    port.owner,
+                    "it runs in the LAST optimization only, so it must run after its receivers",
+                )
+        if circuit.settings.get(circuit.comp, "optimizations_per_minibatch") > 1:
+            for slot in self._lasting:
+                if isinstance(slot, Held) and (owner := holder(slot.part)) not in is_last:
+                    reason = (
+                        "it has a state, so `execute_in_additional_optimizations` must give it LAST"
+                    )
+                    yield Blocker(owner, reason)
+
+    def finish(self) -> dict[str, Any]:
+        """Names the nodes and adds the update of the state. Returns the options for `learn`."""
+        circuit, net = self._circuit, self.net
+        values = {x: value_of(y) for x, y in self._values.items() if not is_ragged(y)}
+        self._check_knobs([*values.values(), *(new for _, new in self._updates)])
+        places = {node: place for place, node in enumerate(walk(x._node for x in values.values()))}
+        names = {}
+        for port in sorted(values, key=lambda port: places[values[port]._node]):
+            name = node_name(port)
+            if name in net.inputs:
+                is_input = any(is_identical(self._values[port], x) for x in self._data.values())
+                if is_input and port not in circuit.outputs.values():
+                    continue
+                name += " [OUTPUT]"
+            names[port], values[port] = name, net.node(name, values[port])
+        if not is_identical(self._passes, 1):
+            net.node(f"{circuit.comp.name} [PASSES]", value_of(self._passes))
+        if self._updates:
+            states, news = zip(*self._updates, strict=True)
+            net.update(states, lambda _, *latest: latest, *news)
+        net.outputs = [names[port] for port in circuit.outputs.values()]
+        if not circuit.learns:
+            return {}
+        options = training.options(circuit, self._rates)
+        for sample, target in training.inner_targets(circuit):
+            loss = training.loss_function(circuit)(
+                values[sample], ops.stop_gradient(values[target])
+            )
+            net.node(name := f"{node_name(sample)} [LOSS]", loss)
+            options.setdefault("minimize", {})[name] = 1.0
+        return options
+
+    def _check_knobs(self, roots: list[Value]) -> None:
+        reached = set(walk(x._node for x in roots))
+        if idle := [x.name for x, weight in self._knobs.items() if node_of(weight) not in reached]:
+            raise InputError(
+                f"`parameters` has {idle}, on which no trial depends. A starting value counts only "
+                "in a mechanism that resets; otherwise set the state with `load_state_dict`."
+            )

@@ -8,8 +8,12 @@ from typing import Any
 import numpy as np
 import psyneulink as pnl
 
+from graphc.importers.psyneulink import mechanisms
 from graphc.importers.psyneulink.components import Component, Settings
-from graphc.importers.psyneulink.functions import SoftMax
+from graphc.importers.psyneulink.functions import softmax
+from graphc.importers.psyneulink.simulation import Simulation
+from graphc.importers.psyneulink.slots import Held
+from graphc.importers.psyneulink.traced import Traced, value_of
 from graphc.nn.memory import EpisodicMemory
 from graphc.value import Value, ValueLike
 
@@ -26,7 +30,7 @@ class ImportedMemory(EpisodicMemory):
         key = stores[em.key_fields[0].name]
         self._is_storing = bool(settings.get(key, "storage_prob"))
         self._contents = {name: settings.get(store, "memory") for name, store in stores.items()}
-        self._softmax = SoftMax.of(*softmax_of(em, settings))
+        self._softmax = softmax_of(em, settings)
         super().__init__(
             int(em.memory_capacity),
             fields={name: np.shape(rows)[1] for name, rows in self._contents.items()},
@@ -38,9 +42,6 @@ class ImportedMemory(EpisodicMemory):
     def build(self) -> None:
         self._slots = {name: self.state(name, rows) for name, rows in self._contents.items()}
 
-    def has_empty_keys(self) -> bool:
-        return not all(np.any(self._contents[name], axis=1).all() for name in self.weights)
-
     def retrieve(
         self, given: dict[str, Value], slot_weights: Mapping[str, ValueLike]
     ) -> dict[str, Value]:
@@ -48,10 +49,28 @@ class ImportedMemory(EpisodicMemory):
             self._likeness(self._slots[name], given[name]) * weights
             for name, weights in slot_weights.items()
         )
-        shares = self._softmax(sum(others, first))
+        shares = value_of(softmax(Traced(sum(others, first)), *self._softmax))
         if self._is_storing:
             self.update(self._slots, self._stored, given)
         return {name: shares @ slots for name, slots in self._slots.items()}
+
+
+def recall(sim: Simulation, em: Component, memory: ImportedMemory) -> None:
+    """Executes what lies between a memory's interfaces."""
+    given = {}
+    for field in em.fields:
+        mechanisms.execute(sim, field.input_node)
+        given[field.name] = value_of(sim.get(Held(field.input_node.output_port, "value")))
+    retrieved = memory.retrieve(given, {x.name: _slot_weights(sim, x) for x in em.key_fields})
+    for field in em.fields:
+        mechanisms.give(sim, field.retrieved_node, Traced(retrieved[field.name]))
+
+
+def _slot_weights(sim: Simulation, field: Component) -> ValueLike:
+    if field.weight_node is None:
+        return 1.0
+    weight = np.asarray(field.weight_node.input_port.defaults.variable).item()
+    return float(weight) * value_of(sim.matrices[field.weight_projection])[0]
 
 
 def softmax_of(em: Component, settings: Settings) -> tuple[Any, Any, str]:

@@ -10,17 +10,26 @@ import psyneulink as pnl
 from psyneulink.core.globals.parameters import ParameterAlias
 
 from graphc.importers.psyneulink.components import Component, Settings
-from graphc.importers.psyneulink.functions import ELEMENTWISE, SoftMax
 
 _READ: dict[type, str] = {
-    **{kind: " ".join(ours._fields) for kind, ours in ELEMENTWISE.items()},
-    pnl.SoftMax: " ".join([*SoftMax._fields, "per_item", "one_hot_function"]),
     pnl.AutodiffComposition: """enable_learning learning_rate loss_spec minibatch_size
         optimizations_per_minibatch targets""",
-    pnl.Mechanism: "function input_ports output_ports",
+    pnl.Mechanism: """execute_until_finished function input_ports is_finished_flag
+        max_executions_before_finished output_ports""",
+    pnl.TransferMechanism: """clip initial_value integration_rate integrator_function
+        integrator_mode noise termination_comparison_op termination_measure
+        termination_threshold""",
+    pnl.RecurrentTransferMechanism: """auto combination_function has_recurrent_input_port hetero
+        matrix recurrent_projection""",
+    pnl.LCAMechanism: "competition time_step_size",
+    pnl.IntegratorMechanism: "reset",
+    pnl.LCControlMechanism: "base_level_gain scaling_factor_gain",
     pnl.Port: "function projections",
     pnl.InputPort: "combine default_input internal_only shadow_inputs",
-    pnl.MappingProjection: "function learnable learning_rate matrix",
+    pnl.ModulatorySignal: "modulation transfer_function",
+    pnl.Projection: "function",
+    pnl.MappingProjection: "learnable learning_rate matrix",
+    pnl.AutoAssociativeProjection: "auto hetero",
     pnl.MatrixTransform: "matrix",
     # A memory hands its own parameters to its parts, which are what runs, and what is read.
     pnl.EMComposition: """concatenate_queries field_names field_weights learn_field_weights memory
@@ -31,28 +40,47 @@ _READ: dict[type, str] = {
         scores_metric storage_prob store""",
     pnl.UserDefinedFunction: "gain",
 }
-"""Carried over, or checked by a rule of their own."""
+"""Carried over, or checked by a rule of their own. A function's rule names those that it reads."""
 
 _WITHOUT_EFFECT: dict[type, str] = {
     pnl.Component: """execute_until_finished execution_count has_initializers is_finished_flag
         max_executions_before_finished num_executions num_executions_before_finished random_state
         seed value variable""",
     pnl.Function: "changes_shape enable_output_type_conversion output_type range",
-    pnl.SoftMax: "adapt_base adapt_entropy_weighting adapt_scale",
+    pnl.StatefulFunction: "initializer previous_value",
+    pnl.SoftMax: "one_hot_function",
+    pnl.Stability: "metric normalize",
+    pnl.DriftDiffusionAnalytical: "bias",
+    pnl.DualAdaptiveIntegrator: "long_term_logistic short_term_logistic",
     pnl.Mechanism: "input_labels_dict input_port_variables output_labels_dict",
-    pnl.TransferMechanism: """initial_value integration_rate integrator_function
-        integrator_function_value on_resume_integrator_mode termination_comparison_op
-        termination_measure termination_measure_value termination_threshold""",
+    pnl.TransferMechanism: """integrator_function_value on_resume_integrator_mode
+        termination_measure_value""",
+    pnl.RecurrentTransferMechanism: """enable_learning learning_condition learning_function
+        learning_rate""",
+    pnl.DDM: "input_format",
+    pnl.ComparatorMechanism: "sample target",
+    pnl.ControlMechanism: """combine_costs compute_net_outcome compute_reconfiguration_cost
+        control_allocation control_signal_costs costs modulation monitor_for_control net_outcome
+        objective_mechanism outcome outcome_input_ports outcome_input_ports_option
+        reconfiguration_cost simulation_ids""",
+    pnl.LCControlMechanism: "modulated_mechanisms",
     pnl.Port: "require_projection_in_composition",
     pnl.InputPort: "exponent weight",
-    pnl.AutodiffComposition: """device input_specification learning_results pytorch_representation
-        results retain_old_simulation_data retain_torch_losses retain_torch_sample_values
-        retain_torch_targets simulation_results synch_node_values_with_torch
+    pnl.ControlSignal: """adjustment_cost adjustment_cost_function allocation_samples
+        combine_costs_function cost cost_options duration_cost duration_cost_function intensity_cost
+        intensity_cost_function""",
+    pnl.TransferWithCosts: " ".join(x.name for x in pnl.TransferWithCosts.parameters),
+    pnl.Composition: """enable_learning input_specification learning_rate learning_results
+        minibatch_size optimizations_per_minibatch results retain_old_simulation_data
+        simulation_results""",
+    pnl.AutodiffComposition: """device pytorch_representation retain_torch_losses
+        retain_torch_sample_values retain_torch_targets synch_node_values_with_torch
         synch_node_variables_with_torch synch_projection_matrices_with_torch
         synch_results_with_torch trial_losses""",
     pnl.EMComposition: "differentiable_storage",
 }
-"""Records of past runs, and settings that count only together with one that is refused."""
+"""Records of past runs, settings that were spent in construction, and those that count only
+together with something that is refused, as costs do with an optimizing controller."""
 
 
 def _names(table: dict[type, str], part: Component) -> list[str]:

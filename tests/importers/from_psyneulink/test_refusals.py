@@ -2,11 +2,12 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 import graphc as gx
-from tests.importers.from_psyneulink.models import Chain, compose, layer, link, pnl
+from tests.importers.from_psyneulink.models import Chain, compose, layer, pnl
 
 
 def refused(comp, component, reason):
@@ -18,18 +19,29 @@ def transfer(**options):
     return layer("odd", 4, kind=pnl.TransferMechanism, **options)
 
 
+CALLS = []
+
+
+def counting(x):
+    CALLS.append(None)
+    return x * (len(CALLS) > 1000)
+
+
+def with_function(function):
+    return layer("odd", 4, function)
+
+
 MECHANISMS = {
-    "Exponential": lambda: layer("odd", 4, pnl.Exponential()),
-    "softmax gain": lambda: layer("odd", 4, pnl.SoftMax(gain=pnl.ADAPTIVE)),
-    "softmax output": lambda: layer("odd", 4, pnl.SoftMax(output=pnl.PROB)),
-    "integrator_mode": lambda: transfer(integrator_mode=True),
-    "`noise` is 0.1": lambda: transfer(noise=0.1),
-    "noise.*NormalDist": lambda: transfer(noise=pnl.NormalDist()),
-    "clip": lambda: transfer(clip=(0, 1)),
-    "only ProcessingMechanism": lambda: layer("odd", 4, kind=pnl.RecurrentTransferMechanism),
-    "its port 'MEAN'": lambda: transfer(output_ports=[pnl.MEAN]),
-    "operation": lambda: pnl.ProcessingMechanism(
-        input_ports={pnl.INPUT_SHAPES: 4, pnl.COMBINE: pnl.PRODUCT}
+    "kind of mechanism": lambda: layer("odd", 4, kind=pnl.KWTAMechanism),
+    "function Buffer": lambda: with_function(pnl.Buffer(history=2)),
+    "random numbers": lambda: transfer(noise=lambda: np.random.normal()),
+    "`counting`.*keeps a state": lambda: with_function(counting),
+    "np.roll": lambda: with_function(lambda x: np.roll(x, 1)),
+    "`execution_count`": lambda: with_function(
+        lambda x, owner: x + getattr(owner, "execution_count", 0)
+    ),
+    "learning pathways": lambda: layer(
+        "odd", 4, kind=pnl.RecurrentTransferMechanism, enable_learning=True
     ),
 }
 
@@ -37,7 +49,8 @@ MECHANISMS = {
 @pytest.mark.parametrize("reason", MECHANISMS)
 def test_mechanisms(reason):
     mechanism = MECHANISMS[reason]()
-    refused(compose([mechanism], []), mechanism, reason)
+    comp = pnl.Composition([mechanism])
+    refused(comp, comp if "learning" in reason else mechanism, reason)
 
 
 @pytest.mark.parametrize(
@@ -60,45 +73,28 @@ def test_a_projection_that_normalizes():
     refused(chain.comp, chain.projections[0], "normalize")
 
 
-def test_a_cycle():
-    chain = Chain()
-    chain.comp.add_projection(link(chain.output, chain.hidden))
-    with pytest.raises(gx.InputError, match=f"'({chain.hidden.name}|{chain.output.name})'.*cycle"):
-        gx.from_psyneulink(chain.comp)
+def test_a_condition_that_reads_the_schedulers_records():
+    first, last = layer("first", 1), layer("last", 1)
+    comp = pnl.Composition([first, last])
+    comp.scheduler.add_condition(last, pnl.While(lambda: len(comp.scheduler.execution_list) > 1))
+    refused(comp, last, "`execution_list`")
+    assert comp.scheduler.execution_list == {comp.name: []}
 
 
-def test_feedback():
-    chain = Chain()
-    back = chain.comp.add_projection(link(chain.output, chain.hidden), feedback=True)
-    refused(chain.comp, back, "feedback")
+def test_an_optimizing_controller():
+    unit = layer("unit", 1)
+    comp = pnl.Composition([unit])
+    signal = pnl.ControlSignal(modulates=("slope", unit), allocation_samples=[1, 2])
+    comp.add_controller(pnl.OptimizationControlMechanism(agent_rep=comp, control_signals=signal))
+    refused(comp, comp.controller, "optimizing")
 
 
-def test_control():
-    chain = Chain()
-    control = pnl.ControlMechanism(
-        monitor_for_control=chain.input, control_signals=[("gain", chain.hidden)]
-    )
-    chain.comp.add_node(control)
-    refused(chain.comp, control, "supported")
+def test_a_state_that_would_move_in_every_optimization():
+    unit = transfer(integrator_mode=True)
+    refused(compose([unit], [], optimizations_per_minibatch=2), unit, "must give it LAST")
 
 
-def test_a_scheduling_condition():
-    chain = Chain()
-    chain.comp.scheduler.add_condition(chain.output, pnl.EveryNCalls(chain.hidden, 2))
-    refused(chain.comp, chain.output, "condition")
-
-
-def test_a_target_from_inside_the_model():
-    first, student, teacher = layer("first", 3), layer("student", 2), layer("teacher", 2)
-    projections = [link(first, student), link(first, teacher, learnable=False)]
-    comp = compose([first, student, teacher], projections, targets={student: teacher})
-    refused(comp, teacher, "targets")
-
-
-def test_other_kinds_of_composition():
-    plain = pnl.Composition([layer("alone", 3)])
-    refused(plain, plain, "only AutodiffComposition")
-    refused(compose([plain], []), plain, "only AutodiffComposition")
+def test_what_is_no_composition():
     with pytest.raises(gx.InputError, match="Expected a PsyNeuLink"):
         gx.from_psyneulink("model")
 

@@ -32,22 +32,10 @@ def assert_lists(comp, expected):
     assert len(lines) == len(expected), lines
 
 
-def test_a_node_that_is_moved_before_its_sender_is_refused():
-    chain = Chain()
-    chain.comp.scheduler.add_condition(chain.output, pnl.BeforeNodes(chain.hidden))
-    refused(chain.comp, chain.output, "BeforeNodes.*after its senders")
-
-
-def test_a_trial_that_ends_early_is_refused():
-    chain = Chain()
-    chain.comp.termination_processing = {pnl.TimeScale.TRIAL: pnl.AllHaveRun(chain.hidden)}
-    refused(chain.comp, chain.output, "end of the trial")
-
-
 def test_nodes_that_wait_for_each_other_are_refused():
     chain = Chain()
     chain.comp.scheduler.add_condition(chain.hidden, pnl.EveryNCalls(chain.output, 1))
-    refused(chain.comp, chain.hidden, "conditions")
+    refused(chain.comp, chain.comp, "forever")
 
 
 @pytest.mark.parametrize("wait", [pnl.AfterNodes, lambda node: pnl.EveryNCalls(node, 1)])
@@ -60,29 +48,38 @@ def test_conditions_that_change_no_value_are_accepted(wait):
 
 
 def test_every_blocker_is_listed_in_one_error():
-    noisy = layer("noisy", 4, pnl.Logistic(), pnl.TransferMechanism, noise=0.1, clip=(0, 1))
-    chain = Chain(noisy, optimizer_type="rmsprop")
+    odd = layer("odd", 4, lambda x: np.roll(x, 1))
+    chain = Chain(odd, optimizer_type="rmsprop")
     first, second = chain.projections
-    chooser, ddm = layer("chooser", 2, pnl.SoftMax(output=pnl.ARG_MAX)), pnl.DDM()
-    chain.comp.add_nodes([chooser, ddm])
+    chooser, kwta = (
+        layer("chooser", 2, pnl.SoftMax(output=pnl.ARG_MAX)),
+        pnl.KWTAMechanism(input_shapes=2),
+    )
+    chain.comp.add_nodes([chooser, kwta])
     chooser.function.output = pnl.MAX_INDICATOR
-    noisy.parameter_ports["gain"].function.parameters.slope.set(2)
-    noisy.input_port.parameters.default_input.set(pnl.DEFAULT_VARIABLE, override=True)
-    chain.output.output_port.function.parameters.intercept.set(1)
     first.parameter_ports["matrix"].function.parameters.rate.set(0.5)
     second.parameters.weight.set(2)
-    chain.comp.scheduler.add_condition(chain.output, pnl.AtTrial(3))
+    chain.comp.scheduler.add_condition(chain.output, pnl.While(lambda: len(chain.comp.results)))
     chain.comp.termination_processing = {pnl.TimeScale.RUN: pnl.AfterNTrials(2)}
     expected = {
-        noisy: ["`noise`", "`clip`", "'gain' has a function whose `slope`", "`default_input`"],
-        chain.output: ["`intercept`", "AtTrial"],
+        odd: ["`np.roll`"],
+        chain.output: ["`results`"],
         chain.comp: ["rmsprop", "ending a run"],
         chooser: ["after construction"],
-        ddm: ["only ProcessingMechanism"],
+        kwta: ["kind of mechanism"],
         first: ["`rate`"],
         second: ["`weight`"],
     }
     assert_lists(chain.comp, [(x, word) for x, words in expected.items() for word in words])
+
+
+def test_ports_that_are_changed_later_are_followed():
+    chain = Chain()
+    chain.hidden.parameter_ports["gain"].function.parameters.slope.set(2)
+    chain.output.output_port.function.parameters.intercept.set(1)
+    with pytest.warns(UserWarning, match="another formula"):
+        net, _ = gx.from_psyneulink(chain.comp)
+    assert_runs_alike(net, chain.comp, chain.inputs)
 
 
 def test_a_parameter_that_the_importer_does_not_know_is_refused():

@@ -68,13 +68,11 @@ def fit(
         seed=seed,
         backend=backend,
     )
-    try:
-        with Progress(progress, len(groups) * restarts, "start") as bar:
-            optima = search(objectives, seed, bar.show)
-    except InputError as error:
-        raise groups.explained(error) from None
+    with Progress(progress, len(groups) * restarts, "start") as bar:
+        optima = search(objectives, seed, bar.show)
+    result = _result(objectives, optima, groups, population, values)
     _warn_of_failures(groups, optima.points)
-    return _result(objectives, optima, groups, population, values)
+    return result
 
 
 def _result(
@@ -99,7 +97,10 @@ def _result(
             for name in x
         }
 
-    totals, observations = (np.where(is_found, x, np.nan) for x in objectives.sums(best))
+    try:
+        totals, observations = (np.where(is_found, x, np.nan) for x in objectives.sums(best))
+    except InputError as error:
+        raise groups.explained(error, groups.data) from None
     count, unknown = objectives.degrees_of_freedom, dict.fromkeys(values, np.array(np.nan))
     return Fit(
         groups=groups.labels,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from graphc.ir.node import Array
 
 Evaluate: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 """From some members, in rising order, and their weights: their objectives and gradients."""
+Show: TypeAlias = Callable[[int, str], None]
+"""Gets the number of members who have stopped, and a note."""
 
 ROUNDING = 1e-14
 """Relative differences below this are taken for rounding errors."""
@@ -33,9 +35,28 @@ _SLIGHT_GAIN, _PATIENCE = 1e-10, 10
 _RUNAWAY = 1e100
 
 
+class _Rows:
+    """A base for dataclasses of arrays that have a row or a number for each member."""
+
+    objective: Array
+    gradient: Array
+
+    def __getitem__(self, chosen: Array) -> Self:
+        return type(self)(*(x[chosen] for x in vars(self).values()))
+
+    def __setitem__(self, chosen: Array, rows: Self) -> None:
+        for name, x in vars(self).items():
+            x[chosen] = getattr(rows, name)
+
+    @property
+    def is_finite(self) -> Array:
+        is_finite: Array = np.isfinite(self.objective) & np.isfinite(self.gradient).all(axis=1)
+        return is_finite
+
+
 @dataclass
-class Points:
-    """Where members stand, with a row or a number for each."""
+class Points(_Rows):
+    """Where members stand."""
 
     members: Array
     weights: Array
@@ -48,17 +69,6 @@ class Points:
     """The least that a change of the objective is compared with."""
     converged: Array
 
-    def __getitem__(self, chosen: Array) -> Points:
-        return Points(*(x[chosen] for x in vars(self).values()))
-
-    def __setitem__(self, chosen: Array, points: Points) -> None:
-        for name, x in vars(self).items():
-            x[chosen] = getattr(points, name)
-
-    @property
-    def is_finite(self) -> Array:
-        return are_finite(self.objective, self.gradient)
-
     @property
     def scale(self) -> Array:
         """What the tolerances of the objective are shares of."""
@@ -66,9 +76,21 @@ class Points:
         return scale
 
 
-def are_finite(objective: Array, gradient: Array) -> Array:
-    finite: Array = np.isfinite(objective) & np.isfinite(gradient).all(axis=1)
-    return finite
+@dataclass
+class _Trials(_Rows):
+    """The points that line searches try, and how they compare with where those began."""
+
+    places: Array
+    weights: Array
+    objective: Array
+    gradient: Array
+    step: Array
+    rise: Array
+    first_slope: Array
+    last_slope: Array
+    """With `first_slope`, the products of the step and the gradients at its two ends."""
+    pressing: Array
+    """-1 or 1 where the floor or the ceiling cut the step short."""
 
 
 class Descent:
@@ -91,21 +113,20 @@ class Descent:
         self._direction, self._floor, self._ceiling = np.zeros((3, *shape))
         """A line search tries `clip(weights + length * direction, floor, ceiling)`."""
         self._length, self._too_short, self._too_long, self._promise = np.zeros((4, count))
-        self._trials, self._idle = np.zeros((2, count), np.int64)
+        self._tried, self._idle = np.zeros((2, count), np.int64)
         self._pressing = np.zeros(shape)
-        """-1 or 1 where the last step ended on the floor or on the ceiling."""
+        """That of the last step."""
 
-    def run(self, rounds: int, show: Callable[[int], None]) -> None:
-        """`show` gets the number of members who have stopped."""
+    def run(self, rounds: int, show: Show) -> None:
         points = self._points
         points.converged[:] = False
         with np.errstate(all="ignore"):
             going = self._aim(np.flatnonzero(points.is_finite))
-            for _ in range(rounds):
-                show(len(points.members) - len(going))
+            for number in range(rounds):
+                show(len(points.members) - len(going), f"round {number}")
                 if not len(going):
                     break
-                going = self._try(going)
+                going = self._round(going)
 
     def _magnitudes(self, places: Array) -> Array:
         magnitudes: Array = np.maximum(abs(self._points.weights[places]), self._sizes)
@@ -127,7 +148,7 @@ class Descent:
         length = np.where(is_blank, _FIRST_STRIDE / stride, np.minimum(1, _LONGEST_STRIDE / stride))
         promise = -dot(gradient, direction) * np.where(is_blank & (stride > 0), length, 1)
         is_done = promise <= np.where(is_blank, ROUNDING, self._tolerance) * points.scale[places]
-        is_done |= ~is_blank & (abs(direction) <= ROUNDING * abs(weights)).all(axis=1)
+        is_done |= ~is_blank & _is_lost(direction, weights)
         points.converged[places[is_done]] = True
 
         pressing, slack = self._pressing[places], 1 - _APPROACH
@@ -138,7 +159,7 @@ class Descent:
             pressing > 0, high, np.fmin(high, high - slack * (high - weights))
         )
         self._direction[places], self._length[places] = direction, length
-        self._promise[places], self._trials[places] = promise, 0
+        self._promise[places], self._tried[places] = promise, 0
         self._too_short[places], self._too_long[places] = 0, np.inf
         going: Array = places[~is_done]
         return going
@@ -154,52 +175,63 @@ class Descent:
             direction[at_low & (direction < 0) | at_high & (direction > 0)] = 0
         return direction
 
-    def _try(self, places: Array) -> Array:
+    def _trials_of(self, places: Array) -> _Trials:
+        points = self._points
+        straight = points.weights[places] + self._length[places, None] * self._direction[places]
+        weights = np.clip(straight, self._floor[places], self._ceiling[places])
+        objective, gradient = self._evaluate(points.members[places], weights)
+        step, rise = weights - points.weights[places], objective - points.objective[places]
+        slopes = dot(points.gradient[places], step), dot(gradient, step)
+        pressing = np.sign(straight - weights)
+        return _Trials(places, weights, objective, gradient, step, rise, *slopes, pressing)
+
+    def _round(self, places: Array) -> Array:
         """Evaluate a trial point for each, and return those who go on."""
-        points, length = self._points, self._length[places]
-        weights, before = points.weights[places], points.objective[places]
-        straight = weights + length[:, None] * self._direction[places]
-        trial = np.clip(straight, self._floor[places], self._ceiling[places])
-        objective, gradient = self._evaluate(points.members[places], trial)
-        step, is_finite = trial - weights, are_finite(objective, gradient)
-        first, last = dot(points.gradient[places], step), dot(gradient, step)
-        rise, noise = objective - before, ROUNDING * points.scale[places]
+        trials, noise = self._trials_of(places), ROUNDING * self._points.scale[places]
+        self._tried[places] += 1
+        rise, first, last = trials.rise, trials.first_slope, trials.last_slope
         # Where rounding hides the decrease, the slopes still show it.
         is_lower = (rise <= _DECREASE * first) | (rise <= noise) & (last < -_FLATTENING * first)
-        is_lower &= is_finite & (first < 0)
-        pressing = np.sign(straight - trial)
-        is_pressed = pressing.any(axis=1)
-        self._trials[places] += 1
-        is_spent = self._trials[places] >= _MOST_TRIALS
-        is_taken = is_lower & ((last >= _FLATTENING * first) | is_pressed | is_spent)
+        is_lower &= trials.is_finite & (first < 0)
+        is_spent = self._tried[places] >= _MOST_TRIALS
+        is_far_enough = (last >= _FLATTENING * first) | trials.pressing.any(axis=1)
+        is_taken = is_lower & (is_far_enough | is_spent)
+        if is_taken.all():
+            return self._aim(self._take(trials))
+        is_tiny = _is_lost(trials.step, trials.weights) | (-noise <= first) & (first <= 0)
+        is_stuck = ~is_lower & (is_spent | is_tiny) & (self._too_short[places] == 0)
+        is_open = ~is_taken & ~is_stuck
+        self._avoid_bounds(trials[~trials.is_finite])
+        self._bracket(trials[is_open], is_lower[is_open])
+        aiming = np.union1d(self._take(trials[is_taken]), self._recover(trials[is_stuck]))
+        return np.union1d(places[is_open], self._aim(aiming))
 
-        going = np.ones(len(places), bool)
-        if not is_taken.all():
-            is_tiny = (abs(step) <= ROUNDING * abs(weights)).all(axis=1) | (abs(first) <= noise)
-            is_stuck = ~is_lower & (is_spent | is_tiny) & (first <= 0)
-            is_stuck = (is_stuck | ~is_lower & is_spent) & (self._too_short[places] == 0)
-            self._avoid_bounds(places[~is_finite], trial[~is_finite])
-            shares = np.where(is_finite, np.clip(first / (2 * (first - rise)), 0.1, 0.5), 0.25)
-            retry = ~is_taken & ~is_stuck
-            self._bracket(places[retry], is_lower[retry], shares[retry])
-            going[is_stuck] = self._recover(places[is_stuck], (is_finite & (last >= 0))[is_stuck])
+    def _take(self, trials: _Trials) -> Array:
+        """Move to these trials, and return who goes on."""
+        points, places = self._points, trials.places
+        curved = trials[trials.last_slope - trials.first_slope > ROUNDING * -trials.first_slope]
+        changes = curved.gradient - points.gradient[curved.places]
+        self._curvature.update(curved.places, curved.step, changes)
+        points.weights[places], points.objective[places] = trials.weights, trials.objective
+        points.gradient[places], self._pressing[places] = trials.gradient, trials.pressing
+        idle = self._idle[places] + ~trials.pressing.any(axis=1)
+        self._idle[places] = np.where(-trials.rise <= self._slight(places), idle, 0)
+        is_idle = self._idle[places] >= _PATIENCE
+        points.converged[places] = is_idle & (self._tried[places] < _MOST_TRIALS)
+        going: Array = places[~is_idle & (abs(trials.weights) < _RUNAWAY).all(axis=1)]
+        return going
 
-        taken, changes = places[is_taken], (gradient - points.gradient[places])[is_taken]
-        is_curved = (last - first > ROUNDING * -first)[is_taken]
-        self._curvature.update(taken[is_curved], step[is_taken][is_curved], changes[is_curved])
-        points.weights[taken], points.objective[taken] = trial[is_taken], objective[is_taken]
-        points.gradient[taken], self._pressing[taken] = gradient[is_taken], pressing[is_taken]
-        is_slight = -rise[is_taken] <= _SLIGHT_GAIN * points.scale[taken]
-        self._idle[taken] = np.where(is_slight, self._idle[taken] + ~is_pressed[is_taken], 0)
-        is_idle, has_fled = self._idle[taken] >= _PATIENCE, (abs(trial) > _RUNAWAY).any(axis=1)
-        points.converged[taken] = is_idle & ~is_spent[is_taken]
-        going[is_taken] = ~is_idle & ~has_fled[is_taken]
-        aiming = going & (is_taken | (self._trials[places] == 0))
-        return np.sort(np.concatenate([places[going & ~aiming], self._aim(places[aiming])]))
+    def _slight(self, places: Array) -> Array:
+        """A gain that is not worth a step."""
+        points = self._points
+        slight: Array = _SLIGHT_GAIN * np.maximum(points.scale[places], 10 * points.unit[places])
+        return slight
 
-    def _bracket(self, places: Array, is_short: Array, shares: Array) -> None:
-        """Choose the next lengths. A member that has only gone too far tries its share of that."""
-        length = self._length[places]
+    def _bracket(self, trials: _Trials, is_short: Array) -> None:
+        """Choose the next lengths. Until one has been too short, they follow a parabola."""
+        places, first = trials.places, trials.first_slope
+        length, vertex = self._length[places], first / (2 * (first - trials.rise))
+        shares = np.where(trials.is_finite, np.fmin(np.fmax(vertex, 0.1), 0.5), 0.25)
         short = self._too_short[places] = np.where(is_short, length, self._too_short[places])
         long = self._too_long[places] = np.where(is_short, self._too_long[places], length)
         # The path bends where it first meets a bound, and is sure to fall only up to there.
@@ -209,30 +241,34 @@ class Descent:
         bend = room.min(axis=1, initial=np.inf) * (1 + 1e-9)
         shorter = np.where(bend < length / 1.01, np.fmax(bend, shares * length), shares * length)
         length = np.where(short == 0, shorter, np.minimum(4 * short, (short + long) / 2))
-        is_last = (self._trials[places] >= _MOST_TRIALS - 1) & (short > 0)
+        is_last = (self._tried[places] >= _MOST_TRIALS - 1) & (short > 0)
         self._length[places] = np.where(is_last, short, length)
 
-    def _avoid_bounds(self, places: Array, trial: Array) -> None:
+    def _avoid_bounds(self, trials: _Trials) -> None:
         """These trials were not finite. A bound that they have just reached may be to blame."""
-        weights = self._points.weights[places]
+        places, weights, step = trials.places, trials.weights, trials.step
+        hair = np.maximum(ROUNDING * abs(step), abs(np.spacing(weights)))
+        moved = weights - np.sign(step) * np.minimum(hair, abs(step))
         for bounds in self._points.low, self._points.high:
-            room = weights - trial
-            hair = np.maximum(ROUNDING * abs(room), abs(np.spacing(trial)))
-            moved = trial + np.sign(room) * np.minimum(hair, abs(room))
-            bounds[places] = np.where(trial == bounds[places], moved, bounds[places])
+            bounds[places] = np.where(weights == bounds[places], moved, bounds[places])
 
-    def _recover(self, places: Array, is_uphill: Array) -> Array:
-        """Whether each goes on, after a line search that found nothing lower.
+    def _recover(self, trials: _Trials) -> Array:
+        """These ended line searches that found nothing lower. Return who tries afresh.
 
-        If its nearest trial sloped uphill, it stands on a kink. Otherwise it stands at a cliff, or
+        A member whose last trial sloped uphill stands on a kink. Any other stands at a cliff, or
         its gradient is wrong, unless there was next to nothing to gain.
         """
-        points, curvature = self._points, self._curvature
+        places, curvature = trials.places, self._curvature
         self._idle[places] += _PATIENCE // 3
         is_over = curvature.is_blank[places] | (self._idle[places] >= _PATIENCE)
-        is_near = self._promise[places] <= _SLIGHT_GAIN * points.scale[places]
-        points.converged[places] = is_near | is_over & is_uphill
+        is_near = self._promise[places] <= self._slight(places)
+        is_uphill = trials.is_finite & (trials.last_slope >= 0)
+        self._points.converged[places] = is_near | is_over & is_uphill
         curvature.forget(places, self._magnitudes(places))
-        self._trials[places] = 0
-        going: Array = ~(is_over | is_near)
+        going: Array = places[~(is_over | is_near)]
         return going
+
+
+def _is_lost(steps: Array, weights: Array) -> Array:
+    """Whether each step is lost in the rounding of its weights."""
+    return np.asarray((abs(steps) <= ROUNDING * abs(weights)).all(axis=1))

@@ -45,15 +45,7 @@ class Groups:
         if is_frame(data) and is_long(data, fields, by, sequence):
             self._table = table = Table(data, fields, by, sequence)
             self.keys, self.labels = None if by is _ITEM else table.keys, table.labels()
-            pooled = Dataset()
-            for field in fields:
-                pooled.add(field, table.inputs[field.name])
-            self.data = with_common_lengths(pooled, {}, table.counts)
-            try:
-                pooled = query.schema.check(table.inputs, {})
-            except InputError as error:
-                raise self.explained(error) from None
-            self.data = with_common_lengths(pooled, {}, table.counts)
+            self.data = with_common_lengths(self._checked(table), {}, table.counts)
         else:
             marks = data.values() if isinstance(data, Mapping) else [data]
             size = next((len(x.values) for x in marks if isinstance(x, Each)), 1)
@@ -63,15 +55,25 @@ class Groups:
             empty = "there are no examples to fit."
             self.data = read_members(model, size, data).checked(query.schema, empty=empty)
 
+    def _checked(self, table: Table) -> Dataset:
+        try:
+            return self._query.schema.check(table.inputs, {})
+        except InputError as error:
+            unchecked = Dataset()
+            for field in self.fields:
+                unchecked.add(field, table.inputs[field.name])
+            raise self.explained(error, unchecked) from None
+
     def __len__(self) -> int:
         return len(self.labels)
 
     def name(self, group: int) -> str:
-        return repr(self.labels[group : group + 1].tolist()[0])
+        label = self.labels[group]
+        return repr(label) if isinstance(label, str) else str(label)
 
-    def explained(self, error: InputError) -> InputError:
+    def explained(self, error: InputError, data: Dataset) -> InputError:
         """The error of a failed check, in a frame's own terms if its data is to blame."""
-        query, data = self._query, self.data
+        query = self._query
         for check in (*(x.check for x in query.schema.screens), *query.checks):
             if self._table is None or not check.columns:
                 continue

@@ -10,8 +10,10 @@ from graphc.ir.node import Array
 
 _NO_EFFECT = 1e-12
 """A weight is flat if to double it would change the objective by less than this share."""
-_FLAT, _SADDLE = 1e-10, -1e-3
-"""Eigenvalues, where the diagonal is 1: a direction below these is flat, or leads downhill."""
+_SADDLE = -1e-3
+"""Where the diagonal is 1, a direction with an eigenvalue below this leads downhill."""
+_FLAT, _NEVER_FLAT = 1e-13, 1e-6
+"""One below the first, as a share of the largest, is flat. One above the second is not."""
 _INVOLVED = 1e-8
 """The most that a determined weight may lie in flat directions, as a squared cosine."""
 _NEAR_BOUND = 1e-7
@@ -41,10 +43,15 @@ class Hessians:
         scaled = np.where(outer(is_inside & ~is_broken), matrices * outer(self._scales), 0)
         scaled = np.nan_to_num((scaled + scaled.swapaxes(1, 2)) / 2, posinf=0, neginf=0)
         self._values, self._vectors = np.linalg.eigh(scaled)
+        # A flat ridge that bends, as where only a * b counts, has curvature beside its crest.
+        radii = np.maximum(abs(weights), np.minimum(self._scales, self._magnitudes) / 100)
+        offsets = np.where(self._is_free, abs(points.gradient) * self._scales**2 / radii, 0)
+        flat = _FLAT * np.maximum(1, self._values[:, -1]) + 100 * offsets.max(axis=1)
+        self._is_flat = self._values <= np.minimum(flat, _NEVER_FLAT)[:, None]
 
     def standard_errors(self) -> Array:
         """From the pseudo-inverse, which is right for all weights that no flat direction moves."""
-        is_flat, squares = self._values <= _FLAT, self._vectors**2
+        is_flat, squares = self._is_flat, self._vectors**2
         variances = dot(squares, np.where(is_flat, 0, 1 / self._values)[:, None])
         is_determined = self._is_free & (dot(squares, is_flat[:, None]) < _INVOLVED)
         return np.where(is_determined, np.sqrt(variances) * self._scales, np.nan)

@@ -175,7 +175,7 @@ class Objectives:
             for prefix, rows in zip(prefixes, vectors, strict=True):
                 for name, x in self.weights.split(rows).items():
                     variables[prefix + name][chosen] = x
-            return work(variables, chosen, {})
+            return work(variables, chosen, {}, strict=False)
 
         return call
 
@@ -204,7 +204,10 @@ class Objectives:
         return hessians
 
     def sums(self, weights: Array) -> list[Array]:
-        """By group: the node's total, without the prior, and the count of its elements but 0."""
+        """By group: the node's total, without the prior, and the count of its elements but 0.
+
+        Only this raises for a failed check, such as of an index. Elsewhere that gives NaN.
+        """
         members = self._members(self.groups, self._fixed | self.weights.split(weights))
         query = self._likelihood.query()
         results = running.run(query, members, self._data, self._backend, RunOptions()).results

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from graphc.fitting.curvature import Curvature, Dense, Limited
-from graphc.fitting.descent import ROUNDING, Descent, Points
+from graphc.fitting.descent import ROUNDING, Descent, Points, Show
 from graphc.fitting.hessians import Hessians
 from graphc.fitting.objective import Objectives
 from graphc.ir.node import Array
@@ -36,8 +35,7 @@ class Optima(NamedTuple):
     standard_errors: Array | None
 
 
-def search(objectives: Objectives, seed: int, show: Callable[[int], None]) -> Optima:
-    """`show` gets the number of starts that have come to an end."""
+def search(objectives: Objectives, seed: int, show: Show) -> Optima:
     weights, points = objectives.weights, _starts(objectives, seed)
     count, size = points.weights.shape
     is_dense = size <= MOST_DENSE
@@ -68,15 +66,20 @@ def _dense_rounds(size: int) -> int:
 
 
 def _starts(objectives: Objectives, seed: int) -> Points:
-    """All groups have the same. One at which the objective is not finite gives way to another."""
+    """All groups have the same. One at which the objective is not finite gives way to another.
+
+    So does one that lies on a bound and has no slope there, which no descent would ever leave.
+    """
     weights, restarts = objectives.weights, objectives.restarts
     members, draws = np.arange(objectives.groups * restarts), weights.draws(seed)
     starts = np.array([weights.first, *islice(draws, restarts - 1)])[members % restarts]
     low, high = (np.tile(x, (len(members), 1)) for x in (weights.low, weights.high))
     unit, converged = np.ones(len(members)), np.zeros(len(members), bool)
     points = Points(members, starts, low, high, *objectives(members, starts), unit, converged)
+    is_level = (points.gradient == 0) & ((starts == low) != (starts == high))
     for attempt in range(_SPARE_STARTS):
-        if not len(failed := np.flatnonzero(~points.is_finite)):
+        is_useless = ~points.is_finite | (is_level.any(axis=1) & (not attempt))
+        if not len(failed := np.flatnonzero(is_useless)):
             break
         spares = np.array(list(islice(draws, restarts)))
         if not attempt:
@@ -102,8 +105,8 @@ def _finish(objectives: Objectives, best: Points, errors: Array, groups: Array) 
     BFGS stops early along a direction whose curvature it overrates, and stays on a saddle. So a
     descent goes on from the exact Hessian, until that moves nothing.
     """
-    sizes = objectives.weights.sizes
-    low, high = best.low, best.high
+    low, high, weights = best.low, best.high, objectives.weights
+    sizes = np.maximum(weights.sizes, np.minimum(1, weights.high - weights.low))  # 1e-9 may mean 0
     is_last = np.full(len(groups), len(sizes) > MOST_DENSE)
     for remaining in reversed(range(_MOST_HESSIANS)):
         old = best[groups]
@@ -117,7 +120,7 @@ def _finish(objectives: Objectives, best: Points, errors: Array, groups: Array) 
             new.weights[saddles] = nudged
             new.objective[saddles], new.gradient[saddles] = objectives(new.members[saddles], nudged)
         descent = Descent(objectives, new, sizes, hessians.curvature(), _FINE)
-        descent.run(_dense_rounds(len(sizes)), lambda _: None)
+        descent.run(_dense_rounds(len(sizes)), lambda *_: None)
         is_kept = ~is_last & (new.objective <= old.objective + 100 * ROUNDING * old.scale)
         best[groups[is_kept]] = new[is_kept]
         has_moved = is_kept & (hessians.distances(new.weights - old.weights) > _UNMOVED)

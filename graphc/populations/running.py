@@ -66,10 +66,12 @@ class Pass:
         scalars: Mapping[str, Array],
         *,
         by_owner: bool = False,
+        strict: bool = True,
     ) -> Iterator[tuple[Part, Blocks, Outcome]]:
         """Take every step of some members. States go on from a part.
 
-        Scalars are by member. So are variables, unless they are `by_owner`, as the data is.
+        Scalars are by member. So are variables, unless they are `by_owner`, as the data is. Unless
+        it is `strict`, a failed check only halts its member.
         """
         runner, sampler = self._runner, self.sampler
         for cohort in runner.cohorts(members):
@@ -80,8 +82,9 @@ class Pass:
                 count = 1 if last == 1 else runner.fitting_steps(sampler, len(cohort))
                 part = Part(cohort, _ONCE, range(done, min(done + count, last)))
                 blocks, outcome = runner.take(given, sampler, part, numbers)
-                halted = np.flatnonzero(outcome.completed < blocks.steps[:, 0])
-                runner.raise_fault(sampler, part, blocks, outcome, halted)
+                if strict:
+                    halted = np.flatnonzero(outcome.completed < blocks.steps[:, 0])
+                    runner.raise_fault(sampler, part, blocks, outcome, halted)
                 given, done = given | outcome.variables, part.steps.stop
                 yield part, blocks, outcome
 
@@ -262,12 +265,20 @@ class Differentiation:
         self._is_mean = reduction != "sum"
 
     def __call__(
-        self, variables: Mapping[str, Array], chosen: Array, scalars: Mapping[str, Array]
+        self,
+        variables: Mapping[str, Array],
+        chosen: Array,
+        scalars: Mapping[str, Array],
+        *,
+        strict: bool = True,
     ) -> dict[str, Array]:
-        """The program's outputs for the `chosen` members, who are in rising order."""
+        """The program's outputs for the `chosen` members, who are in rising order.
+
+        Unless it is `strict`, a member who fails a check gets NaN.
+        """
         counts = np.zeros(len(chosen))
         totals = {x: np.zeros((len(chosen), *y.shape), y.dtype) for x, y in self._outputs.items()}
-        for part, blocks, outcome in self._work.parts(variables, chosen, scalars):
+        for part, blocks, outcome in self._work.parts(variables, chosen, scalars, strict=strict):
             places = chosen.searchsorted(part.members)
             sizes = np.diff(blocks.bounds[EXAMPLES][:, 0])
             shares = sizes if self._is_mean else sizes > 0
@@ -279,6 +290,7 @@ class Differentiation:
                 weights = shares.reshape(*shares.shape, *(1,) * (total.ndim - 1))
                 with np.errstate(all="ignore"):  # steps that were not taken hold anything
                     total[places] += np.sum(by_step * weights, axis=1, where=weights > 0)
+                total[places[outcome.completed < blocks.steps[:, 0]]] = np.nan
         for total in totals.values() if self._is_mean else ():
             np.divide(total.T, counts, out=total.T, where=counts > 0)
         return totals

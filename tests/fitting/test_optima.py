@@ -237,3 +237,39 @@ def test_a_net_with_many_weights():
     _, slopes = best.gradients(data, minimize="nll", reduction="sum", execution_mode="numpy")
     for name, weight in best.state_dict().items():
         close(slopes[name], -weight, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("function", "start", "bounds"),
+    [
+        (lambda w: (w - 3) ** 2 + 1, 1e-30, None),
+        (lambda w: (w**2 - 9) ** 2, 0.0, (0, 5)),
+        (lambda w: 1e9 + (w - 3) ** 2 + (w - 3) ** 4, 0.0, None),
+        (lambda w: 1e-20 * (1 + (w - 3) ** 2), 0.0, None),
+    ],
+)
+def test_starts_and_scales_that_mislead(function, start, bounds):
+    close(fitted(of_weights(function, start, bounds)).estimates["w"], 3, 1e-6)
+
+
+def test_regressors_that_are_nearly_collinear_keep_their_errors():
+    x, y = np.vander(np.arange(1990.0, 2021), 3), np.random.default_rng(0).normal(size=31)
+    errors = np.linalg.norm(np.linalg.inv(np.linalg.qr(x).R), axis=1)
+    close(fitted(regression(3), {"x": x, "y": y}).standard_errors["w"][0], errors, 1e-3)
+
+
+def test_weights_that_fail_a_check_are_avoided(mode):
+    net = of_weights(lambda w: (w - gx.asarray([2.5, 2.5, 2.5])[gx.astype(w, int)]) ** 2, 0.5)
+    close(fitted(net, restarts=8, execution_mode=mode).estimates["w"], 2.5)
+
+
+def test_hessians_pass_through_loops_and_branches(mode):
+    net = gx.Composition(dtype="float64")
+    rate, steps, y = net.parameter("rate", 0.5), net.input("steps", (), "int64"), net.input("y", ())
+    power, _ = gx.while_loop(lambda x: True, lambda x: x * rate, 1.0, max_steps=steps)
+    net.node("nll", gx.cond(gx.isnan(y), lambda: 0.0, lambda: (power - y) ** 2 / 2))
+    counts = np.arange(1, 5)
+    data = {"steps": [*counts, 2], "y": [*0.8**counts, np.nan]}
+    fit = fitted(net, data, execution_mode=mode)
+    close(fit.estimates["rate"], 0.8)
+    close(fit.standard_errors["rate"], 1 / np.linalg.norm(counts * 0.8 ** (counts - 1)))

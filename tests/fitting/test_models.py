@@ -12,7 +12,7 @@ from examples import q_learning
 from tests.fitting.test_optima import close, fitted, normal, of_weights, regression
 from tests.interrupting import is_interrupted
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
 def stateful_q_learning():

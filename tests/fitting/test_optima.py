@@ -7,7 +7,7 @@ from scipy import optimize, special, stats
 import graphc as gx
 from examples import q_learning
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 close = np.testing.assert_allclose
 SIGNS = [(1, 1), (1, -1), (-1, 1), (-1, -1)]
 

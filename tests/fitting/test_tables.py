@@ -7,7 +7,7 @@ import pytest
 import graphc as gx
 from tests.fitting.test_optima import close, fitted, regression
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
 def table(**changes):

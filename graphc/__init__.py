@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from graphc import linalg, nn, ops, random, stats
+from graphc import linalg, nn, ops, random, schedules, stats
 from graphc.composition import Composition
 from graphc.control import cond, fold, scan, while_loop
 from graphc.derivatives import grad, hessian, jacobian
@@ -17,7 +17,7 @@ from graphc.errors import (
     TraceError,
 )
 from graphc.learning.history import History
-from graphc.learning.optimizers import SGD, Adam, AdamW, Optimizer
+from graphc.learning.optimizers import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
 from graphc.learning.options import LearningScale
 from graphc.llvm.runtime.threads import get_num_threads, set_num_threads
 from graphc.marks import each
@@ -114,6 +114,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "SGD",
+    "Adagrad",
     "Adam",
     "AdamW",
     "BackendError",
@@ -127,6 +128,7 @@ __all__ = [
     "LearningScale",
     "Optimizer",
     "Population",
+    "RMSprop",
     "Ragged",
     "ShapeError",
     "TraceError",
@@ -196,6 +198,7 @@ __all__ = [
     "reshape",
     "round",
     "scan",
+    "schedules",
     "segment_max",
     "segment_mean",
     "segment_softmax",

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
 
@@ -20,7 +20,8 @@ from graphc.composing.summary import summarize
 from graphc.composing.weights import load_weights
 from graphc.errors import InputError
 from graphc.ir.node import Array
-from graphc.learning.optimizers import optimizer_state, restore_optimizer
+from graphc.learning.optimizers import Optimizer
+from graphc.learning.optimizers.state import OptimizerState
 from graphc.model import Model, Variable, at_one_step
 from graphc.nn.layer import Layer
 from graphc.runnable import Runnable
@@ -32,6 +33,8 @@ if TYPE_CHECKING:  # saving and drawing load on first use, which keeps `import g
     from graphc.saving.checkpoint import Checkpoint
 
 SomeLayer = TypeVar("SomeLayer", bound=Layer)
+Pickled: TypeAlias = bytes | tuple[bytes, *tuple[Optimizer, ...]]
+"""The bytes of a file, and any optimizers with a user's code, which pickle refers to by name."""
 
 
 class _DefaultSeed(int):
@@ -180,7 +183,7 @@ class Composition(Runnable):
         """
         from graphc.saving import files
 
-        files.write_atomically(path, self.__getstate__())
+        files.write_atomically(path, self._encoded(None))
 
     def draw(self, path: str | os.PathLike[str] | None = None) -> Drawing:
         """A picture of the inputs, nodes and weights, which a notebook shows inline.
@@ -201,12 +204,12 @@ class Composition(Runnable):
         from graphc.saving.checkpoint import Checkpoint
 
         self._model.reveal()
-        optimizer = optimizer_state(self.optimizer, self._model)
-        return Checkpoint(self._builder, self._sync, self._retain, *optimizer)
+        optimizer = OptimizerState.of(self.optimizer, self._model)
+        return Checkpoint(self._builder, self._sync, self._retain, optimizer)
 
     def _resume(self, saved: Checkpoint) -> None:
         self._start(saved.builder, saved.sync, saved.retain)
-        self.optimizer = restore_optimizer(saved.optimizer, saved.moments, self._model)
+        self.optimizer = saved.optimizer.restored(self._model)
 
     @classmethod
     def _resumed(cls, saved: Checkpoint) -> Self:
@@ -214,17 +217,23 @@ class Composition(Runnable):
         net._resume(saved)
         return net
 
-    def __getstate__(self) -> bytes:
+    def __getstate__(self) -> Pickled:
+        apart: list[Optimizer] = []
+        data = self._encoded(apart)
+        return (data, *apart) if apart else data
+
+    def _encoded(self, apart: list[Optimizer] | None) -> bytes:
         from graphc.saving.checkpoint import encode
 
         with at_one_step(self._model.variables.values()):
-            return encode(self._checkpoint())
+            return encode(self._checkpoint(), apart)
 
-    def __setstate__(self, state: bytes) -> None:
+    def __setstate__(self, state: Pickled) -> None:
         from graphc.saving import checkpoint, files
 
+        data, *apart = state if isinstance(state, tuple) else (state,)
         with files.refusing("The pickled composition"):
-            self._resume(checkpoint.decode(*files.unpack(state)))
+            self._resume(checkpoint.decode(*files.unpack(data), apart))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Composition:
         with at_one_step(self._model.variables.values()):

@@ -33,8 +33,8 @@ class Each:
 def each(values: Iterable[Any]) -> Each:
     """One value for each member of a population, in a list or along axis 0 of an array.
 
-    It can stand for inputs, targets or validation data, whole or by name, and for any number of an
-    optimizer. What is not marked is shared by all members.
+    It can stand for inputs, targets or validation data, whole or by name, and for any number or
+    schedule of an optimizer. What is not marked is shared by all members.
     """
     is_unordered = isinstance(values, str | bytes | Mapping | Set) or hasattr(values, "columns")
     if is_unordered or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
@@ -51,4 +51,13 @@ def map_each(tree: Any, replace: Callable[[Each], Any]) -> Any:
         return replace(tree)
     if isinstance(tree, Mapping):
         return {key: map_each(x, replace) for key, x in tree.items()}
-    return tuple(map_each(x, replace) for x in tree) if type(tree) is tuple else tree
+    if not isinstance(tree, tuple):
+        return tree
+    return getattr(tree, "_make", tuple)(map_each(x, replace) for x in tree)  # it may be named
+
+
+def marks_in(tree: Any) -> list[Each]:
+    found: list[Each] = []
+    if type(tree) is not float:
+        map_each(tree, found.append)
+    return found

@@ -13,7 +13,7 @@ from graphc.arguments import Names, whole
 from graphc.attributes import Strict
 from graphc.composing.builder import Builder
 from graphc.composing.weights import load_weights
-from graphc.composition import Composition
+from graphc.composition import Composition, Pickled
 from graphc.data.dataset import Results
 from graphc.driver import claims
 from graphc.driver.backends import checked_backend
@@ -27,7 +27,7 @@ from graphc.driver.running import RunOptions, run_size
 from graphc.errors import InputError
 from graphc.interrupts import WeakKeys, finishing
 from graphc.ir.node import Array
-from graphc.learning.optimizers import Optimizer, checked_optimizer
+from graphc.learning.optimizers import SGD, Optimizer, checked_optimizer
 from graphc.learning.options import Callback, Scales, checked_options, checked_reduction
 from graphc.model import Variable
 from graphc.populations import gathering, running
@@ -76,11 +76,11 @@ class Population(Strict):
         self, template: Composition, members: Members, optimizers: Sequence[Optimizer]
     ) -> Self:
         """The `template` serves only for its graph. There is one optimizer, or one a member."""
-        self._template, self._members = template, members
+        self._template, self._members, template.optimizer = template, members, SGD()
         self._model, self._cache = template._model, template._cache
         self._values: Results = {}
         self._memories: WeakKeys[Optimizer, Memory] = WeakKeys()
-        self._optimizers = [x._with(x._arguments()) for x in optimizers]
+        self._optimizers = [x._mapped() for x in optimizers]
         """One for all, unless the members came with optimizers that differ in more than numbers."""
         if gathering.first_unlike(self._optimizers) is None:
             self._optimizers = [gathering.merged(self._optimizers)]
@@ -370,9 +370,14 @@ class Population(Strict):
         """
         from graphc.saving import files
 
-        files.write_atomically(path, self.__getstate__())
+        files.write_atomically(path, self._encoded(None))
 
-    def __getstate__(self) -> bytes:
+    def __getstate__(self) -> Pickled:
+        apart: list[Optimizer] = []
+        data = self._encoded(apart)
+        return (data, *apart) if apart else data
+
+    def _encoded(self, apart: list[Optimizer] | None) -> bytes:
         from graphc.saving import checkpoint, files, members
 
         with Variable.lock:
@@ -380,20 +385,26 @@ class Population(Strict):
         if len(optimizers) > 1 or gathering.has_marks(self._checked_optimizer()):
             optimizers = [self._optimizer_of(member) for member in range(len(self))]
         graph, weights = checkpoint.describe(self._template._checkpoint())
-        description, tensors = members.describe(snapshot, optimizers, self._model)
+        description, tensors = members.describe(snapshot, optimizers, apart)
         return files.pack(graph | description, weights | tensors)
 
-    def __setstate__(self, state: bytes) -> None:
+    def __setstate__(self, state: Pickled) -> None:
         from graphc.saving import files
 
+        data, *apart = state if isinstance(state, tuple) else (state,)
         with files.refusing("The pickled population"):
-            self._resume(*files.unpack(state))
+            self._resume(*files.unpack(data), apart)
 
-    def _resume(self, description: Mapping[str, Any], tensors: Mapping[str, Array]) -> Self:
+    def _resume(
+        self,
+        description: Mapping[str, Any],
+        tensors: Mapping[str, Array],
+        apart: Sequence[Optimizer] = (),
+    ) -> Self:
         from graphc.saving import checkpoint, members
 
         template = Composition._resumed(checkpoint.decode(description, tensors))
-        return self._start(template, *members.decode(description, tensors, template._model))
+        return self._start(template, *members.decode(description, tensors, template._model, apart))
 
     def __copy__(self) -> Self:
         return self[:]

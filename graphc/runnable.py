@@ -30,8 +30,9 @@ from graphc.errors import InputError
 from graphc.ir.node import Array
 from graphc.learning.bound_learn import bind_learn, count_of
 from graphc.learning.history import History
-from graphc.learning.learner import group_parameters
+from graphc.learning.learner import Slots
 from graphc.learning.optimizers import SGD, Optimizer, checked_optimizer
+from graphc.learning.optimizers.descent import descent_of
 from graphc.learning.options import (
     RETAINED,
     SYNCED,
@@ -290,7 +291,7 @@ class Runnable(Strict):
         if goes_on and options.may_be_bound and is_named(loss) and not held_out:
             learner, outputs = training.learner, self._default_names()
             bind = partial(bind_learn, self._cache, learner, outputs, training.only_block)
-            self._bound.note(key, (learner.compiled, learner.structure), bind)
+            self._bound.note(key, (learner.compiled, learner.descent.structure), bind)
         return history
 
     def explain(
@@ -323,8 +324,9 @@ class Runnable(Strict):
         query = query_for(self._cache, (), objective, training=True, update_state=True)
         step = batched(query, size or 1, differentiable=True)
         chosen = self._optimizer if optimizer is None else checked_optimizer(optimizer)
-        groups, _ = group_parameters(chosen, self._model, step.parameters)
-        return explain(query, learning_program(step, chosen, groups, StepOptions()), stage)
+        model = self._model
+        descent = descent_of(chosen, model, step.parameters, Slots(chosen, model, step.parameters))
+        return explain(query, learning_program(step, descent, StepOptions()), stage)
 
     def _default_names(self) -> tuple[str, ...]:
         return self._cache.get("outputs", lambda: tuple(self.outputs))

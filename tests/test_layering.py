@@ -21,7 +21,7 @@ LAYERS = [
     "learning",
     "driver",
     "data llvm torch",
-    "nn stats",
+    "nn schedules stats",
     "composing",
     "arguments control derivatives linalg random",
     "ops",

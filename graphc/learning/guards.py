@@ -15,10 +15,23 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from graphc.marks import Each
 from graphc.value import Value
 
 _MOST_OBJECTS, _MOST_BYTES = 256, 1 << 16
-_IMMUTABLE = (NoneType, bool, int, float, str, bytes, range, np.number, np.bool_, np.ufunc, Value)
+_IMMUTABLE: tuple[type, ...] = (
+    NoneType,
+    bool,
+    int,
+    float,
+    str,
+    bytes,
+    range,
+    np.number,
+    np.bool_,
+    np.ufunc,
+)
+_IMMUTABLE += Value, Each
 _PURE_PACKAGES = frozenset({"graphc", "numpy", "math", "operator", "_operator", "functools"})
 _PURE_BUILTINS = frozenset(
     map(id, (abs, all, any, bool, dict, enumerate, float, getattr, int, isinstance, len, list))

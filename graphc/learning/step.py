@@ -5,16 +5,16 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from graphc.driver.batched import LOSS, TRIAL_LOSSES, BatchedQuery
+from graphc.driver.batched import LOSS, TRIAL_LOSSES, BatchedQuery, Kind
 from graphc.ir.arrays import reduce
 from graphc.ir.elementwise import absolute, eq, maximum, minimum, sqrt, where
-from graphc.ir.leaves import EXAMPLES, constant, placeholder
+from graphc.ir.leaves import EXAMPLES, placeholder
 from graphc.ir.node import Node
 from graphc.ir.program import Gradient, Output, Program
-from graphc.learning.optimizers import Coefficients, Optimizer
+from graphc.learning.optimizers.descent import Descent
+from graphc.learning.options import LearnOptions
 
 MAX_GRAD_NORM = "max_grad_norm"
 
@@ -27,44 +27,29 @@ class StepOptions(NamedTuple):
     has_trial_losses: bool = False
 
 
-def moment_name(parameter: str, moment: str) -> str:
-    return f"<{moment} of {parameter}>"
+def compiled_step(
+    kind: type[Kind], step: BatchedQuery, descent: Descent, options: LearnOptions
+) -> Kind:
+    is_clipped = options.max_grad_norm is not None
+    chosen = StepOptions(options.reduction, is_clipped, options.needs_trial_losses)
+    make = functools.partial(learning_program, step, descent, chosen)
+    return step.compiled(kind, (chosen, descent.key), make, options.backend)
 
 
-def coefficient_name(group: int, coefficient: str) -> str:
-    return f"{coefficient} {group}"
-
-
-def learning_program(
-    step: BatchedQuery, optimizer: Optimizer, groups: Mapping[str, int], options: StepOptions
-) -> Program:
-    """A step that halts on a loss that is not finite. `groups` share their coefficients."""
+def learning_program(step: BatchedQuery, descent: Descent, options: StepOptions) -> Program:
+    """A step that halts on a loss that is not finite."""
     share = step.loss(options.reduction)
     slopes = [Gradient()(share, weight) for weight in step.parameters.values()]
     loss, *slopes = step.team.totals([share, *slopes])
     if options.is_clipped and slopes:
         slopes = _clipped(slopes)
-    updates, constants = dict(step.states), optimizer._constants()
-    for (name, weight), slope in zip(step.parameters.items(), slopes, strict=True):
-        moment = functools.partial(_moment, name, weight)
-        coefficient = functools.partial(_coefficient, constants, groups[name], weight)
-        new, moments = optimizer._step(weight, slope, moment, coefficient)
-        updates[weight] = _within(weight, new, *step.bounds.get(name, ()))
-        updates |= {moment(kind): value for kind, value in moments.items()}
+    updates = step.states | descent.step(dict(zip(step.parameters, slopes, strict=True)))
+    for name, weight in step.parameters.items():
+        updates[weight] = _within(weight, updates[weight], *step.bounds.get(name, ()))
     outputs = {LOSS: Output(loss)}
     if options.has_trial_losses and step.losses is not None:
         outputs[TRIAL_LOSSES] = Output(step.losses, EXAMPLES)
     return step.program(outputs, updates, ~(absolute(loss) < math.inf))
-
-
-def _moment(name: str, weight: Node, kind: str) -> Node:
-    return placeholder("variable", moment_name(name, kind), *weight.type)
-
-
-def _coefficient(constants: Coefficients, group: int, weight: Node, kind: str) -> Node:
-    if isinstance(number := constants.get(kind), float | int):
-        return constant(number, weight.dtype)
-    return placeholder("step", coefficient_name(group, kind), weight.dtype)
 
 
 def _within(old: Node, new: Node, low: Node | None = None, high: Node | None = None) -> Node:

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from graphc import schedules
 from graphc.driver.query import with_numbered_scopes
 from graphc.errors import InputError
 from graphc.ir.node import Array
 from graphc.learning.optimizers import Optimizer
-from graphc.marks import Each, map_each
+from graphc.marks import Each, marks_in
 from graphc.model import Model, Variable
 from graphc.populations.members import Members, Memory, Stacks, stacked
 
@@ -77,14 +78,26 @@ def gather(models: Sequence[Model], optimizers: Sequence[Optimizer]) -> Members:
         slots = [x._find(name, v) for x, v in zip(optimizers, variables, strict=True)]
         if any(slots):
             members.memory.counts[name] = np.array([x.steps if x else 0 for x in slots], np.int64)
-        zeros = Variable(np.zeros_like(variables[0].array))
         for kind in dict.fromkeys(kind for slot in slots if slot for kind in slot.moments):
-            moments = [slot.moments.get(kind, zeros) if slot else zeros for slot in slots]
-            members.memory.moments[name, kind] = stacked([x.array for x in moments])
+            moments = [slot.moments.get(kind) if slot else None for slot in slots]
+            members.memory.moments[name, kind] = _stacked_moments(f"{kind!r} for {name!r}", moments)
     members.position["seed"] = np.array([model.seed for model in models], np.uint64)
     for counter in "epochs", "runs":
         members.position[counter] = np.array([getattr(x, counter) for x in models], np.int64)
     return members
+
+
+def _stacked_moments(what: str, moments: Sequence[Variable | None]) -> Array:
+    """Zeros stand for those that members lack."""
+    zeros = np.zeros_like(next(filter(None, moments)).array)
+    arrays = [zeros if x is None else x.array for x in moments]
+    for member, array in enumerate(arrays):
+        if (array.shape, array.dtype) != (zeros.shape, zeros.dtype):
+            raise InputError(
+                f"the optimizer's {what} has another type in member {member} than in an earlier "
+                "one. Give the members new optimizers, or ones of one kind."
+            )
+    return stacked(arrays)
 
 
 def remember(optimizer: Optimizer, model: Model, memory: Memory, member: int) -> None:
@@ -92,7 +105,7 @@ def remember(optimizer: Optimizer, model: Model, memory: Memory, member: int) ->
     for name, counts in memory.counts.items():
         optimizer._slot(name, model.variables[name]).steps = int(counts[member])
     for (name, kind), array in memory.moments.items():
-        if kind in optimizer._moments:
+        if optimizer._may_have(kind):
             slot = optimizer._slots[model.variables[name]]
             slot.moments[kind] = Variable(np.array(array[member, ...]))
 
@@ -101,7 +114,7 @@ def first_unlike(optimizers: Sequence[Optimizer]) -> int | None:
     """The first that differs from the others in more than numbers, if any does."""
     if len(optimizers) == 1:
         return None
-    forms = [(type(x), *_form(x._arguments())) for x in optimizers]
+    forms = [(type(x), sorted(x.rates), *_form(x._attributes())) for x in optimizers]
     return next((member for member, form in enumerate(forms) if form != forms[0]), None)
 
 
@@ -111,34 +124,33 @@ def merged(optimizers: Sequence[Optimizer]) -> Optimizer:
 
 
 def has_marks(optimizer: Optimizer) -> bool:
-    found: list[Each] = []
-    map_each(optimizer._arguments(), found.append)
-    return bool(found)
+    return bool(marks_in(optimizer._arguments()))
 
 
 def _form(tree: Any) -> Iterator[object]:
     """All but the numbers."""
-    if isinstance(tree, dict | tuple):
+    if type(tree) in (dict, tuple):
         for key, part in sorted(tree.items()) if isinstance(tree, dict) else enumerate(tree):
             yield from (key, *_form(part))
     elif not isinstance(tree, float):
-        yield tree
+        yield tree.tolist() if isinstance(tree, np.ndarray) else tree
 
 
 def _merged(trees: Sequence[Any]) -> Any:
     first = trees[0]
-    if isinstance(first, dict):
+    if type(first) is dict:
         return {key: _merged([tree[key] for tree in trees]) for key in first}
-    if isinstance(first, tuple):
+    if type(first) is tuple:
         return tuple(map(_merged, zip(*trees, strict=True)))
-    return first if all(x == first for x in trees) else Each(np.array(trees))
+    may_differ = isinstance(first, float) or callable(first)
+    return schedules.stacked(trees) if may_differ and any(x != first for x in trees) else first
 
 
 def of_members(optimizer: Optimizer, chosen: Array) -> Optimizer:
     """A copy with no memory, for some of the members."""
-    return optimizer._with(map_each(optimizer._arguments(), lambda x: Each(x.values[chosen])))
+    return optimizer._mapped(lambda x: Each(x.values[chosen]))
 
 
 def of_member(optimizer: Optimizer, member: int) -> Optimizer:
     """A copy with no memory, for one member as a composition."""
-    return optimizer._with(map_each(optimizer._arguments(), lambda x: float(x.values[member])))
+    return optimizer._mapped(lambda x: x.values.item(member))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,16 +14,10 @@ from graphc.ir.ensemble import Blocks, Outcome
 from graphc.ir.node import Array
 from graphc.learning.gradient_flow import require_gradient
 from graphc.learning.optimizers import Coefficients, Optimizer
-from graphc.learning.step import (
-    MAX_GRAD_NORM,
-    StepOptions,
-    coefficient_name,
-    learning_program,
-    moment_name,
-)
-from graphc.marks import map_each
+from graphc.learning.optimizers.descent import descent_of
+from graphc.learning.step import MAX_GRAD_NORM, compiled_step
 from graphc.model import Variable
-from graphc.populations.members import Memory, collapsed, repeated, rows
+from graphc.populations.members import Memory, collapsed, rows
 from graphc.populations.runner import MemberProgram, MemberRunner
 from graphc.populations.sampler import MemberSampler, Part
 from graphc.populations.task import MemberTask
@@ -41,7 +35,7 @@ class Taken(NamedTuple):
 
 
 class MemberLearner:
-    """Making it checks the optimizer, and changes only its `memory`, by adding zeros."""
+    """Making it checks the optimizer, and changes only its `memory`, by adding moments."""
 
     def __init__(self, task: MemberTask, optimizer: Optimizer, memory: Memory, team: Team) -> None:
         model, options, size = task.cache.model, task.options, len(task.members)
@@ -49,24 +43,18 @@ class MemberLearner:
         optimizer._check(model, size)
         step = batched(task.query, task.size, differentiable=True)
         require_gradient(model, task.query, step, task.objective.names)
-        self._structure, groups = self._optimizer_structure(), self._group(list(step.parameters))
-        is_clipped = options.max_grad_norm is not None
-        chosen = StepOptions(options.reduction, is_clipped, options.needs_trial_losses)
-        program = step.compiled(
-            MemberProgram,
-            (chosen, optimizer._formula(), *groups.values()),
-            lambda: learning_program(step, self._numbers(np.arange(size)), groups, chosen),
-            options.backend,
-        )
-        self._moments = {
-            name: (parameter, kind)
-            for parameter in groups
-            for kind in optimizer._moments
-            if (name := moment_name(parameter, kind)) in program.updated
-        }
+        self._parameters = list(step.parameters)
+        for name in self._parameters:
+            has_moments = any((name, kind) in memory.moments for kind in optimizer._moments)
+            if name not in memory.counts or (
+                optimizer._counts_from_its_moments and not has_moments
+            ):
+                memory.counts[name] = np.zeros(size, np.int64)
+        self._descent = descent = descent_of(optimizer, model, step.parameters, memory, size)
+        program = compiled_step(MemberProgram, step, descent, options)
+        self._moments = descent.moments(set(program.updated))
         for key in self._moments.values():
-            zeros = np.zeros_like(model.variables[key[0]].array)
-            memory.moments.setdefault(key, repeated(zeros, size))
+            memory.moments[key] = descent.ready(*key, task.members.variables[key[0]])
         stacks = self._stacks()
         self._watched = [
             name
@@ -78,42 +66,16 @@ class MemberLearner:
         step_bytes = task.query.working_set.step_bytes(task.data, max(most, task.size))
         self.runner = MemberRunner(program, stacks, size, step_bytes, team)
 
-    def _group(self, parameters: Sequence[str]) -> dict[str, int]:
-        """Number the parameters, alike where they share a key in `rates` and counts of steps."""
-        model, optimizer, memory = self._task.cache.model, self.optimizer, self._memory
-        names, numbers = model.variable_names(), dict[tuple[str | None, bytes], int]()
-        self._groups: dict[int, tuple[str | None, str]] = {}
-        """Each group's key in `rates`, and one of its parameters."""
-        self._parameters, groups = parameters, {}
-        for name in parameters:
-            has_moments = any((name, kind) in memory.moments for kind in optimizer._moments)
-            if name not in memory.counts or (
-                optimizer._counts_from_its_moments and not has_moments
-            ):
-                memory.counts[name] = np.zeros(len(self._task.members), np.int64)
-            key = optimizer._rate_key(names[model.variables[name]])
-            groups[name] = numbers.setdefault((key, memory.counts[name].tobytes()), len(numbers))
-            self._groups[groups[name]] = key, name
-        return groups
-
-    def _optimizer_structure(self) -> tuple[object, ...]:
-        return self.optimizer._formula(), *self.optimizer.rates
-
     @property
     def is_current(self) -> bool:
         """False once a change to the optimizer or to the loss needs another program."""
         self.optimizer._check_size(len(self._task.members))
-        return self.query is self._task.query and self._structure == self._optimizer_structure()
+        return self.query is self._task.query and self._descent.is_current
 
     @property
     def counts(self) -> Array:
         """What a schedule is given: for each member, the most steps that a parameter has taken."""
-        return self._memory.most_steps([name for _, name in self._groups.values()])
-
-    def _numbers(self, members: Array) -> Optimizer:
-        """The optimizer, with an array of shape `(members, 1, 1)` for each `gx.each`."""
-        arguments = self.optimizer._arguments()
-        return self.optimizer._with(map_each(arguments, lambda x: x.values[members, None, None]))
+        return self._memory.most_steps(self._parameters)
 
     def _stacks(self) -> dict[str, Array]:
         moments = {name: self._memory.moments[key] for name, key in self._moments.items()}
@@ -121,7 +83,7 @@ class MemberLearner:
         return {**self._task.members.variables, **moments, **numbers}
 
     def _scalars(self, sampler: MemberSampler, part: Part) -> Coefficients:
-        members, steps, optimizer = part.members, len(part.steps), self._numbers(part.members)
+        members, steps = part.members, len(part.steps)
         passes = np.arange(len(part.epochs))[:, None]
         earlier = rows(sampler.epoch_steps, members)[:, None, None] * passes
 
@@ -134,13 +96,11 @@ class MemberLearner:
             MAX_GRAD_NORM: self._task.options.max_grad_norm or 0.0,
             LAST_STEP: numbers % sampler.repeats == sampler.repeats - 1,
         }
-        for group, (key, name) in self._groups.items():
-            rate = optimizer.lr if key is None else optimizer.rates[key]
-            found = optimizer._coefficients(rate, taken(self._memory.counts[name]), steps)
-            for kind, value in (optimizer._constants() | found).items():
-                scalars[coefficient_name(group, kind)] = value
+        counts = [taken(self._memory.counts[x.parameters[0]]) for x in self._descent.groups]
+        most = taken(self.counts)
+        scalars |= self._descent.scalars(counts, most, steps, members)
         if self._task.objective.weights:
-            scalars |= self._task.objective.scalars(taken(self.counts), steps)
+            scalars |= self._task.objective.scalars(most, steps)
         return scalars
 
     def take(self, sampler: MemberSampler, part: Part) -> Taken:

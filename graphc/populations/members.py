@@ -97,6 +97,12 @@ class Memory:
     def map(self, function: Callable[[Array], Array]) -> Memory:
         return Memory(self.counts.map(function), self.moments.map(function))
 
+    def steps(self, parameter: str) -> Array:
+        return self.counts[parameter]
+
+    def moment(self, parameter: str, kind: str) -> Array | None:
+        return self.moments.get((parameter, kind))
+
     def most_steps(self, parameters: Iterable[str]) -> Array:
         """What a schedule is given: by member, the most steps that any of these has taken."""
         counts = (self.counts[name] for name in parameters if name in self.counts)

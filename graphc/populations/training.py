@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Protocol
@@ -53,7 +54,8 @@ def _beginning(task: MemberTask, optimizer: Optimizer, validates: bool) -> Itera
     yield options.patience, options.min_delta, options.reduction, options.max_grad_norm
     yield options.restore_best, bool(options.metrics)
     yield options.needs_trial_losses, [field.name for field in task.query.results]
-    yield map_each(optimizer._arguments(), lambda x: x.values.tolist())
+    settings = map_each(optimizer._arguments(), lambda x: x.values.tolist())
+    yield re.sub(r" at 0x\w+", "", repr(settings))  # a function's address is a process's own
     yield from (*members.variables.values(), *members.position.values(), data.counts)
     for column in (data.columns | data.shared.columns).values():
         yield from (column[:1], column[-1:])

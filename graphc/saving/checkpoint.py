@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphc.composing.builder import Builder, update_roots
 from graphc.composing.weights import checked_bounds
 from graphc.ir.node import Array, Node, Shape, require
+from graphc.learning.optimizers import SGD, Optimizer
+from graphc.learning.optimizers.state import OptimizerState
 from graphc.model import Bounds, Header, Model, Position, Update, Variable
-from graphc.saving import files
+from graphc.saving import files, optimizers
 from graphc.saving.checks import verified
 from graphc.saving.graphs import decode_graph, encode_graph, is_count, is_flag, is_text, normalized
 from graphc.tracing.sizes import check_size
@@ -21,18 +23,19 @@ class Checkpoint(NamedTuple):
     builder: Builder
     sync: Mapping[str, Any]
     retain: Mapping[str, Any]
-    optimizer: Mapping[str, Any]
-    moments: Mapping[str, Array]
+    optimizer: OptimizerState = OptimizerState(SGD(), {}, {})
 
 
-def encode(saved: Checkpoint) -> bytes:
-    return files.pack(*describe(saved))
+def encode(saved: Checkpoint, apart: list[Optimizer] | None = None) -> bytes:
+    return files.pack(*describe(saved, apart))
 
 
-def describe(saved: Checkpoint) -> tuple[dict[str, Any], dict[str, Array]]:
-    """A file's JSON description, and its tensors."""
-    model = saved.builder.model
-    tensors = {f"moment:{key}": array for key, array in saved.moments.items()}
+def describe(
+    saved: Checkpoint, apart: list[Optimizer] | None = None
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    """A file's JSON description, and its tensors. A pickle keeps a user's optimizer `apart`."""
+    model, (optimizer, steps, moments) = saved.builder.model, saved.optimizer
+    tensors = {f"moment:{key}": array for key, array in moments.items()}
     for name, variable in model.variables.items():
         tensors[f"variable:{name}"] = variable.array
         if variable.initial is not None:
@@ -64,7 +67,7 @@ def describe(saved: Checkpoint) -> tuple[dict[str, Any], dict[str, Array]]:
             }
             for update in model.updates
         ],
-        "optimizer": saved.optimizer,
+        "optimizer": optimizers.describe(optimizer, steps, apart),
         "sync": saved.sync,
         "retain": saved.retain,
         "graph": graph,
@@ -72,18 +75,23 @@ def describe(saved: Checkpoint) -> tuple[dict[str, Any], dict[str, Array]]:
     return description, tensors
 
 
-def decode(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> Checkpoint:
+def decode(
+    description: Mapping[str, Any], tensors: Mapping[str, Array], apart: Sequence[Optimizer] = ()
+) -> Checkpoint:
     """Call it under `files.refusing`: a description of the wrong form fails where it is read."""
     builder = Builder(verified(_model(description, tensors)), description["layers"])
     require(all(map(is_text, builder.layers)), "a layer has no name")
     builder.choose_outputs(description["outputs"])
     moments = {
-        name.removeprefix("moment:"): array
+        name.removeprefix("moment:"): normalized(array)
         for name, array in tensors.items()
         if name.startswith("moment:")
     }
-    sync, retain, optimizer = (description[key] for key in ("sync", "retain", "optimizer"))
-    return Checkpoint(builder, sync, retain, optimizer, moments)
+    saved = Checkpoint(builder, description["sync"], description["retain"])
+    if description["optimizer"] == {} and not moments:  # as in a torch module of format 2
+        return saved
+    state = optimizers.decode(description["optimizer"], moments, builder.model, apart)
+    return saved._replace(optimizer=state)
 
 
 def _model(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> Model:

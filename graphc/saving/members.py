@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from graphc.ir.node import Array, require
-from graphc.learning.optimizers import Optimizer, optimizer_state, restore_optimizer
+from graphc.learning.optimizers import Optimizer
 from graphc.model import Model
 from graphc.populations.members import Members, Memory, Stacks, is_shared, repeated
+from graphc.saving import optimizers as saved
 from graphc.saving.graphs import is_count, normalized
 
 KEY = "members"
@@ -19,7 +20,7 @@ _POSITION = {"seed": np.uint64, "epochs": np.int64, "runs": np.int64}
 
 
 def describe(
-    members: Members, optimizers: Sequence[Optimizer], model: Model
+    members: Members, optimizers: Sequence[Optimizer], apart: list[Optimizer] | None
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     """There is one optimizer for all members, or one for each."""
     moments = {f"{kind}:{name}": x for (name, kind), x in members.memory.moments.items()}
@@ -35,17 +36,20 @@ def describe(
         for group, arrays in groups.items()
         for name, array in arrays.items()
     }
-    described = [optimizer_state(optimizer, model)[0] for optimizer in optimizers]
+    described = [saved.describe(optimizer, {}, apart) for optimizer in optimizers]
     return {KEY: {"size": len(members), "optimizers": described}}, tensors
 
 
 def decode(
-    description: Mapping[str, Any], tensors: Mapping[str, Array], model: Model
+    description: Mapping[str, Any],
+    tensors: Mapping[str, Array],
+    model: Model,
+    apart: Sequence[Optimizer],
 ) -> tuple[Members, list[Optimizer]]:
     """Undo `describe`. Call it under `files.refusing`."""
     size, described = description[KEY]["size"], description[KEY]["optimizers"]
     require(is_count(size) and size > 0 and len(described) in (1, size), "its size is wrong")
-    optimizers = [restore_optimizer(one, {}, model) for one in described]
+    optimizers = [saved.decode(one, {}, model, apart).settings for one in described]
 
     def read(key: str, like: Array) -> Array:
         array = normalized(tensors[_PREFIX + key])
@@ -71,8 +75,11 @@ def decode(
         members.memory.counts[name] = read(f"steps:{name}", np.zeros((), np.int64))
     for key in names("moment"):
         kind, name = key.split(":", 1)
-        require(any(kind in x._moments for x in optimizers), f"{key!r} is no moment")
-        members.memory.moments[name, kind] = read(f"moment:{key}", model.variables[name].array)
+        require(any(x._may_have(kind) for x in optimizers), f"{key!r} is no moment")
+        like = model.variables[name].array
+        if any(x._is_traced for x in optimizers):  # its rule says what it needs, once it learns
+            like = tensors[f"{_PREFIX}moment:{key}"][0, ...]
+        members.memory.moments[name, kind] = read(f"moment:{key}", like)
     counters = *members.position.values(), *members.memory.counts.values()
     require(all(x.min() >= 0 for x in counters), "a counter is out of range")
     return members, optimizers

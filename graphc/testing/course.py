@@ -17,7 +17,8 @@ from graphc.driver.query import computable, query_for
 from graphc.errors import InputError
 from graphc.ir.node import Array
 from graphc.learning.history import Event
-from graphc.learning.optimizers import checked_optimizer, optimizer_state, restore_optimizer
+from graphc.learning.optimizers import checked_optimizer
+from graphc.learning.optimizers.state import OptimizerState
 from graphc.learning.options import checked_callbacks
 from graphc.learning.recording import block_examples
 from graphc.learning.streams import is_stream
@@ -47,8 +48,7 @@ class Course:
         self.options = dict(options)
         optimizer = checked_optimizer(self.options.pop("optimizer", None) or net.optimizer)
         self._originals = net, optimizer
-        state = optimizer_state(optimizer, net._model)
-        self.net.optimizer = restore_optimizer(*state, self.net._model)
+        self.net.optimizer = OptimizerState.of(optimizer, net._model).restored(self.net._model)
         self._device = self.options.pop("device", None)
         self._first_epoch = net._model.epochs
         model, cache, minimize = self.net._model, self.net._cache, options.get("minimize")
@@ -56,7 +56,8 @@ class Course:
         pairs = inputs if self._is_stream else [(inputs, targets)]
         columns: dict[str, Columns] = {}
         read = [read_pair(model, x, y, net.outputs, columns) for x, y in pairs]
-        self.objective = trace_objective(cache, options.get("loss", "mse"), read[0][1], minimize)
+        loss, reduction = options.get("loss", "mse"), options.get("reduction", "mean")
+        self.objective = trace_objective(cache, loss, read[0][1], minimize, reduction)
         self.query = query_for(cache, (), self.objective, training=True)
         self._given = list(read[0][0])
         self._read = read
@@ -80,20 +81,37 @@ class Course:
         options = {"progress": False, **self.options, **self._where(mode)}
         options |= {"callbacks": callbacks, "sync": sync, "retain": retain}
         before = self._fingerprints()
-        losses = self.net.learn(self._inputs, self._targets, **options).losses
+        self.history = self.net.learn(self._inputs, self._targets, **options)
         for part, fingerprint in self._fingerprints().items():
             if callbacks and fingerprint != before[part]:
                 raise InputError(
                     f"a callback changed the {part}, which has no effect on the copies that "
                     "`assert_equivalent` trains. Check each phase in a call of its own."
                 )
-        return losses
+        return self.history.losses
+
+    @property
+    def metrics(self) -> dict[str, Array]:
+        """After `learn`, those of training and of validation."""
+        held_out = {f"validation_{name}": x for name, x in self.history.validation_metrics.items()}
+        return self.history.metrics | held_out
+
+    @property
+    def best(self) -> int | None:
+        """After `learn` with `restore_best`, how many of its steps the weights have taken."""
+        history, epochs = self.history, self.options.get("epochs", 1)
+        watched = (
+            history.validation_losses if self.options.get("validation") else history.epoch_losses
+        )
+        if not (self.options.get("restore_best") and len(watched)):
+            return None
+        return (int(watched.argmin()) + 1) * (sum(1 for _ in self.steps()) // int(epochs))
 
     def _fingerprints(self) -> dict[str, object]:
         """Of what the user's callbacks can reach, which are the originals."""
         net, optimizer = self._originals
         return {
-            "optimizer": (net.optimizer, optimizer._arguments()),
+            "optimizer": (net.optimizer, repr(optimizer._arguments())),
             "weights or state": [variable.version for variable in net._model.variables.values()],
             "graph": net._model.revision,
         }

@@ -105,20 +105,22 @@ class _Comparison:
         self._is_mode = isinstance(standard, ExecutionMode)
         self.name = str(standard) if self._is_mode else "the reference"
         self._trained: tuple[Array, dict[str, Array]] | None = None
+        self._metrics: dict[str, Array] = {}
 
     def _reference(self, course: Course) -> Reference:
         from graphc.testing.reference import Reference
 
         return Reference(self._standard, course)
 
-    def _expected(self, steps: int) -> tuple[Array, dict[str, Array]]:
+    def _expected(self, steps: int, best: int | None) -> tuple[Array, dict[str, Array]]:
         if self._trained is None:
             course = self._course()
             if self._is_mode:
                 self._trained = course.learn(self._standard), course.net.state_dict()
+                self._metrics = course.metrics
             else:
                 reference = self._reference(course)
-                self._trained = reference.learn(steps), reference.state_dict()
+                self._trained = reference.learn(steps, best), reference.state_dict()
         return self._trained
 
     def whole(self, mode: ExecutionMode) -> str:
@@ -126,7 +128,7 @@ class _Comparison:
         course = self._course()
         try:
             losses, weights = course.learn(mode), course.net.state_dict()
-            expected_losses, expected = self._expected(len(losses))
+            expected_losses, expected = self._expected(len(losses), course.best)
         except DivergenceError:
             self.stepwise(mode)
             raise
@@ -138,6 +140,9 @@ class _Comparison:
         }
         parted = [n for n, x in expected.items() if self._tolerance.exceeded(weights[n], x).any()]
         if not len(wrong) and not parted and len(losses) == len(expected_losses):
+            for name, x in self._metrics.items():
+                if self._tolerance.exceeded(own := course.metrics[name], x).any():
+                    raise AssertionError(f"the metric {name!r} differs {pair}: {own} and {x}.")
             loss_gap = np.abs(losses - expected_losses).max(initial=0)
             weight_gap = max(gaps.values(), default=0)
             return f"{count} steps, losses {loss_gap:.1e}, final weights {weight_gap:.1e}"

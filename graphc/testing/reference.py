@@ -5,57 +5,25 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from graphc.composition import Composition
 from graphc.data.dataset import Examples, Field
 from graphc.data.sampler import Steps
+from graphc.driver.objective.ratios import ratio_of, rows_of
 from graphc.errors import InputError
 from graphc.ir.leaves import EXAMPLES
 from graphc.ir.node import Array
-from graphc.learning.optimizers import optimizer_state
 from graphc.ragged import Ragged
+from graphc.testing import torch_losses
 from graphc.testing.course import Course, Probe
-
-Batch = Tensor | list[Tensor]
-
-
-def _cross_entropy(output: Tensor, target: Tensor) -> Tensor:
-    targets = target.reshape(-1, output.shape[-1]) if target.is_floating_point() else target.ravel()
-    return functional.cross_entropy(output.reshape(-1, output.shape[-1]), targets, reduction="none")
-
-
-def _nll(output: Tensor, target: Tensor) -> Tensor:
-    if target.is_floating_point():
-        return -(target * output).sum(-1)
-    return functional.nll_loss(
-        output.reshape(-1, output.shape[-1]), target.ravel(), reduction="none"
-    )
-
-
-_TERMS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "mse": partial(functional.mse_loss, reduction="none"),
-    "sse": partial(functional.mse_loss, reduction="none"),
-    "l1": partial(functional.l1_loss, reduction="none"),
-    "binary_cross_entropy": partial(functional.binary_cross_entropy, reduction="none"),
-    "poisson_nll": partial(functional.poisson_nll_loss, reduction="none"),
-    "cross_entropy": _cross_entropy,
-    "nll": _nll,
-    "kl_div": lambda output, target: functional.kl_div(output, target, reduction="none").sum(-1),
-}
-"""What each loss averages over an example, or for `sse` sums."""
-
-
-def _total(name: str, outputs: Tensor, targets: Tensor) -> Tensor:
-    """The sum of the losses of examples that have one shape."""
-    terms = _TERMS[name](outputs, targets)
-    return terms.sum() if name == "sse" else terms.sum() / max(1, terms.numel() // len(outputs))
+from graphc.testing.torch_losses import Batch
+from graphc.testing.torch_optimizers import stepper
+from graphc.value import Value
 
 
 class Reference:
@@ -87,18 +55,23 @@ class Reference:
     def state_dict(self) -> dict[str, Array]:
         return {name: tensor.detach().numpy() for name, tensor in self._tensors().items()}
 
-    def learn(self, steps: int) -> Array:
-        """The loss of each of the course's first `steps` steps."""
-        optimizer, losses = self._optimizer() if self._trained else None, []
+    def learn(self, steps: int, best: int | None = None) -> Array:
+        """The loss of each of the course's first `steps` steps. It keeps the `best` so many."""
+        net, losses, kept = self._course.net, [], None
+        optimizers = [stepper(net.optimizer, net._model, n, x) for x, n in self._distinct.items()]
         for taken, step in enumerate(
             itertools.islice(self._course.steps(), steps), self._course.taken
         ):
             losses.append(self._backward(step, taken)[0])
             if (limit := self._options.get("max_grad_norm")) is not None:
                 torch.nn.utils.clip_grad_norm_(list(self._distinct), limit)
-            if optimizer is not None:
-                optimizer.step()
-                self._clamp()
+            for take_step in optimizers:
+                take_step(taken)
+            self._clamp()
+            if len(losses) == best:
+                kept = copy.deepcopy(self._module.state_dict())
+        if kept is not None:
+            self._module.load_state_dict(kept)
         return np.array(losses)
 
     def probe(self, step: Steps) -> Probe:
@@ -130,24 +103,6 @@ class Reference:
                 )
             tensor.data = torch.tensor(array, dtype=tensor.dtype)
 
-    def _optimizer(self) -> torch.optim.Optimizer:
-        ours, model = self._course.net.optimizer, self._course.net._model
-        description, moments = optimizer_state(ours, model)
-        arguments = {name: x for name, x in description["arguments"].items() if name != "rates"}
-        names = model.variable_names()
-        groups = [
-            {"params": [parameter], "lr": ours._rate(ours._rate_key(names[model.variables[name]]))}
-            for parameter, name in self._distinct.items()
-        ]
-        kind = getattr(torch.optim, description["kind"])
-        theirs: torch.optim.Optimizer = kind(groups, **arguments)
-        for key, array in moments.items():
-            moment, name = key.split(":", 1)
-            if steps := description["steps"][name]:
-                state = {moment: torch.tensor(array), "step": torch.tensor(float(steps))}
-                theirs.state[self._trained[name]].update(state)
-        return theirs
-
     @torch.enable_grad()
     def _backward(self, step: Steps, taken: int) -> tuple[float, dict[str, Batch]]:
         data, query, objective = step.sampler.data, self._course.query, self._course.objective
@@ -160,16 +115,19 @@ class Reference:
         for name in objective.names:
             if name not in outputs:
                 raise InputError(f"the reference must return a dict that has {name!r}.")
+        reduction, count = self._options.get("reduction", "mean"), len(step.indices)
         for name, weight in objective.weights.items():
             elements = sum(example.sum() for example in outputs[name])
+            if reduction == "rows" and self._is_ragged(name):
+                elements = elements / max(1, sum(map(len, outputs[name])))
+            elif reduction != "sum":
+                elements = elements / count
             total = total + float(weight(taken) if callable(weight) else weight) * elements
         for field in query.schema.targets.values():
             targets = _batch(data.pick(field, step.examples))
             if isinstance(targets, list) and self._is_ragged(field.name):
                 outputs[field.name] = _sequences(outputs[field.name], [len(x) for x in targets])
-            total = total + self._loss(field, outputs[field.name], targets)
-        if self._options.get("reduction", "mean") == "mean":
-            total = total / len(step.indices)
+            total = total + self._loss(field, outputs[field.name], targets, reduction)
         self._module.zero_grad()
         if total.requires_grad:
             total.backward()  # type: ignore[no-untyped-call]
@@ -178,28 +136,37 @@ class Reference:
     def _is_ragged(self, node: str) -> bool:
         return not all(isinstance(dim, int) for dim in self._course.net._model.nodes[node].shape)
 
-    def _loss(self, field: Field, outputs: Batch, targets: Batch) -> Tensor:
+    def _loss(self, field: Field, outputs: Batch, targets: Batch, reduction: str) -> Tensor:
         loss = self._options.get("loss", "mse")
         loss = loss[field.name] if isinstance(loss, Mapping) else loss
-        if callable(loss):
-            total: Tensor = self._custom_loss(field, loss)(outputs, targets)["loss"].sum()
-            return total
+        if (known := torch_losses.find(loss)) is None:
+            return self._custom_loss(field, loss, outputs, targets, reduction)
         if isinstance(outputs, Tensor) and isinstance(targets, Tensor):
             shape = self._course.net._model.nodes[field.name].shape
-            return _total(loss.lower(), _shaped(outputs, len(targets), shape), targets)
-        pairs = zip(outputs, targets, strict=True)
-        return torch.stack([_total(loss.lower(), x[None], y[None]) for x, y in pairs]).sum()
+            outputs = _shaped(outputs, len(targets), shape)
+        return known.of_minibatch(outputs, targets, reduction)
 
-    def _custom_loss(self, field: Field, fn: Callable[..., Any]) -> Any:
-        """A loss that is written with graphc's ops, as a module of its own."""
+    def _custom_loss(
+        self, field: Field, fn: Callable[..., Any], outputs: Batch, targets: Batch, reduction: str
+    ) -> Tensor:
+        """A loss that is written with graphc's ops, computed by a module of its own."""
         if field.name not in self._custom_losses:
             model, net = self._course.net._model, Composition(dtype=self._course.net.dtype)
             shape = [x if isinstance(x, int) else "rows" for x in model.nodes[field.name].shape]
             rows = () if field.axis == EXAMPLES else ("rows" if "rows" in shape else "own rows",)
             output = net.input("output", tuple(shape))
-            net.node("loss", fn(output, net.input("target", (*rows, *field.shape), field.dtype)))
+            target = net.input("target", (*rows, *field.shape), field.dtype)
+            value, length = fn(output, target), rows_of(output._node) or rows_of(target._node)
+            _, total, weight = ratio_of(None, value, length, by_rows=reduction == "rows")
+            net.node("total", value if reduction == "sum" else Value(total, net._model))
+            net.node("weight", Value(weight, net._model))
+            net.outputs = ["total", "weight"]
             self._custom_losses[field.name] = net.to_torch()
-        return self._custom_losses[field.name]
+        sums = {
+            name: x.sum() for name, x in self._custom_losses[field.name](outputs, targets).items()
+        }
+        loss: Tensor = sums["total"] / (1 if reduction == "sum" else sums["weight"].item() or 1)
+        return loss
 
 
 def _batch(examples: Examples) -> Batch:

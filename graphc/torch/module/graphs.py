@@ -67,7 +67,7 @@ class Graphs:
         return self
 
     def __getstate__(self) -> bytes:
-        return encode(Checkpoint(Builder(self._model, outputs=self.outputs), {}, {}, {}, {}))
+        return encode(Checkpoint(Builder(self._model, outputs=self.outputs), {}, {}))
 
     def __setstate__(self, state: bytes) -> None:
         builder = decode(*unpack(state)).builder

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+import inspect
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -48,6 +50,9 @@ from graphc.learning.training import Training
 from graphc.learning.validation import Validation
 from graphc.model import Model
 from graphc.ragged import Ragged
+
+if TYPE_CHECKING:  # it loads on first use
+    from graphc.learning.profiling import Profile
 
 Mode: TypeAlias = ExecutionMode | str
 
@@ -294,6 +299,33 @@ class Runnable(Strict):
             self._bound.note(key, (learner.compiled, learner.descent.structure), bind)
         return history
 
+    def profile(self, inputs: Any, targets: Any = None, **options: Any) -> Profile:
+        """A table of a step's measured time by layer and node. Nothing changes.
+
+        With `targets` or an option that only `learn` takes, it is a step of `learn`, with the
+        gradient and the optimizer's update. Otherwise it is one of `run`.
+        """
+        from graphc.learning import profiling
+
+        net = copy.deepcopy(self)
+        if targets is None and options.keys() <= inspect.signature(self.run).parameters.keys():
+            given = _arguments(Runnable.run, options)
+            size = given["minibatch_size"]
+            size = None if size is None else whole("minibatch_size", size, 1)
+            names = net._names(given["outputs"])
+            query = query_for(net._cache, names, update_state=given["update_state"])
+            data = query.schema.check(read_inputs(net._model, inputs), {})
+            backend = checked_backend(given["execution_mode"], given["device"])
+            return profiling.profile_run(net._cache, query, data, size, backend)
+        given = _arguments(Runnable.learn, options)
+        if given["distributed"]:
+            raise InputError("`profile` times one process. Leave out `distributed`.")
+        checked = checked_options(given, net._sync, net._retain)
+        loss, minimize = given["loss"], given["minimize"]
+        task = Task(net._cache, net._default_names, inputs, targets, loss, minimize, checked)
+        optimizer = checked_optimizer(given["optimizer"] or self._optimizer)
+        return profiling.profile_learning(task, optimizer._mapped())
+
     def explain(
         self,
         stage: str = "ir",
@@ -343,6 +375,15 @@ class Runnable(Strict):
         if not names:
             raise InputError("there are no outputs. Name a value with `net.node(name, value)`.")
         return names
+
+
+def _arguments(method: Callable[..., object], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of a method, with the defaults of those that are not given."""
+    parameters = inspect.signature(method).parameters.values()
+    defaults = {x.name: x.default for x in parameters if x.kind is x.KEYWORD_ONLY}
+    for name in options.keys() - defaults.keys():
+        raise unknown(f"option of `{method.__name__}`", name, defaults)
+    return {**defaults, **options}
 
 
 def checked_noise(seed: Any, repeats: Any) -> tuple[int | None, int | None]:

@@ -34,14 +34,14 @@ def summarize(model: Model, outputs: Sequence[str]) -> str:
         weights = [name_of(x) for x in read if is_role(x, "variable")]
         kind = "output" if name in outputs else "node"
         rows.append((name, kind, describe(Value(node, model)), *map(", ".join, (values, weights))))
-    parts = [f"Composition, {model.dtype}", _table(rows)]
+    parts = [f"Composition, {model.dtype}", table(rows)]
 
     if variables := model.variable_names():
         listing = [
             (" = ".join(names), _kind(model, v), str(list(v.array.shape)), f"{v.array.size:,}")
             for v, names in variables.items()
         ]
-        parts.append(_table([("weight", "kind", "shape", "size"), *listing]))
+        parts.append(table([("weight", "kind", "shape", "size"), *listing]))
     trainable = sum(v.array.size for v in variables if model.learns(v))
     others = sum(v.array.size for v in variables) - trainable
     parts.append(f"{trainable:,} trainable weights" + (f", {others:,} others" if others else ""))
@@ -54,7 +54,7 @@ def _kind(model: Model, variable: Variable) -> str:
     )
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -23,7 +23,9 @@ def like_torch(ours, kind, arguments, mode):
     for _ in range(2):
         net.learn(X, Y, optimizer=ours, epochs=2, minibatch_size=2, execution_mode=mode)
     theirs = lambda weights: getattr(torch.optim, kind)(weights.values(), 0.05, **arguments)  # noqa: E731
-    same_weights(net.state_dict(), by_hand(START, X, Y, epochs=4, size=2, optimizer=theirs)[-1].weights)
+    same_weights(
+        net.state_dict(), by_hand(START, X, Y, epochs=4, size=2, optimizer=theirs)[-1].weights
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,9 @@ def test_states_of_every_kind(mode):
     net.learn(X, Y, optimizer=optimizer, epochs=0, execution_mode="numpy")
     net.load_state_dict(START)  # `init` sees the weights as they are before the first step
     net.learn(X, Y, epochs=2, execution_mode=mode)
-    same_weights(net.state_dict(), by_hand(START, X, Y, epochs=2, optimizer=TorchAnchored)[-1].weights)
+    same_weights(
+        net.state_dict(), by_hand(START, X, Y, epochs=2, optimizer=TorchAnchored)[-1].weights
+    )
 
 
 def written(update, init=lambda self, weight: None, lr=1.0):
@@ -209,7 +213,9 @@ def test_attributes_in_a_file(tmp_path):
 )
 def test_members(make, numbers, mode):
     options = {"epochs": 3, "minibatch_size": 2}
-    population, nets = learn_both(mlps(), *by_member(data, [7, 3, 4]), mode, make, numbers, **options)
+    population, nets = learn_both(
+        mlps(), *by_member(data, [7, 3, 4]), mode, make, numbers, **options
+    )
     member = population[1]
     close(member.learn(X, Y, **QUICK).losses, nets[1].learn(X, Y, **QUICK).losses)
 

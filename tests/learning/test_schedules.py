@@ -138,7 +138,11 @@ def test_saving_and_copying(tmp_path):
     ("make", "numbers", "mode"),
     [
         (gx.SGD, {"lr": gx.each([cosine(0.1 * i, 4 * i) for i in (1, 2, 3)])}, "llvm"),
-        (gx.SGD, {"lr": warmup(gx.each([1, 2, 5]), linear(gx.each([0.1, 0.2, 0.3]), 0, 4))}, "numpy"),
+        (
+            gx.SGD,
+            {"lr": warmup(gx.each([1, 2, 5]), linear(gx.each([0.1, 0.2, 0.3]), 0, 4))},
+            "numpy",
+        ),
         (MyAdam, {"lr": gx.each([0.1, wave, exponential(0.1, 0.9)])}, "numpy"),
         (gx.Adam, {"lr": wave, "rates": {"fc1": gx.each([0, 0.1, linear(0, 1, 9)])}}, "numpy"),
         (gx.AdamW, {"lr": cosine(0.1, 5), "weight_decay": {"fc1": gx.each([0, 1, 2])}}, "llvm"),
@@ -146,7 +150,9 @@ def test_saving_and_copying(tmp_path):
 )
 def test_members(make, numbers, mode):
     options = {"epochs": 3, "minibatch_size": 2}
-    population, nets = learn_both(mlps(), *by_member(data, [7, 3, 4]), mode, make, numbers, **options)
+    population, nets = learn_both(
+        mlps(), *by_member(data, [7, 3, 4]), mode, make, numbers, **options
+    )
     histories = pickle.loads(pickle.dumps(population[1:])).learn(X, Y, **QUICK)
     for net, history in zip(nets[1:], histories, strict=True):
         close(history.losses, net.learn(X, Y, **QUICK).losses)

@@ -172,15 +172,13 @@ def _linear(counts: Counts, start: Any, end: Any, steps: Any) -> Any:
 
 
 def _cosine(counts: Counts, start: Any, steps: Any, end: Any) -> Any:
-    angle, height = math.pi / 2 / steps, start - end
+    angle, height = math.pi / steps, (start - end) / 2
 
     def formula(high: Array, low: Array) -> Array:
-        a, b = angle * high, angle * low
-        wave = np.cos(a) * np.cos(b)
-        wave -= np.sin(a) * np.sin(b)
-        wave *= wave
-        found: Array = height * wave
-        return found + end if np.any(end) else found
+        found: Array = (height * np.cos(angle * high)) * np.cos(angle * low)
+        found -= (height * np.sin(angle * high)) * np.sin(angle * low)
+        found += end + height
+        return found
 
     return _until(steps, end, counts, formula)
 

@@ -50,6 +50,11 @@ def test_bias_corrections_are_left_to_the_host():
     assert "pow" not in text and text.count("sqrt") == 4
 
 
+def test_they_hold_once_they_have_rounded_to_1():
+    arguments = {"betas": (0.001, 0.01)}
+    like_torch(MyAdam(0.05, **arguments), "Adam", arguments, "numpy")
+
+
 class TorchAnchored:
     def __init__(self, weights):
         self.weights = list(weights.values())

@@ -7,13 +7,16 @@ become coefficients, which the host computes for a whole block at once.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from graphc import ops, schedules
 from graphc.driver.query import with_numbered_scopes
 from graphc.errors import ShapeError, TraceError
-from graphc.ir.arrays import reshape
+from graphc.ir.arrays import filled_with, reshape
 from graphc.ir.elementwise import Cast, Elementwise, cast, is_a
 from graphc.ir.example import NOISE_KEY, TRAINING, Checked
 from graphc.ir.graph import rewrite, substitute, walk
@@ -174,24 +177,33 @@ class HostProgram:
 
     def __init__(self, names: Mapping[Node, str]) -> None:
         self._names, roots = list(names.values()), specialize(list(names), "float64", True)
-        self._powers: dict[Node, tuple[float, float]] = {}
-        """Those with a constant base and the count in the exponent, which have a quick way."""
-        inputs: dict[Node, Node] = {}
-        for node in walk(roots):
-            if is_a(node, "pow") and isinstance(base := node.operands[0].op, Constant):
-                offset, number = _offset(node.operands[1]), base.array.item()
-                if offset is not None and number > 0 and is_float(node.dtype):
-                    inputs[node] = placeholder("step", f"<power {len(inputs)}>", "float64")
-                    self._powers[inputs[node]] = number**offset, number
+        found = {node: pair for node in walk(roots) if (pair := _bias_correction(node))}
+        inputs = {x: placeholder("step", f"<correction {i}>", x.dtype) for i, x in enumerate(found)}
+        self._corrections = {inputs[node]: pair for node, pair in found.items()}
         roots = substitute(roots, inputs)
         self._inputs, self._interpreter = placeholders(roots, "step"), Interpreter(roots)
 
     def __call__(self, counts: schedules.Counts, given: Mapping[str, Any]) -> dict[str, Array]:
         values = {self._inputs[name]: given[name] for name in self._inputs.keys() & given}
-        values |= {x: schedules.geometric(counts, *power) for x, power in self._powers.items()}
+        for node, (base, offset) in self._corrections.items():
+            least = counts.start if isinstance(counts, range) else counts.min()
+            is_late = (least + offset) * math.log2(base) < -60  # from then on it rounds to 1
+            values[node] = (
+                np.ones(()) if is_late else 1 - schedules.geometric(counts, base**offset, base)
+            )
         if COUNT in self._inputs:
             values[self._inputs[COUNT]] = schedules.as_array(counts)
         return dict(zip(self._names, self._interpreter(values), strict=True))
+
+
+def _bias_correction(node: Node) -> tuple[float, float] | None:
+    """The numbers in `1 - base ** (count + offset)`, which is slow to compute as it is written."""
+    if is_a(node, "sub") and filled_with(node.operands[0]) == 1 and is_a(node.operands[1], "pow"):
+        base, exponent = node.operands[1].operands
+        number, offset = filled_with(base), _offset(exponent)
+        if number is not None and 0 < number < 1 and offset is not None:
+            return float(number), offset
+    return None
 
 
 def _offset(node: Node) -> float | None:

@@ -70,14 +70,28 @@ def fit(
     )
     with Progress(progress, len(groups) * restarts, "start") as bar:
         optima = search(objectives, seed, bar.show)
-    result = _result(objectives, optima, groups, population, values)
+    try:
+        sums = _confirmed(objectives, optima.points)
+    except InputError as error:
+        raise groups.explained(error, groups.data) from None
     _warn_of_failures(groups, optima.points)
-    return result
+    return _result(objectives, optima, sums, groups, population, values)
+
+
+def _confirmed(objectives: Objectives, points: Points) -> list[Array]:
+    """The node's sums at the optima. A group fails if a stand-in for NaN counted in its total."""
+    weights = np.where(points.is_finite[:, None], points.weights, objectives.weights.first)
+    totals, observations = objectives.sums(weights)
+    failed = ~objectives.are_faithful(weights, totals)
+    points.objective[failed], points.gradient[failed] = totals[failed], np.nan
+    points.converged[failed] = False
+    return [totals, observations]
 
 
 def _result(
     objectives: Objectives,
     optima: Optima,
+    sums: list[Array],
     groups: Groups,
     population: Population,
     values: Mapping[str, Array],
@@ -97,10 +111,7 @@ def _result(
             for name in x
         }
 
-    try:
-        totals, observations = (np.where(is_found, x, np.nan) for x in objectives.sums(best))
-    except InputError as error:
-        raise groups.explained(error, groups.data) from None
+    totals, observations = (np.where(is_found, x, np.nan) for x in sums)
     count, unknown = objectives.degrees_of_freedom, dict.fromkeys(values, np.array(np.nan))
     return Fit(
         groups=groups.labels,
@@ -127,8 +138,8 @@ def _warn_of_failures(groups: Groups, points: Points) -> None:
         cause = f"The {what} was not finite at any start."
         if missing := groups.first_missing(first):
             cause = (
-                f"{cause[:-1]}: {missing}. Drop such trials, or replace the number with "
-                "`gx.where` before it is used, and make the trial's term 0."
+                f"{cause[:-1]}: {missing}. Drop such trials, or skip them in the model, as with "
+                "`gx.where(gx.isnan(x), 0, term)`, and keep them out of any carry."
             )
     who = "the fit did not converge."
     if len(groups) > 1:

@@ -22,6 +22,7 @@ from graphc.driver.gradients import GRADIENT, gradient_program
 from graphc.driver.query import Graph, NamedNodes, Query, shared_query
 from graphc.driver.running import RunOptions
 from graphc.errors import InputError
+from graphc.fitting.missing import stand_ins, with_stand_ins
 from graphc.fitting.weights import Weights
 from graphc.ir import arrays
 from graphc.ir.example import TRAINING
@@ -51,7 +52,12 @@ class Likelihood(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, name: Any) -> Likelihood:
-        if not isinstance(name, str) or name not in model.nodes:
+        if not isinstance(name, str):
+            raise InputError(
+                f"`minimize` in `fit` is the name of one node, not {name!r}. To minimise several, "
+                "make a node of their sum."
+            )
+        if name not in model.nodes:
             raise unknown("node in `minimize`", name, model.nodes)
         value = ops.astype(Value(model.nodes[name], model), float)
         sums = ops.sum(value), ops.sum(value != 0)
@@ -125,13 +131,10 @@ class Objectives:
         seed: int,
         backend: Backend,
     ) -> None:
-        (self._likelihood, prior), self.groups, self.restarts = terms, groups, restarts
+        (self._likelihood, self._prior), self.groups, self.restarts = terms, groups, restarts
         self._data, self._seed, self._backend = data, seed, backend
-        loss = self._likelihood.total
-        if prior is not None:  # each example bears its share
-            loss -= prior * placeholder("variable", _SHARE, "float")
-        trainable = tuple(name for name, x in model.variables.items() if model.learns(x))
-        self._query = self._likelihood.query(trainable, loss)
+        self._trainable = tuple(name for name, x in model.variables.items() if model.learns(x))
+        self._query = self._query_of(self._likelihood)
         names = batched(self._query, 1, differentiable=True).parameters
         if not any(values[name].size for name in names):
             raise InputError(
@@ -143,6 +146,24 @@ class Objectives:
         fixed = {x: y.astype(np.float64) if y.dtype.kind == "f" else y for x, y in values.items()}
         self._fixed = {name: x[np.newaxis] for name, x in fixed.items()}
         self._gradients = self._derivatives(restarts, gradient_program, "")
+        self._filled: Likelihood | None = None
+        if (variables := stand_ins(data)) and self._has_nan_slopes():
+            total = with_stand_ins(self._likelihood.total, variables)
+            self._filled = self._likelihood._replace(total=total, observations=total)
+            self._query, self._fixed = self._query_of(self._filled), self._fixed | variables
+            self._gradients = self._derivatives(restarts, gradient_program, "")
+
+    def _query_of(self, likelihood: Likelihood) -> Query:
+        loss = likelihood.total
+        if self._prior is not None:  # each example bears its share
+            loss -= self._prior * placeholder("variable", _SHARE, "float")
+        return likelihood.query(self._trainable, loss)
+
+    def _has_nan_slopes(self) -> bool:
+        """Whether some group's first gradient is NaN, though its objective is not."""
+        firsts = self.restarts * np.arange(self.groups)
+        objective, gradient = self(firsts, repeated(self.weights.inside(), self.groups))
+        return bool(np.isnan(gradient[~np.isnan(objective)]).any())
 
     @property
     def degrees_of_freedom(self) -> int:
@@ -208,8 +229,17 @@ class Objectives:
 
         Only this raises for a failed check, such as of an index. Elsewhere that gives NaN.
         """
+        return self._sums(self._likelihood, weights)
+
+    def are_faithful(self, weights: Array, totals: Array) -> Array:
+        """By group: whether stand-ins for NaN, if any, leave the node's `totals` as they are."""
+        if self._filled is None:
+            return np.ones(self.groups, bool)
+        return np.isclose(self._sums(self._filled, weights)[0], totals, rtol=1e-9, atol=1e-12)
+
+    def _sums(self, likelihood: Likelihood, weights: Array) -> list[Array]:
         members = self._members(self.groups, self._fixed | self.weights.split(weights))
-        query = self._likelihood.query()
+        query = likelihood.query()
         results = running.run(query, members, self._data, self._backend, RunOptions()).results
         with np.errstate(all="ignore"):
             return [np.array([own.sum() for own in x]) for x in results.values()]

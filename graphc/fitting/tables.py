@@ -17,10 +17,9 @@ from graphc.ragged import Ragged, lengths_of
 
 
 def is_long(frame: Any, fields: Sequence[Field], by: Any, sequence: Any) -> bool:
-    """Whether its columns are inputs. If not, it may be the matrix of one, as `run` takes it."""
-    if by is not None or sequence is not None or len(fields) > 1:
-        return True
-    return any(x.name in frame.columns and x.shape != (len(frame.columns),) for x in fields)
+    """Whether its columns are inputs, and it is not the matrix of the only one."""
+    shapes = [(field.axis, field.shape) for field in fields]
+    return by is not None or sequence is not None or shapes != [(EXAMPLES, (len(frame.columns),))]
 
 
 class Table:

@@ -107,3 +107,27 @@ def test_an_index_that_only_a_step_checks_is_traced_to_its_row():
     net.node("nll", net.parameter("w", [1.0, 2.0])[gx.astype(net.input("x", "t"), int)] ** 2)
     with pytest.raises(gx.InputError, match=r"index 60.*'x' holds NaN"):
         fitted(net, table(x=[0, 1, 0, 1, 0, np.nan, 0, 1]), by="subject")
+
+
+def test_a_nan_that_is_masked_after_its_use_stays_out_of_the_gradient(mode):
+    net = gx.Composition(dtype="float64")
+    rate, other = net.parameter("rate", 0.5, bounds=(0, 1)), net.input("other", "trial")
+
+    def trial(value, x):
+        new, term = value + rate * (x - value), (gx.log(x) - gx.log(value)) ** 2
+        return gx.where(gx.isnan(x), value, new), gx.where(gx.isnan(x), 0, term)
+
+    net.node("nll", gx.scan(trial, 1.0, net.input("x", "trial"))[1] * other)
+    x = [2, 3, np.nan, 2, 4, 3, np.nan, 3, 1, 2, 2, 3]
+    frame = pd.DataFrame({"id": [*"aaaaaabbbbcc"], "x": x, "other": [*[1] * 11, np.nan]})
+    with pytest.warns(RuntimeWarning, match=r"for 'c', of 3.*row 11, column 'other' holds NaN"):
+        fit = fitted(net, frame, by="id", execution_mode=mode)
+    clean = fitted(net, frame[:10].dropna(), by="id").to_frame()
+    pd.testing.assert_frame_equal(fit.to_frame()[:2], clean)
+    assert np.isnan(fit.estimates["rate"][2]) and not fit.converged[2]
+
+
+def test_a_frame_may_be_the_matrix_of_the_only_input():
+    net = gx.Composition()
+    net.node("nll", (net.input("x", 2) - net.parameter("w", [0, 0])) ** 2)
+    close(fitted(net, pd.DataFrame({"x": [1, 3], "y": [2, 6]})).estimates["w"], [[2, 4]])

@@ -28,7 +28,16 @@ from graphc.ir.arrays import (
     transpose,
 )
 from graphc.ir.derivatives import Perturbed
-from graphc.ir.elementwise import Cast, Elementwise, cast, maximum, minimum, stop_gradient, where
+from graphc.ir.elementwise import (
+    Cast,
+    Elementwise,
+    cast,
+    eq,
+    maximum,
+    minimum,
+    stop_gradient,
+    where,
+)
 from graphc.ir.indexed import Put, Take
 from graphc.ir.leaves import (
     EXAMPLES,
@@ -36,6 +45,7 @@ from graphc.ir.leaves import (
     Iota,
     Placeholder,
     as_node,
+    iota,
     lengths_column,
     placeholder,
 )
@@ -44,6 +54,10 @@ from graphc.ir.rows import Gather, gather, scatter
 from graphc.passes import batch_control, batch_derivatives, batch_indexed
 from graphc.passes.frames import Batched, Frame, align, expand, fixed, ragged, source_rows, spread
 from graphc.passes.spaces import Examples, widen
+
+_FEW = range(1, 5)
+"""Elements among which a mask picks one sooner than an index does: it fills vectors, and its
+gradient is no scatter."""
 
 
 class Batcher:
@@ -195,6 +209,9 @@ def _gather(frame: Frame, node: Node, op: Gather) -> Batched:
     at = broadcast(spread(index, frame.space, dims, range(own)), [space.size, *fixed(index.shape)])
     if x.space is None:
         return _here(frame, node, gather(x.node, at))
+    if x.space is space and not node.shape and is_float(x.node.dtype) and x.shape[0] in _FEW:
+        is_chosen = eq(reshape(at, [space.size, 1]), iota(x.shape[0]))
+        return _here(frame, node, reduce(where(is_chosen, x.node, 0), "sum", [1]))
     home = widen(space.rows_in(x.space), at.rank)
     rest = [widen(position, at.rank) for position in frame.space.positions(dims)[own:]]
     count, first = x.node.shape[0], x.shape[0]

@@ -30,6 +30,8 @@ _CHUNKS_PER_THREAD = 32
 """Enough that threads end together, and so few that they seldom meet at the counter."""
 _CYCLES_TO_COPY_A_BYTE = 0.25
 _CYCLES_TO_BEGIN_A_PASS = 100
+_MOST_IDLE_BYTES = 1 << 25
+"""Of a thread's work space between calls. An ensemble outlives the populations that use it."""
 _NOTHING, _NO_AXES = np.empty(0, np.int64), (0, 0, 0)
 
 _Arrays = dict[tuple[str, str], Array]
@@ -160,7 +162,7 @@ class NativeEnsemble:
             except IndexError:
                 workspace = _Workspace(self._step)
             workspace.work(job, kernel_threads)
-            if not job.failures:
+            if not job.failures and workspace.size <= _MOST_IDLE_BYTES:
                 self._idle.append(workspace)
         except BaseException as error:
             job.failures.append(error)
@@ -168,6 +170,10 @@ class NativeEnsemble:
 
 class _Workspace(NativeSession):
     """A thread's fixed block and arena, which its members use in turn."""
+
+    @property
+    def size(self) -> int:
+        return self._block.size + self._arena.size
 
     def work(self, job: _Job, kernel_threads: int) -> None:
         words = self._words

@@ -1,6 +1,7 @@
 """A native ensemble gives each member the bits that it gets alone, whatever the threads."""
 
 import _thread
+import platform
 import threading
 import tracemalloc
 from unittest import mock
@@ -112,6 +113,8 @@ def dense_step(widths, size, **options):
 
 
 def test_weights_in_panels_and_their_moments(isa, three_threads):
+    if isa == "neon" and platform.machine() == "x86_64":
+        pytest.skip("the emulator runs only a step")
     program = dense_step((21, 70, 3), 4, optimizer=gx.Adam())
     check(program, made_up(program, 7))
 

@@ -42,11 +42,12 @@ def burst_function(module: Module, loop: Burst, lanes: int) -> str:
     counters = loop.queue.taken, loop.queue.rounds
     fn = Function(module, ["ptr" if x in counters else "ptr noalias" for x in loop.reads])
     pointer = dict(zip(loop.reads, fn.parameters, strict=True)).__getitem__
-    if loop.has_many_rows:
-        with fn.when(pointer(loop.queue.length).load("i64") >= loop.width):
-            _Lanes(fn, pointer, loop, loop.width, lanes).run()
+    if loop.fewest:
+        with fn.when(pointer(loop.queue.length).load("i64") >= loop.fewest):
+            _Lanes(fn, pointer, loop, loop.width).run(loop.fewest, loop.width // lanes)
             fn.leave()
-    _Lanes(fn, pointer, loop, 1, lanes).run()
+    if loop.fewest != 1:
+        _Lanes(fn, pointer, loop, 1).run(1, 1)
     return module.define(fn, "burst")
 
 
@@ -73,54 +74,49 @@ class _Round(Evaluator):
 
 
 class _Lanes:
-    """One thread's part of a burst. It stops when a lane finds no row, so no lane is ever idle.
+    """One thread's part of a burst.
 
     The lanes' state lies on the stack, where one can be indexed. LLVM holds it in registers for as
-    long as all go on.
+    long as all go on. An idle lane runs some row in vain, so its loads are in range without a mask.
     """
 
     def __init__(
-        self, fn: Function, pointer: Callable[[Buffer], Value], loop: Burst, width: int, lanes: int
+        self, fn: Function, pointer: Callable[[Buffer], Value], loop: Burst, width: int
     ) -> None:
         self.fn, self.pointer, self.loop, self.width = fn, pointer, loop, width
-        self.lanes = lanes
-        self.count = pointer(loop.queue.length).load("i64")
+        self.length = pointer(loop.queue.length).load("i64")
         self.nexts = loop.carried | {x: x + x.operands[1] for x in loop.multiples if width > 1}
-        formulas = [*self.nexts, *loop.invariants]
-        self.slots = {x: fn.stack(KINDS[x.dtype], width) for x in formulas}
+        self.slots = {x: fn.stack(KINDS[x.dtype], width) for x in [*self.nexts, *loop.invariants]}
         self.tickets = fn.stack("i64", width)
         """Where each lane's row stands in the queue."""
-        self.next, self.end, self.vacant, self.rounds = (
-            Local(fn.constant(value, "i64")) for value in (0, 0, 0, 0)
-        )
-        self.vacant.set(self.all_lanes)
+        self.next, self.end = Local(fn.constant(0, "i64")), Local(fn.constant(0, "i64"))
+        """The tickets that this thread has drawn and not yet used."""
+        self.busy, self.rounds = Local(fn.constant(0, "i64")), Local(fn.constant(0, "i64"))
 
-    @property
-    def all_lanes(self) -> int:
-        """A bit for each, as a signed integer."""
-        return -1 if self.width == 64 else (1 << self.width) - 1
-
-    def run(self) -> None:
+    def run(self, fewest: int, vectors: int) -> None:
+        """Until time is up, or fewer than `fewest` lanes are busy."""
         fn, queue = self.fn, self.loop.queue
-        vectors = -(-self.width // self.lanes)
-        most = (self.count * _CYCLES_PER_ROW + _BURST_CYCLES) // (self.loop.cycles * vectors)
+        most = (self.length * _CYCLES_PER_ROW + _BURST_CYCLES) // (self.loop.cycles * vectors)
+        freed = Local(fn.constant(-1, "i64").shift_in_zeros(64 - self.width))
         with fn.repeat() as go_on_if:
-            for lane in self.each(self.vacant.get()):
+            for lane in self.each(freed.get()):
                 self.fill(lane)
-            go_on_if(self.vacant.get().eq(0) & (self.rounds.get() < most))
-            self.vacant.set(self.advance(most) ^ self.all_lanes)
-            for lane in self.each(self.vacant.get()):
+            busy = self.busy.get()
+            is_full_enough = fn.call("llvm.ctpop.i64", [busy], "i64") >= fewest
+            go_on_if(is_full_enough & (self.rounds.get() <= most))
+            self.busy.set(self.advance(busy, most))
+            freed.set(busy ^ self.busy.get())
+            for lane in self.each(freed.get()):
                 self.pointer(queue.is_live).at(self.save(lane)).store(fn.constant(0, "i1"))
-        for lane in self.each(self.vacant.get() ^ self.all_lanes):
+        for lane in self.each(self.busy.get()):
             self.save(lane)
         self.pointer(queue.rounds).fetch_add(self.rounds.get() * vectors)
 
     def each(self, bits: Value) -> Iterator[Count]:
         """Use with `for`: the lanes whose bits are set."""
-        left = Local(bits)
+        left, is_set = Local(bits), self.fn.constant(1, "i1")
         with self.fn.repeat() as go_on_if:
             go_on_if((bits := left.get()).ne(0))
-            is_set = self.fn.constant(1, "i1")
             yield self.fn.call("llvm.cttz.i64", [bits, is_set], "i64") if self.width > 1 else 0
             left.set(bits & (bits - 1))
 
@@ -132,13 +128,13 @@ class _Lanes:
         with self.fn.when(self.next.get().eq(self.end.get())):
             self.next.set(self.pointer(self.loop.queue.taken).fetch_add(self.width))
             self.end.set(self.next.get() + self.width)
-        with self.fn.when((ticket := self.next.get()) < self.count):
-            self.next.set(ticket + 1)
-            self.vacant.set(self.vacant.get() ^ (self.fn.constant(1, "i64") << lane))
-            self.tickets.at(lane, "i64").store(ticket)
-            row = self.of_row(ticket)
-            for formula, slot in self.slots.items():
-                slot.at(lane, KINDS[formula.dtype]).store(row.value(formula))
+        ticket = self.next.get()
+        self.next.set(ticket + 1)
+        self.busy.set(self.busy.get() | (ticket < self.length).to("i64") << lane)
+        self.tickets.at(lane, "i64").store(ticket)
+        row = self.of_row(ticket.at_most(self.length - 1))
+        for formula, slot in self.slots.items():
+            slot.at(lane, KINDS[formula.dtype]).store(row.value(formula))
 
     def save(self, lane: Count) -> Value:
         """Puts a lane's carries back in their tables, and returns its ticket."""
@@ -152,28 +148,26 @@ class _Lanes:
         width = self.width
         return {x: slot.load(KINDS[x.dtype], width, width) for x, slot in self.slots.items()}
 
-    def advance(self, most: Value) -> Value:
-        """Takes rounds until a lane finishes. Returns a bit for each lane that goes on."""
-        fn, loop = self.fn, self.loop
-        ahead = self.look_ahead() if self.width == 1 and loop.ahead else {}
-        first = self.rounds.get()
-        stop = first + loop.width if ahead else most
+    def advance(self, busy: Value, most: Value) -> Value:
+        """Takes rounds until a busy lane finishes. Returns a bit for each that goes on."""
+        fn, loop, first = self.fn, self.loop, self.rounds.get()
+        ahead = self.look_ahead() if self.width == 1 else {}
         with fn.repeat(is_hot=True) as go_on_if:
-            number = self.rounds.get()
-            early = {
-                x: at.at(number - first, KINDS[x.dtype]).load(KINDS[x.dtype])
-                for x, at in ahead.items()
-            }
-            body = _Round(fn, self.pointer, self.state() | early)
-            news = {place: body.value(new) for place, new in self.nexts.items()}
+            given, number = self.state(), self.rounds.get()
+            for formula, start in ahead.items():
+                kind = KINDS[formula.dtype]
+                given[formula] = start.at(number - first, kind).load(kind)
+            body = _Round(fn, self.pointer, given)
+            news = {formula: body.value(new) for formula, new in self.nexts.items()}
             keep = body.value(loop.keep).splat(self.width).bitcast(f"i{self.width}", 1).widened()
             for place, value, *_ in loop.stores:
                 body.addresses(place)[0].store(body.value(value))
-            for place, new in news.items():
-                self.slots[place].store(new.splat(self.width))
+            for formula, new in news.items():
+                self.slots[formula].store(new.splat(self.width))
             self.rounds.set(number + 1)
-            go_on_if(keep.eq(self.all_lanes) & (number + 1 < stop))
-        return keep
+            has_time = number + 1 < (first + loop.width if ahead else most)
+            go_on_if((keep & busy).eq(busy) & has_time)
+        return keep & busy
 
     def look_ahead(self) -> dict[Node, Value]:
         """Where each costly value lies for the next rounds of a lone row."""

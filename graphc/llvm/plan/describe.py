@@ -41,7 +41,7 @@ def describe(plan: StepPlan) -> str:
                     way = "row by row" + " backward" * statement.reverse
                     yield f"{indent}repeat {way}, {carries}: {flow}"
                 case Burst():
-                    lanes = statement.width if statement.has_many_rows else 1
+                    lanes = statement.width if statement.fewest else 1
                     threads = " threads" * statement.is_shared
                     yield f"{indent}many rounds in {lanes} lanes{threads}: {flow}"
                 case Halt():

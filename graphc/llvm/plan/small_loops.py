@@ -25,7 +25,7 @@ from graphc.llvm.plan.sizes import Sizes
 from graphc.llvm.plan.statements import Burst, Queue, Recurrence, Store
 from graphc.llvm.plan.unrolling import LANE, ROW, Unrolled, UnsuitableError
 
-_LONGEST_ROUND = 400
+_LONGEST_ROUND = 200
 """Instructions, for rows that go one at a time. Kernels go through memory, but fill vectors."""
 _LONGEST_BODY = 2000
 """Instructions, with those that only vectors run. More would take seconds to compile."""
@@ -105,8 +105,10 @@ class SmallLoops:
         counts = [x for x, new in carried.items() if x.dtype == "int64" and new is x + 1]
         # A load cannot run ahead: beyond the last step, its index may be out of range.
         serial = _dependents(nodes, {x for x in varying if isinstance(x.op, Load)} - {*counts})
-        work = sum(op_cost(x.op) for x in varying)
-        if work > _LONGEST_BODY or sum(op_cost(x.op) for x in serial) > _LONGEST_ROUND:
+        rows = next(iter(changes(region))).shape[0]
+        has_many_rows = rows != 1 and self.sizes.examples > 1
+        work, waited = (sum(op_cost(x.op) for x in part) for part in (varying, serial))
+        if work > _LONGEST_BODY or waited > _LONGEST_ROUND * (2 if has_many_rows else 1):
             return None
 
         def inputs(part: set[Node]) -> list[Node]:
@@ -115,9 +117,9 @@ class SmallLoops:
             return [x for x in dict.fromkeys([*results, *operands]) if x not in part]
 
         costly = _dependents(nodes, set(filter(is_long_chain, varying)))
-        width = self.machine.lanes * max(n for n in (1, 2, 4) if n == 1 or n * work <= _IN_FLIGHT)
-        rows = next(iter(changes(region))).shape[0]
-        has_many_rows = rows != 1 and self.sizes.examples > 1
+        vectors = max(n for n in (1, 2, 4) if n == 1 or n * work <= _IN_FLIGHT)
+        lanes, alone = self.machine.lanes, waited + (work - waited) / self.machine.lanes
+        fewest = min(round(vectors * work / max(alone, 1)), vectors * lanes)
         return Burst(
             carried,
             stores,
@@ -127,9 +129,9 @@ class SmallLoops:
             counts=counts,
             multiples=[x for x in nodes if _is_multiple(x, counts)],
             ahead=[x for x in inputs(serial) if x in costly],
-            width=width,
-            has_many_rows=has_many_rows,
-            is_shared=has_many_rows and self.sizes(rows) >= 2 * width,
+            width=vectors * lanes,
+            fewest=max(fewest, 1) if has_many_rows else None,
+            is_shared=has_many_rows and self.sizes(rows) >= 2 * vectors * lanes,
             queue=queue,
         )
 

@@ -223,8 +223,8 @@ class Queue(NamedTuple):
 class Burst(SmallLoop):
     """Rounds of an `Iterate`, for some milliseconds. `cycles` is for one round of a vector.
 
-    With at least `width` live rows, each has a lane, and a lane that finishes takes the next row.
-    Fewer go one at a time, and vectors then compute `ahead` for `width` rounds at once.
+    Each of `width` lanes has a row, and takes the next one when that finishes.
+    Very few rows go one at a time, and vectors then compute `ahead` for `width` rounds at once.
     """
 
     keep: Node
@@ -237,7 +237,8 @@ class Burst(SmallLoop):
     ahead: list[Node]
     """What is costly and depends on no other carry, as noise does."""
     width: int
-    has_many_rows: bool
+    fewest: int | None
+    """The live rows that repay lanes, or None if there will hardly be several."""
     is_shared: bool
     queue: Queue
 

@@ -23,6 +23,7 @@ bench: .venv/has-bench
 fuzz: .venv/has-dev
 	$(BIN)/python -m tests.fuzz --programs $(PROGRAMS)
 	$(BIN)/python -m tests.fuzz --programs $$(($(PROGRAMS) / 20)) --nested
+	$(BIN)/python -m tests.fuzz --programs $$(($(PROGRAMS) / 10)) --small-loops
 	$(BIN)/python -m tests.fuzz --programs $$(($(PROGRAMS) / 100)) --compiled-torch
 	$(BIN)/python -m tests.fuzz --programs $$(($(PROGRAMS) / 20)) --lanes
 	$(BIN)/python -m tests.fuzz.twins $$(($(PROGRAMS) / 10))

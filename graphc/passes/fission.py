@@ -32,7 +32,9 @@ def _finals(region: Node) -> dict[Node, Node]:
     steps = schedule(region.operands, round_)
     by_row = [x for x in steps if x.shape[:1] == rows.shape and is_float(x.dtype)]
     is_narrow = all(fixed_size(x.shape) <= NARROW for x in by_row)
-    if not is_narrow or not all(isinstance(x.op, _STEPS) for x in steps):
+    inner = set(steps) - {rows, rows.operands[-1], *increments}
+    reads_round = round_ in walk(increments.values(), lambda x: x.operands if x in inner else ())
+    if not is_narrow or reads_round or not all(isinstance(x.op, _STEPS) for x in steps):
         return {stored: final(region, stored) for stored in increments}
 
     recurrent = set(increments)

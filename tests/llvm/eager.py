@@ -30,7 +30,7 @@ def eager_to_combine():
     A small scan goes row by row, however many examples it has.
     """
     with (
-        mock.patch.object(small_loops, "_LONGEST_ROUND", 1 << 20),
+        mock.patch.object(small_loops, "_ROUND_OF_KERNELS", 1 << 20),
         mock.patch.object(siblings, "_gains", lambda layers, *_, learns: len(layers) > 1),
         mock.patch.object(parallel_loops, "_LEAST_CYCLES", 0),
         mock.patch.object(sparse_updates, "_SPARSENESS", 0),

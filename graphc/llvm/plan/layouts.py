@@ -10,13 +10,23 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from graphc.ir.arrays import Contract, Reduce, Reshape, Slice, fixed_size
-from graphc.ir.elementwise import Elementwise
+from graphc.ir.arrays import (
+    Broadcast,
+    Concat,
+    Contract,
+    Reduce,
+    Reshape,
+    Slice,
+    Transpose,
+    fixed_size,
+)
+from graphc.ir.elementwise import Cast, Elementwise
 from graphc.ir.graph import walk
-from graphc.ir.leaves import Constant, Placeholder, as_dim
-from graphc.ir.loops import Loop, changes
+from graphc.ir.leaves import Placeholder, as_dim
+from graphc.ir.loops import Final, Loop, Table, changes
 from graphc.ir.node import Node
-from graphc.ir.program import Fma
+from graphc.ir.program import Fma, placeholders
+from graphc.ir.rows import Gather, Scatter
 from graphc.llvm.plan.formulas import Panels, Repack
 from graphc.llvm.plan.inlining import keeps_long_axes, keeps_rows
 from graphc.llvm.plan.machine import L1_BYTES, LINE_BYTES, Machine
@@ -37,6 +47,9 @@ _TERMS_TO_COMPACT = 1 << 17
 """For each row of the result. Fewer do not repay a copy of a transposed narrow factor."""
 _COLLIDING_ROW_BYTES = 1024
 """Rows that lie a multiple of this apart put a whole column into a few sets of the cache."""
+_IN_ANY_LAYOUT = (Elementwise | Cast | Fma | Reduce | Broadcast | Reshape | Transpose | Slice) | (
+    Concat | Gather | Scatter | Table | Loop | Final
+)
 
 
 def choose_layouts(
@@ -101,19 +114,21 @@ def stored_by_columns(roots: Sequence[Node], sizes: Sizes, machine: Machine) -> 
     loops = [x for x in nodes if isinstance(x.op, Loop) and sizes.examples <= machine.lanes]
     lengths = {as_dim(loop.operands[0].operands[2]) for loop in loops}
     lengths |= {size for loop in loops for table in changes(loop) for size in table.shape[:1]}
-    products = [x for x in nodes if isinstance(x.op, Contract | Repack)]
-    reshaped = {
-        x.operands[0] for x in nodes if isinstance(x.op, Reshape) and not keeps_long_axes(x)
+    # Products want rows, and other ops may count on them.
+    by_rows = {
+        x
+        for node in nodes
+        if not isinstance(node.op, _IN_ANY_LAYOUT)
+        or (isinstance(node.op, Reshape) and not keeps_long_axes(node))
+        for x in (node, *node.operands)
     }
-    by_rows = reshaped.union(products, *(x.operands for x in products))
+    weights = {x.shape for x in placeholders(roots, "variable").values()}
 
     def is_narrow(node: Node) -> bool:
-        is_long = node.rank > 1 and node.shape[0] in lengths and sizes(node.shape[0]) > NARROW
-        is_ours = node.dtype != "int64" and not isinstance(node.op, Placeholder | Constant)
-        size = fixed_size(node.shape[1:])
-        return (
-            is_long and is_ours and 1 < size <= NARROW and sizes(node.shape[-1]) % machine.lanes > 0
-        )
+        if node.rank < 2 or node.shape[0] not in lengths or node.shape in weights:
+            return False
+        rows, size, last = sizes(node.shape[0]), fixed_size(node.shape[1:]), sizes(node.shape[-1])
+        return node.dtype != "int64" and 1 < size <= NARROW < rows and last % machine.lanes > 0
 
     return set(filter(is_narrow, nodes)) - by_rows
 

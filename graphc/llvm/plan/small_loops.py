@@ -13,7 +13,7 @@ from operator import add, or_
 
 from graphc.ir.arrays import filled_with
 from graphc.ir.elementwise import is_a
-from graphc.ir.graph import walk
+from graphc.ir.graph import schedule, walk
 from graphc.ir.loops import Round, changes, round_rows, takes_one_row, terms
 from graphc.ir.node import Node, is_float
 from graphc.ir.rows import Scatter
@@ -25,8 +25,8 @@ from graphc.llvm.plan.sizes import Sizes
 from graphc.llvm.plan.statements import Burst, Queue, Recurrence, Store
 from graphc.llvm.plan.unrolling import LANE, ROW, Unrolled, UnsuitableError
 
-_LONGEST_ROUND = 200
-"""Instructions, for rows that go one at a time. Kernels go through memory, but fill vectors."""
+_ROUND_OF_KERNELS = 160
+"""The time that a round of kernels spends on calls and on memory, in instructions."""
 _LONGEST_BODY = 2000
 """Instructions, with those that only vectors run. More would take seconds to compile."""
 _IN_FLIGHT = 600
@@ -76,7 +76,7 @@ class SmallLoops:
 
         work = instructions(x for store in stores for x in (store.place, store.value))
         work *= max(self.machine.vectors(width), 1)
-        if work * (1 if takes_one_row(round_) else self.sizes.examples) > _LONGEST_ROUND:
+        if work * (1 if takes_one_row(round_) else self.sizes.examples) > _to_beat(region):
             raise UnsuitableError
         if width and not all(LANE in store.place.free for store in stores):
             raise UnsuitableError
@@ -108,7 +108,7 @@ class SmallLoops:
         rows = next(iter(changes(region))).shape[0]
         has_many_rows = rows != 1 and self.sizes.examples > 1
         work, waited = (sum(op_cost(x.op) for x in part) for part in (varying, serial))
-        if work > _LONGEST_BODY or waited > _LONGEST_ROUND * (2 if has_many_rows else 1):
+        if work > _LONGEST_BODY or waited > _to_beat(region) * (2 if has_many_rows else 1):
             return None
 
         def inputs(part: set[Node]) -> list[Node]:
@@ -142,6 +142,12 @@ def is_filled_by_rounds(table: Node, change: Node) -> bool:
     if not isinstance(binder.op, Round) or change.op != Scatter("sum") or filled_with(initial) != 0:
         return False
     return change.operands[1:] == (round_rows(binder), binder.operands[2])
+
+
+def _to_beat(region: Node) -> int:
+    """The instructions of a round of kernels, which take each of its small arrays in one vector."""
+    steps = schedule(region.operands, region.operands[0])
+    return _ROUND_OF_KERNELS + sum(op_cost(step.op) for step in steps)
 
 
 def _is_multiple(formula: Node, counts: Container[Node]) -> bool:

@@ -180,3 +180,15 @@ def test_one_examples_scan_sorts_nothing_and_keeps_only_its_carries(cpu, arms):
 def test_only_a_small_body_is_written_out(cpu):
     assert "many rounds" in schedule_of(accumulator(8), target=CPUS[cpu])
     assert "many rounds" not in schedule_of(accumulator(64), target=CPUS[cpu])
+
+
+@pytest.mark.parametrize("length", ["time", 21])
+def test_values_that_lie_by_columns_can_be_read_in_any_shape(length):
+    net, x = gx.Composition(), normal(21, 2, 3)
+    _, sums = gx.scan(lambda h, v: (h + v, h + v), gx.zeros((2, 3)), net.input("x", (length, 2, 3)))
+    grown = gx.exp(sums / 9)
+    net.node("picked", grown[:, net.input("at", (), "int64")])
+    net.node("flat", gx.reshape(grown, (grown.shape[0], 6)))
+    results, expected = net.run_one({"x": x, "at": 1}), np.exp(np.cumsum(x, 0) / 9)
+    np.testing.assert_allclose(results["picked"], expected[:, 1], rtol=1e-5)
+    np.testing.assert_allclose(results["flat"], expected.reshape(21, 6), rtol=1e-5)

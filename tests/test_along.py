@@ -35,8 +35,12 @@ def test_values_and_gradients_are_torchs(mode, name):
 def test_compiled_torch():
     check(
         "torch",
-        lambda x: gx.sort(x, 0).cumsum(0) + gx.sort(x).cumsum(1),
-        lambda x: x.sort(0)[0].cumsum(0) + x.sort()[0].cumsum(1),
+        lambda x: gx.sort(x, 0).cumsum(0).at[::2].add(gx.sort(x[::2]).cumsum(1)),
+        lambda x: (
+            x.sort(0)[0]
+            .cumsum(0)
+            .index_add(0, torch.arange(len(x))[::2], x[::2].sort()[0].cumsum(1))
+        ),
         ("t", 3),
     )
 

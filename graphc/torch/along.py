@@ -14,7 +14,7 @@ def _by_row(column: Tensor, like: Tensor) -> Tensor:
 
 def cumsum(x: Tensor, axis: int, reverse: bool, positions: Tensor | None = None) -> Tensor:
     if positions is not None:
-        sums: Tensor = _segment_cumsum(x, positions, reverse)
+        sums: Tensor = _SegmentCumsum.apply(x, positions, reverse)  # type: ignore[no-untyped-call]
         return sums
     return x.flip(axis).cumsum(axis).flip(axis) if reverse else x.cumsum(axis)
 
@@ -34,16 +34,24 @@ def _segment_cumsum(x: Tensor, positions: Tensor, reverse: bool) -> Tensor:
     return sums
 
 
-def _keep_for_backward(ctx: Any, inputs: tuple[Tensor, Tensor, bool], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[1])
-    ctx.reverse = inputs[2]
-
-
 _segment_cumsum.register_fake(lambda x, positions, reverse: x.new_empty(x.shape))
-_segment_cumsum.register_autograd(
-    lambda ctx, slope: (_segment_cumsum(slope, *ctx.saved_tensors, not ctx.reverse), None, None),
-    setup_context=_keep_for_backward,
-)
+
+
+class _SegmentCumsum(torch.autograd.Function):
+    """`torch.func` cannot use a gradient that is registered with the op itself."""
+
+    @staticmethod
+    def forward(x: Tensor, positions: Tensor, reverse: bool) -> Any:
+        return _segment_cumsum(x, positions, reverse)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(inputs[1])
+        ctx.reverse = inputs[2]
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:
+        return cumsum(slope, 0, not ctx.reverse, *ctx.saved_tensors), None, None
 
 
 def argsort(x: Tensor, axis: int, reverse: bool, positions: Tensor | None = None) -> Tensor:

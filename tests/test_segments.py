@@ -78,8 +78,21 @@ def test_at_indexes_as_numpy_does(mode):
         return lambda x, i: getattr(x.at[key(i)], how)(gx.cumsum(x[key(i)], 0)), theirs
 
     cases = [changed(key, how) for key in keys for how in ("add", "set")]
-    cases.append((lambda x, i: (x > 9).at[i].set(True), lambda x, i: (x < 9) & np.isin(np.arange(len(x)), i % len(x))[:, None, None]))  # fmt: skip  # noqa: E501
+    flags = (
+        lambda x, i: (x[:, 0, 0] > 9).at[i].set(True),
+        lambda x, i: np.isin(np.arange(len(x)), i % len(x)),
+    )
+    cases.append(flags)
     check_values(mode, cases, x=(("n", 3, 4), xs), i=(("m",), indices))
+
+
+@pytest.mark.parametrize(("length", "minibatch"), [("row", 1), ("row", 2), (500_000, 2)])
+def test_a_long_segment_keeps_its_digits(mode, length, minibatch):
+    net = gx.Composition()
+    x = net.input("x", (length,))
+    net.node("y", gx.segment_mean(x, gx.astype(x > 1, "int64"), 2))
+    data = np.full((2, 500_000), 0.1, np.float32)
+    close(net.run(data, minibatch_size=minibatch, execution_mode=mode)["y"], [[0.1, 0]] * 2, 1e-7)
 
 
 @pytest.mark.parametrize("bad", [2, -1])
@@ -148,10 +161,8 @@ def test_inside_control_flow(mode):
 
 def test_derivatives_of_derivatives(mode):
     def theirs(x, h):
-        for _ in range(2):
-            y = mixed_in_torch(x, h).sum() if _ == 0 else (h * slope * slope).sum()  # noqa: F821
-            (slope,) = torch.autograd.grad(y, h, create_graph=True)
-        return slope
+        (slope,) = torch.autograd.grad(mixed_in_torch(x, h).sum(), h, create_graph=True)
+        return torch.autograd.grad((h * slope * slope).sum(), h, create_graph=True)[0]
 
     def ours(x, h):
         slope = gx.grad(mixed(x, h).sum(), h)
@@ -176,8 +187,8 @@ def inputs(seed):
 def test_saved_and_loaded(tmp_path):
     net = model(in_control_flow)
     net.save(tmp_path / "net.safetensors")
-    results = (x.run(inputs(0), execution_mode="numpy")["y"] for x in (gx.load(tmp_path / "net.safetensors"), net))  # fmt: skip  # noqa: E501
-    close(*(result.values for result in results))
+    loaded = gx.load(tmp_path / "net.safetensors")
+    close(*(x.run(inputs(0), execution_mode="numpy")["y"].values for x in (loaded, net)))
 
 
 @pytest.mark.parametrize("own_data", [False, True])

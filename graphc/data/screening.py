@@ -12,10 +12,11 @@ from graphc.errors import InputError
 from graphc.ir import example
 from graphc.ir.arrays import full
 from graphc.ir.graph import substitute, walk
-from graphc.ir.leaves import Placeholder
+from graphc.ir.leaves import EXAMPLES, Placeholder
 from graphc.ir.node import Array, Node
 from graphc.nn.domains import domain_of, subjects
 from graphc.nn.losses import LABEL_CHECK
+from graphc.tracing.scopes import uncaptured
 
 _EXAMPLES_AT_ONCE = 4096
 _FEW = 64
@@ -43,8 +44,23 @@ class Screen:
         numbers = column.ravel().tolist()
         return not numbers or (low <= min(numbers) and max(numbers) <= high)
 
+    def _is_below_lengths(self, data: Dataset) -> bool:
+        """True if it indexes a ragged axis, and each example's whole column lies within that."""
+        limit = uncaptured(self.check.node.operands[-1]).op
+        if self._column is None or not isinstance(limit, Placeholder) or limit.role != "size":
+            return False
+        column = data.columns[self._column]
+        if column.dtype != np.int64 or not column.size or limit.name not in data.offsets:
+            return False
+        axis = next(field.axis for field in data.fields if field.column == self._column)
+        starts = np.arange(data.count + 1) if axis == EXAMPLES else data.offsets[axis]
+        has_rows = starts[1:] > starts[:-1]
+        numbers = column.reshape(-1).view(np.uint64)  # so a negative one is too high
+        highest = np.maximum.reduceat(numbers, starts[:-1][has_rows] * column[0].size)
+        return bool((highest < np.diff(data.offsets[limit.name])[has_rows]).all())
+
     def apply(self, data: Dataset) -> None:
-        if self.passes_at_a_glance(data.columns):
+        if self.passes_at_a_glance(data.columns) or self._is_below_lengths(data):
             return
         for start in range(0, data.count, _EXAMPLES_AT_ONCE):
             examples = slice(start, min(start + _EXAMPLES_AT_ONCE, data.count))

@@ -9,10 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphc.ir.arrays import UFUNCS, Reduction, identity
-from graphc.ir.elementwise import cast, eq, where
-from graphc.ir.leaves import Iota, as_dim, as_node, constant, iota
+from graphc.ir.arrays import UFUNCS, Reduction, fixed_size, identity
+from graphc.ir.elementwise import cast, eq, is_a, where
+from graphc.ir.leaves import EXAMPLES, Constant, Iota, as_dim, as_node, axis_size, constant, iota
 from graphc.ir.node import Array, Dim, Node, Op, Type, require
+
+MANY_TERMS = 4096
+"""So many equal terms are off by 4e-5 in float32. Float64 takes twice as long."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,24 @@ class Scatter(Op):
 
 def scatter(values: Node, index: Node, size: Dim, kind: Reduction = "sum") -> Node:
     return Scatter(kind)(values, index, as_node(size))
+
+
+def _is_fixed_per_example(dim: Dim) -> bool:
+    if isinstance(dim, int) or isinstance(dim.op, Constant) or dim is axis_size(EXAMPLES):
+        return True
+    return is_a(dim, "mul") and all(map(_is_fixed_per_example, dim.operands))
+
+
+def is_pooling(node: Node) -> bool:
+    """Whether it adds any number of float32 rows, in any order, into a fixed number of them.
+
+    One running total for each would be swamped, so backends keep those totals in float64.
+    """
+    if node.op != Scatter("sum") or node.dtype != "float32" or node.free:
+        return False
+    index = node.operands[1]
+    is_few = all(map(_is_fixed_per_example, index.shape)) and fixed_size(index.shape) <= MANY_TERMS
+    return _is_fixed_per_example(node.shape[0]) and not is_few and not isinstance(index.op, Indices)
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ def _gather(op: rows.Gather, node: Node, x: Node, index: Node) -> Call:
 
 
 def _scatter(op: rows.Scatter, node: Node, values: Node, index: Node, size: Node) -> Call:
-    if op.kind == "sum" and _is_float32_by_segment(node, index):
+    if rows.is_pooling(node) or (op.kind == "sum" and _is_float32_by_segment(node, index)):
         return Call(kernels.segment_sum, values, index, _shape(node)[0])
     identity = arrays.identity(op.kind, node.dtype)
     return Call(kernels.scatter, values, index, _shape(node)[0], op.kind, identity)

@@ -10,14 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
+from graphc.ir.arrays import fixed_size
 from graphc.ir.elementwise import cast, where
 from graphc.ir.leaves import constant
 from graphc.ir.node import Node
-from graphc.llvm.plan.formulas import AXES, Load, buffer_of, loads, times
-from graphc.llvm.plan.statements import Kernel, Statement, Store, expected_points
-
-_MANY = 4096
-"""Lookups. So many equal terms are off by 4e-5 in float32. Float64 takes twice as long."""
+from graphc.ir.rows import MANY_TERMS
+from graphc.llvm.plan.formulas import AXES, Load, axes_for, buffer_of, loads, times
+from graphc.llvm.plan.statements import Kernel, Range, Statement, Store, expected_points
 
 
 def widen_scatters(statements: Sequence[Statement]) -> Iterator[Statement]:
@@ -38,11 +37,11 @@ def _by_lookups(kernel: Kernel) -> list[Kernel]:
     indices = loads(x.place.operands[0] for x in kernel.stores if _adds_to_table(x))
     axes = {axis for index in indices for axis in index.free}
     spans = {n: span for n, span in enumerate(kernel.domain) if AXES[n] in axes}
-    if all(x.is_bounded for x in spans.values()) and expected_points(spans.values()) <= _MANY:
+    if all(x.is_bounded for x in spans.values()) and expected_points(spans.values()) <= MANY_TERMS:
         return [kernel]
     varying = next((n for n, span in spans.items() if isinstance(span.stop, Node)), None)
     if varying is None:
-        return _in_float64(kernel)
+        return _in_float64(kernel, expected_points(spans.values()))
 
     def only_if(condition: Node) -> Kernel:
         domain, span = list(kernel.domain), spans[varying]
@@ -50,18 +49,28 @@ def _by_lookups(kernel: Kernel) -> list[Kernel]:
         return replace(kernel, domain=tuple(domain))
 
     lookups = reduce(times, (span.stop for span in spans.values()), constant(1, "int64"))
-    return [only_if(lookups <= _MANY), *_in_float64(only_if(lookups > _MANY))]
+    return [only_if(lookups <= MANY_TERMS), *_in_float64(only_if(lookups > MANY_TERMS))]
 
 
-def _in_float64(kernel: Kernel) -> list[Kernel]:
+def _in_float64(kernel: Kernel, least_lookups: int = 0) -> list[Kernel]:
+    """Tables with fewer rows than are looked up, as a graph's vertices are, are copied whole."""
+    tables = [buffer_of(store.place) for store in kernel.stores if _adds_to_table(store)]
+    shape = tables[0].shape
+    is_whole = all(x.shape == shape for x in tables) and fixed_size(shape[:1]) < least_lookups
     copy_in, stores, copy_out = [], list(kernel.stores), []
     for number, store in enumerate(kernel.stores):
         if _adds_to_table(store):
             table = buffer_of(store.place)
             wide = Load(replace(table, name=f"wide_{table.name}", dtype="float64"))
-            place = wide(*store.place.operands)
-            copy_in.append(Store(place, cast(store.place, "float64"), collides=True))
-            stores[number] = store._replace(place=place, value=cast(store.value, "float64"))
-            copy_out.append(Store(store.place, cast(place, "float32"), collides=True))
-    before, after = (Kernel(kernel.domain, (), copies) for copies in (copy_in, copy_out))
+            stores[number] = store._replace(
+                place=wide(*store.place.operands), value=cast(store.value, "float64")
+            )
+            narrow = table[axes_for(shape)] if is_whole else store.place
+            place = wide(*narrow.operands)
+            copy_in.append(Store(place, cast(narrow, "float64"), collides=not is_whole))
+            copy_out.append(Store(narrow, cast(place, "float32"), collides=not is_whole))
+    whole = tuple(Range(0, size, fixed_size([size])) for size in shape if size != 1)
+    before, after = (
+        Kernel(whole if is_whole else kernel.domain, (), x) for x in (copy_in, copy_out)
+    )
     return [before, replace(kernel, stores=stores), after]

@@ -15,8 +15,10 @@ from graphc.ir.arrays import (
     reshape,
     transpose,
 )
+from graphc.ir.elementwise import cast
 from graphc.ir.graph import rewrite
 from graphc.ir.node import Dim, Node
+from graphc.ir.rows import is_pooling
 from graphc.llvm.plan.sizes import Sizes
 
 CHUNK = 256
@@ -52,6 +54,8 @@ def regroup_sums(roots: Sequence[Node], sizes: Sizes, by_columns: set[Node]) -> 
             if first == 0 and old.operands[0] in by_columns:
                 return reduce(reduce(operands[0], "sum", [0]), "sum", [a - 1 for a in others])
             return _nested(operands[0], axes)
+        if is_pooling(node) and isinstance(node.shape[0], Node):  # else see `widen_scatters`
+            return cast(node.op(cast(operands[0], "float64"), *operands[1:]), "float32")
         return _flattened(node, node.op, sizes) if isinstance(node.op, Contract) else node
 
     return rewrite(roots, rule)

@@ -78,9 +78,47 @@ def _fold(fn, xs, children, empty):
     return tuple(_stacked([state[i] for state in states], part) for i, part in enumerate(empty))
 
 
+def _argsort(x, axis, descending=False):
+    if not descending:
+        return np.argsort(x, axis, kind="stable")
+    return np.lexsort([-x if x.dtype.kind == "f" else ~x, x == x], axis)
+
+
+def _by_segment(reduction):
+    def reduce(x, index, size):
+        return _stacked([reduction(x[index == k], 0) for k in range(size)], x.sum(0))
+
+    return reduce
+
+
+def _segment_softmax(x, index, size):
+    result = np.empty_like(x)
+    for k in range(size):
+        result[index == k] = _softmax(x[index == k], 0)
+    return result
+
+
+class _At:
+    def __init__(self, x):
+        self._x = np.array(x)
+
+    def __getitem__(self, key):
+        self._key = key
+        return self
+
+    def add(self, values):
+        np.add.at(self._x, self._key, np.broadcast_to(values, self._x[self._key].shape))
+        return self._x
+
+    def set(self, values):
+        self._x[self._key] = values
+        return self._x
+
+
 _AS_IN_NUMPY = """abs all any arange asarray broadcast_to clip concat cos exp expand_dims log log1p
 maximum minimum ones ones_like outer reshape sign sin sqrt square squeeze stack sum tanh transpose
-where zeros ceil expm1 floor isfinite isnan linalg logaddexp round"""
+where zeros ceil expm1 floor isfinite isnan linalg logaddexp round cumsum einsum pad sort
+take_along_axis"""
 
 _OPS = SimpleNamespace(
     **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
@@ -91,6 +129,12 @@ _OPS = SimpleNamespace(
     leaky_relu=lambda x: np.where(x > 0, x, 0.01 * x),
     softplus=lambda x: np.where(x > 20, x, np.logaddexp(x, 0)),
     erf=_erf,
+    argsort=_argsort,
+    segment_sum=_by_segment(np.sum),
+    segment_mean=_by_segment(_or_when_empty(np.mean, 0)),
+    segment_max=_by_segment(_or_when_empty(np.max, 0)),
+    segment_softmax=_segment_softmax,
+    ops=SimpleNamespace(At=_At),
     stats=stats,
     lgamma=special.gammaln,
     log_ndtr=special.log_ndtr,

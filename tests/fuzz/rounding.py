@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 
+from graphc.ir.along import Cumsum
 from graphc.ir.arrays import Contract, Reduce
 from graphc.ir.elementwise import Elementwise
 from graphc.ir.rows import Scatter
@@ -44,6 +45,6 @@ def _disturbed(evaluate, salt):
 @contextmanager
 def other_rounding(salt):
     with ExitStack() as stack:
-        for op in (Elementwise, Contract, Reduce, Scatter):
+        for op in (Elementwise, Contract, Reduce, Scatter, Cumsum):
             stack.enter_context(mock.patch.object(op, "evaluate", _disturbed(op.evaluate, salt)))
         yield

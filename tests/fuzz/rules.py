@@ -286,6 +286,65 @@ def by_position(w):
         w.offer(w.let(f"gx.cond({length} > 0, lambda: {x}[{lead}{row}], lambda: {otherwise})"))
 
 
+def along(w):
+    x = w.pick(lambda x: x.rank > 0)
+    axis, widths = w.below(x.rank), [(0, 0)] * x.rank
+    widths[axis] = (w.below(3), w.below(3))
+    form = w.choose(
+        "gx.cumsum({x}, {axis})",
+        "gx.sort({x}, {axis})",
+        "gx.argsort({x}, {axis}, descending=True)",
+        "gx.take_along_axis({x}, gx.argsort(gx.sin({x} * 1.0), {axis}), {axis})",
+        "gx.pad({x}, {widths})",
+        "gx.pad({x}, {widths}, constant_values=1)",
+    )
+    w.offer(w.let(form.format(x=x, axis=axis, widths=widths)))
+
+
+def lengthened(w):
+    """Joined along an axis that may be ragged in either part."""
+    x, y = (floats(w, lambda x: x.rank > 0) for _ in range(2))
+    rest = w.let(f"gx.zeros({y}.shape[:1] + {x}.shape[1:])")
+    w.offer(w.let(f"gx.concat([{x}, {like(w, y, rest)}])"))
+
+
+def _rows_of(w, x, size):
+    """An index below `size` for each row of `x`."""
+    rows = w.let(f"gx.arange(gx.length({x}))")
+    return w.let(f"({as_int(w, aligned(w, w.pick(), rows.shape))} + {rows}) % ({size})")
+
+
+def by_segment(w):
+    x, y = floats(w, lambda x: x.rank > 0), w.pick(lambda y: y.rank > 0)
+    size = w.choose(w.width() or 1, f"gx.length({y}) + 1")
+    kind = w.choose("sum", "mean", "max", "softmax")
+    w.offer(w.let(f"gx.segment_{kind}({x}, {_rows_of(w, x, size)}, {size})"))
+
+
+def updated(w):
+    x = floats(w, lambda x: x.rank > 0)
+    index = _rows_of(w, x, f"gx.length({x})")
+    key = w.choose(
+        f"{index}[::2]", w.choose(*SLICES), f"{index}, ..., ::2" if x.rank > 1 else index
+    )
+    new = partner(w, w.let(f"{x}[{key}]"))
+    w.offer(w.let(f"gx.ops.At({x})[{key}].{w.choose('add', 'set')}({new})"))
+
+
+def summed_product(w):
+    """Axes of equal sizes may get one label, also within an operand."""
+    operands = [floats(w) for _ in range(w.choose(2, 1, 3))]
+    labels = {}
+    terms = [
+        "".join(labels.setdefault((dim, w.below(2)), chr(97 + len(labels))) for dim in x.shape)
+        for x in operands
+    ]
+    if len(labels) > 5 or sum(is_ragged(dim) for dim, _ in labels) > 2:
+        raise Unsuitable
+    output = "".join(w.shuffled(labels.values())[: w.below(4)])
+    w.offer(w.let(f"gx.einsum('{','.join(terms)}->{output}', {', '.join(map(str, operands))})"))
+
+
 def positions(w):
     x = w.pick(lambda x: x.rank > 0)
     length = f"gx.length({x}, {w.below(x.rank)})"
@@ -294,7 +353,7 @@ def positions(w):
 
 def noisy(w):
     x = floats(w)
-    draw = w.choose("normal({})", "uniform({})", "bernoulli(0.6, {})")
+    draw = w.choose("normal({})", "uniform({})", "gumbel({})", "bernoulli(0.6, {})")
     w.offer(w.let(f"{x} * gx.random.{draw.format(w.choose(f'{x}.shape', '()'))}"))
     w.traits.add("noise")
 
@@ -317,4 +376,5 @@ RULES = [
     *(pairwise, integer, boolean, masked, left_weight, from_weights, attention, outer, reshaped),
     *(unit_axis, repeated, differences, looked_up, positions, noisy, detached, not_finite),
     *(other_precision, factored),
+    *(along, along, lengthened, by_segment, by_segment, updated, summed_product),
 ]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 
 from graphc.driver import backends
-from graphc.ir import arrays, elementwise, example, leaves, loops, rows
+from graphc.ir import along, arrays, elementwise, example, indexed, leaves, loops, rows
 from graphc.ir.graph import walk
 from graphc.ir.node import Op
 from graphc.llvm.emit.elementwise import EMITTERS
@@ -51,7 +51,7 @@ def test_a_campaign_reports_a_crash_and_goes_on():
 
 
 def test_programs_reach_every_primitive():
-    modules = arrays, elementwise, example, leaves, loops, rows
+    modules = along, arrays, elementwise, example, indexed, leaves, loops, rows
     kinds = {x for m in modules for x in vars(m).values() if isinstance(x, type)}
     unseen = {x.__name__.lower() for x in kinds if issubclass(x, Op) and not x.__subclasses__()}
     unseen = unseen - {"elementwise"} | set(elementwise.RULES)

@@ -3,6 +3,7 @@
 import copy
 import re
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from hypothesis import strategies as st
@@ -12,6 +13,7 @@ from tests.fuzz.operands import AXES, as_float
 from tests.fuzz.regions import write_program
 from tests.fuzz.slopes import slopes
 from tests.fuzz.writer import Input, Writer, weights
+from tests.learning.optimizers import Anchored, MyAdam
 
 WIDTHS = (2, 3, 1, 5, 4, 7, 8, 9, 15, 16, 17, 24, 31, 33, 65)
 WIDE = (3, 16, 33, 64, 65, 97, 130, 260)
@@ -23,6 +25,17 @@ OPTIMIZERS = (
     gx.Adam(0.05, eps=1e-3),
     gx.AdamW(0.05, eps=1e-3),
 )
+WRITTEN = (
+    MyAdam(gx.schedules.cosine(0.05, 3), eps=1e-3),
+    Anchored(0.05),
+    gx.RMSprop(gx.schedules.warmup(1, 0.01), eps=1e-2, momentum=0.5, weight_decay=0.1),
+    gx.Adagrad(gx.schedules.exponential(0.05, 0.5), lr_decay=0.1, eps=1e-2),
+)
+"""Those whose steps are traced from ops, most with a schedule."""
+WITH_OPTIONS = {
+    "cross_entropy": partial(gx.nn.losses.cross_entropy, ignore_index=0, label_smoothing=0.1),
+    "mse": partial(gx.nn.losses.huber, delta=0.5, ignore_nan=True),
+}
 
 
 def wave(output, target):
@@ -161,6 +174,11 @@ def cases(draw, nested=False, small_loops=False):
     seed, instruction_set = w.below(256), w.below(4)
     if targets and seed % 5 == 4:
         options["minimize"] = {min(targets): -0.01}
+    if targets and seed % 11 > 7:
+        options["reduction"] = "rows"
+        losses = {name: WITH_OPTIONS.get(loss, loss) for name, loss in losses.items()}
+    if call == "learn" and seed % 13 > 8:
+        options |= {"optimizer": WRITTEN[seed % 13 - 9], "metrics": {"wave": wave}}
     if call == "learn" and seed % 7 > 4:  # no weight may grow
         bounded = r"\1first := \2, bounds=(-abs(first), abs(first))"
         source = re.sub(r'(net\.parameter\("\w+", )(weights\(.*?\))', bounded, source)

@@ -59,6 +59,7 @@ def _observe(case, net, inputs, targets, options):
         return seen | {f"gradient of {name}": x for name, x in gradients.items()}
     history = net.learn(inputs, targets, **options)
     seen = {"losses": np.asarray(history.losses, case.dtype)}
+    seen |= {f"metric {name}": x.astype(case.dtype) for name, x in history.metrics.items()}
     return seen | {name: _flat(x) for name, x in history.outputs.items()}
 
 

@@ -5,12 +5,14 @@ import pickle
 import sys
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 import graphc as gx
+from tests.learning.optimizers import MyAdam
 from tests.populations.alone import by_member, restless, sequences
 from tests.torch_backend import models
 
@@ -21,9 +23,10 @@ def learned(case, **options):
     """Minibatches of 3, 3 and 1 give two ranks uneven shares, and one of them an empty one."""
     retain = {"losses": "trial", "outputs": "epoch"}
     defaults = {"minibatch_size": 3, "epochs": 2, "shuffle": True, "retain": retain}
-    history = case.net.learn(*case[1:], optimizer=gx.Adam(0.05), **defaults | options)
+    defaults["optimizer"] = gx.Adam(0.05)
+    history = case.net.learn(*case[1:], **defaults | options)
     outputs = {name: getattr(x, "values", x) for name, x in history.outputs.items()}
-    losses = {"losses": history.losses, "epoch losses": history.epoch_losses}
+    losses = {"losses": history.losses, "epoch losses": history.epoch_losses, **history.metrics}
     return losses | outputs | case.net.state_dict()
 
 
@@ -42,7 +45,14 @@ def tagger(**options):
     net.node("rising", tags[1:] > tags[:-1])
     net.outputs = ["tags", "rising"]
     targets = {"tags": [x.argmax(1) for x in inputs["x"]]}
-    return learned(models.Case(net, inputs, targets), loss="cross_entropy", **options)
+    return learned(models.Case(net, inputs, targets), **{"loss": "cross_entropy", **options})
+
+
+def by_rows(**options):
+    """The denominator of the mean is a sum over all ranks."""
+    loss = partial(gx.nn.losses.cross_entropy, weight=[1, 2, 3], ignore_index=0)
+    options |= {"optimizer": MyAdam(lambda step: 0.1 / (1 + step)), "restore_best": True}
+    return tagger(loss=loss, reduction="rows", metrics="accuracy", **options)
 
 
 def controls(**options):
@@ -110,7 +120,7 @@ def family(make):
 
 AS_ONE_PROCESS = {
     **{name: family(make) for name, make in models.FAMILIES.items()},
-    **{f.__name__: f for f in (tagger, controls, stream, stopped_by_one_rank, compiled)},
+    **{f.__name__: f for f in (tagger, by_rows, controls, stream, stopped_by_one_rank, compiled)},
     **{f.__name__: f for f in (diverging, computed_index, population, population_of_one)},
 }
 

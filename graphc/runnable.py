@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -307,22 +306,21 @@ class Runnable(Strict):
         """
         from graphc.learning import profiling
 
-        net = copy.deepcopy(self)
         if targets is None and options.keys() <= inspect.signature(self.run).parameters.keys():
             given = _arguments(Runnable.run, options)
             size = given["minibatch_size"]
             size = None if size is None else whole("minibatch_size", size, 1)
-            names = net._names(given["outputs"])
-            query = query_for(net._cache, names, update_state=given["update_state"])
-            data = query.schema.check(read_inputs(net._model, inputs), {})
+            names = self._names(given["outputs"])
+            query = query_for(self._cache, names, update_state=given["update_state"])
+            data = query.schema.check(read_inputs(self._model, inputs), {})
             backend = checked_backend(given["execution_mode"], given["device"])
-            return profiling.profile_run(net._cache, query, data, size, backend)
+            return profiling.profile_run(self._cache, query, data, size, backend)
         given = _arguments(Runnable.learn, options)
         if given["distributed"]:
             raise InputError("`profile` times one process. Leave out `distributed`.")
-        checked = checked_options(given, net._sync, net._retain)
+        checked = checked_options(given, self._sync, self._retain)
         loss, minimize = given["loss"], given["minimize"]
-        task = Task(net._cache, net._default_names, inputs, targets, loss, minimize, checked)
+        task = Task(self._cache, self._default_names, inputs, targets, loss, minimize, checked)
         optimizer = checked_optimizer(given["optimizer"] or self._optimizer)
         return profiling.profile_learning(task, optimizer._mapped())
 

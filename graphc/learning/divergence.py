@@ -11,6 +11,7 @@ from graphc.data.sampler import Steps
 from graphc.driver.query import Query
 from graphc.errors import DivergenceError
 from graphc.ir.arrays import Contract, Reduce
+from graphc.ir.elementwise import is_a
 from graphc.ir.example import Named
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Placeholder
@@ -61,7 +62,10 @@ def _diagnosis(learner: Learner, failure: Failure, before: Snapshot) -> str:
     weights = {moments[name][0] if name in moments else name for name in failure.spoiled}
     culprit = find_culprit(learner, failure, before, weights)
     if culprit is None:
-        found = bad_data(step.sampler.data, step.indices, step.sampler.first_example)
+        data = step.sampler.data
+        found = bad_data(
+            data, step.indices, step.sampler.first_example, unmasked(learner.query, data)
+        )
         return f"{found} Remove it or fill it in." if found else _TOO_STEEP
     return _sentences(learner.query, step, culprit)
 
@@ -125,6 +129,14 @@ def _op_name(node: Node) -> str:
     if isinstance(node.op, Contract):
         return "a matrix product"
     return f"`{node.op.kind if isinstance(node.op, Reduce) else node.op.label}`"
+
+
+def unmasked(query: Query, data: Dataset) -> list[Field]:
+    """The fields that may be at fault: all but those tested for NaN, as by `ignore_nan`."""
+    nodes = walk(filter(None, [query.loss]))
+    tested = (x.operands[0].op for x in nodes if is_a(x, "ne") and x.operands[0] is x.operands[1])
+    columns = {op.name for op in tested if isinstance(op, Placeholder)}
+    return [field for field in data.fields if field.column not in columns]
 
 
 def bad_data(

@@ -16,6 +16,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from graphc.marks import Each
+from graphc.schedules import Schedule
 from graphc.value import Value
 
 _MOST_OBJECTS, _MOST_BYTES = 256, 1 << 16
@@ -31,7 +32,7 @@ _IMMUTABLE: tuple[type, ...] = (
     np.bool_,
     np.ufunc,
 )
-_IMMUTABLE += Value, Each
+_IMMUTABLE += Value, Each, Schedule
 _PURE_PACKAGES = frozenset({"graphc", "numpy", "math", "operator", "_operator", "functools"})
 _PURE_BUILTINS = frozenset(
     map(id, (abs, all, any, bool, dict, enumerate, float, getattr, int, isinstance, len, list))

@@ -14,7 +14,7 @@ from graphc.driver.running import example_losses, run_size
 from graphc.errors import DivergenceError, InputError
 from graphc.interrupts import finishing
 from graphc.ir.node import Array
-from graphc.learning.divergence import bad_data
+from graphc.learning.divergence import bad_data, unmasked
 from graphc.learning.task import Task
 from graphc.model import Model, Variable
 
@@ -55,7 +55,7 @@ class Validation:
         query, data = self._query, self._data
         losses, sums = example_losses(task.cache, query, data, backend, variables, scalars)
         for i in np.flatnonzero(~np.isfinite(losses))[:1]:
-            cause = bad_data(data, np.array([i]), 0)
+            cause = bad_data(data, np.array([i]), 0, unmasked(query, data))
             problem = f"the validation loss of example {i} is {losses[i]} {when}."
             raise DivergenceError(f"{problem} {cause}".strip())
         return figures(query.ratios, sums[np.newaxis], losses.mean(dtype=np.float64, keepdims=True))

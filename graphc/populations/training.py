@@ -16,7 +16,7 @@ from graphc.driver.compiled import FAULT
 from graphc.driver.progress import Progress
 from graphc.errors import DivergenceError, InputError
 from graphc.ir.node import Array
-from graphc.learning.divergence import bad_data
+from graphc.learning.divergence import bad_data, unmasked
 from graphc.learning.optimizers import Optimizer
 from graphc.learning.options import BEFORE_MINIBATCH
 from graphc.learning.options import LearningScale as Scale
@@ -255,7 +255,8 @@ class MemberTraining:
         if self._task.stream:
             epoch, minibatch = self._epoch, self._minibatch
         seen = int(sampler.seen[member % len(sampler.seen)])
-        cause = bad_data(sampler.data.member(member), examples, seen)
+        data = sampler.data.member(member)
+        cause = bad_data(data, examples, seen, unmasked(self._task.query, data))
         return (
             f"Member {member} reached a loss or a weight that is not finite in epoch {epoch}, "
             f"minibatch {minibatch}. {cause or 'Try a lower learning rate, or `max_grad_norm`.'}"
@@ -293,7 +294,8 @@ class MemberTraining:
         for member in members[~is_finite][:1].tolist():
             data = validation.data.member(member)
             problem = f"Member {member}'s validation loss is not finite after epoch {self._epoch}."
-            cause = self._cause or f"{problem} {bad_data(data, np.arange(data.count), 0)}".strip()
+            blamed = bad_data(data, np.arange(data.count), 0, unmasked(self._task.query, data))
+            cause = self._cause or f"{problem} {blamed}".strip()
             self._diverge(members[~is_finite], cause)
         self._recorder.add_validation(members, found, is_finite)
         return members[is_finite], found.losses[is_finite]

@@ -43,6 +43,11 @@ def wave(output, target):
     return gx.sum(gx.sin(output + target)) / 4
 
 
+def size(output, target):
+    """A metric for any shapes."""
+    return gx.mean(abs(output)) + gx.mean(abs(target))
+
+
 @dataclass(frozen=True)
 class Case:
     source: str
@@ -178,7 +183,7 @@ def cases(draw, nested=False, small_loops=False):
         options["reduction"] = "rows"
         losses = {name: WITH_OPTIONS.get(loss, loss) for name, loss in losses.items()}
     if call == "learn" and seed % 13 > 8:
-        options |= {"optimizer": WRITTEN[seed % 13 - 9], "metrics": {"wave": wave}}
+        options |= {"optimizer": WRITTEN[seed % 13 - 9], "metrics": {"size": size}}
     if call == "learn" and seed % 7 > 4:  # no weight may grow
         bounded = r"\1first := \2, bounds=(-abs(first), abs(first))"
         source = re.sub(r'(net\.parameter\("\w+", )(weights\(.*?\))', bounded, source)

@@ -181,6 +181,14 @@ def test_members_pool_their_own_rows(mode):
     learn_both(nets, x, y, mode, validation=(x, y), retain={"losses": "run"}, **options)
 
 
+def test_ignored_targets_are_not_blamed_for_divergence():
+    options = {"loss": partial(losses.mse, ignore_nan=True), "execution_mode": "numpy"}
+    targets, net = np.where(SOFT > 0.4, np.nan, SOFT), scaled((2, 3))
+    for model in gx.Population([net]), net:
+        with pytest.raises(gx.DivergenceError, match="learning rate"):
+            model.learn(X, targets, optimizer=gx.SGD(1e200), **options)
+
+
 @pytest.mark.parametrize(
     ("loss", "targets", "message"),
     [

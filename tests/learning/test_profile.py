@@ -52,6 +52,13 @@ def test_it_changes_nothing(mode):
     assert table.seconds.keys() >= names and sum(table.seconds.values()) > 0
 
 
+def test_a_loss_may_read_the_compositions_values():
+    net = mlp()
+    scale = net.parameter("scale", 2.0)
+    table = net.profile(*data(), loss=lambda y, t: scale * gx.sum(y), execution_mode="numpy")
+    assert "(loss and updates)" in table
+
+
 def test_a_run_of_some_outputs():
     net = restless(0)
     table = net.profile(sequences(4)[0], outputs="steps", execution_mode="numpy")

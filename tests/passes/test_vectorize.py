@@ -1,5 +1,7 @@
 """In a vectorized program, each lane gets what its member would get alone."""
 
+import importlib
+import pkgutil
 from dataclasses import replace
 from itertools import pairwise
 
@@ -7,10 +9,11 @@ import numpy as np
 import pytest
 
 import graphc as gx
+import graphc.ir
 from graphc.driver.backends import Backend, ExecutionMode
 from graphc.driver.ensembles import InTurn
 from graphc.driver.widths import cpu_width
-from graphc.ir import arrays, elementwise, leaves, loops, program, rows
+from graphc.ir import arrays, elementwise, leaves, program, rows
 from graphc.ir.graph import walk
 from graphc.ir.interpreter import InterpreterSession
 from graphc.ir.node import Op
@@ -19,13 +22,16 @@ from graphc.passes.vectorize import RULES, Lanes, vectorize
 from tests.fuzz.campaign import Campaign, case_at
 from tests.fuzz.members import NUMPY, Members, Recording, joined, members_of, promised
 
+BEFORE_BATCHING = {"derivatives", "example", "indexed"}
 OWN_LENGTHS = (3, 0, 5, 1, 2), (6, 2, 2), (1, 1, 2, 4)
 
 
 def test_every_primitive_has_a_rule():
-    modules = arrays, elementwise, leaves, loops, program, rows
+    names = {x.name for x in pkgutil.iter_modules(graphc.ir.__path__)} - BEFORE_BATCHING
+    modules = [importlib.import_module(f"graphc.ir.{name}") for name in names]
     kinds = {x for m in modules for x in vars(m).values() if isinstance(x, type)}
-    primitives = {x for x in kinds if issubclass(x, Op) and not x.__subclasses__()}
+    ops = {x for x in kinds if issubclass(x, Op) and x.__module__.split(".")[-1] in names}
+    primitives = {x for x in ops if not x.__subclasses__()}
     assert primitives - {program.Gradient} == RULES.keys()
 
 
@@ -65,6 +71,12 @@ def attention(net, lengths, rng):
     return *_sequences(lengths, rng), "mse"
 
 
+def ordered(net, lengths, rng):
+    x = _cell(net)(net.input("x", ("t", 2)))
+    net.node("y", gx.sum(gx.sort(x, 0) * gx.cumsum(x, 0), 0))
+    return *_sequences(lengths, rng), "mse"
+
+
 def tree(net, lengths, rng):
     cell, x, children = _cell(net), net.input("x", ("t", 2)), net.input("c", ("t", 2), "int64")
     states = gx.fold(lambda x, below: cell(x + gx.sum(below, 0)), x, children, gx.zeros(2))
@@ -84,7 +96,7 @@ def settling(net, lengths, rng):
     return *rng.standard_normal((2, len(lengths), 2)), "mse"
 
 
-MODELS = classifier, recurrent, attention, tree, settling
+MODELS = classifier, recurrent, attention, ordered, tree, settling
 
 
 def recorded(model, lengths, seed, size=3):
@@ -115,7 +127,7 @@ def test_members_that_differ_in_everything(model):
     assert members.expected[2, "completed"] == 1
     members.in_mode("numpy")
     members.in_mode("torch-eager")
-    if model in (attention, tree):  # other tests have the rest, which take long to compile
+    if model in (ordered, tree):  # other tests have the rest, which take long to compile
         members.in_lanes(Lanes(2))
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from graphc.ir.along import Along
-from graphc.ir.arrays import transpose
 from graphc.ir.node import Node
+from graphc.ir.rows import gather, inverse
 from graphc.passes.vectorize.frame import Frame, masked
 from graphc.passes.vectorize.layout import Rows, Value
 
@@ -25,11 +25,10 @@ def along(frame: Frame, node: Node, op: Along) -> Value:
             return Value(op(x.node, positions.node), False)
         form = frame.rows(own)
         return Value(form.loaded(op(form.stored(x.node), positions.node)), True)
-
-    def rotated(x: Node, by: int) -> Node:
-        axes = list(range(x.rank))
-        return x if lanes.first else transpose(x, axes[by:] + axes[:by])
-
-    end_to_end = Rows(lanes._replace(first=True), frame.padded(own.shape[0]), True)
-    operands = (end_to_end.stored(rotated(lanes.spread(value), -1)) for value in (x, positions))
-    return Value(rotated(end_to_end.loaded(op(*operands)), 1), True)
+    form = Rows(lanes, frame.padded(own.shape[0]), True)
+    operands = [form.stored(lanes.spread(value)) for value in (x, positions)]
+    if lanes.first:
+        return Value(form.loaded(op(*operands)), True)
+    places = form.stored(form.end_to_end(form.length))
+    joined = op(*(gather(operand, inverse(places)) for operand in operands))
+    return Value(form.loaded(gather(joined, places)), True)

@@ -81,6 +81,11 @@ class Rows(NamedTuple):
         # Where there are no rows, only row 0 may be read.
         return rows * lanes.width + lanes.numbers(rank) * minimum(count, 1)
 
+    def end_to_end(self, count: Dim) -> Node:
+        """Where each lane's first `count` rows lie if one lane's rows follow another's."""
+        rows = self.lanes.aligned(Value(iota(count), False), 1)
+        return rows + self.lanes.numbers(1) * as_node(self.length)
+
     def laid(self, x: Node, rank: int) -> Node:
         """A varying value as a scatter takes it, for an index with `rank` axes of its own."""
         return transpose(x, self._order(x, rank))

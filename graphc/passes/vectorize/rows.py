@@ -84,16 +84,11 @@ def window(frame: Frame, node: Node, op: rows.Window) -> Value:
 @unless_shared
 def offsets(frame: Frame, node: Node, op: rows.Offsets) -> Value:
     """One running sum over the lanes laid end to end, less what came before each."""
-    lengths, lanes = node.operands[0], frame.lanes
-    count = frame.padded(lengths.shape[0])
-    starts = lanes.numbers(1) * as_node(count)
-
-    def places(size: Dim) -> Node:
-        return starts + lanes.aligned(Value(iota(size), False), 1)
-
+    lengths = node.operands[0]
+    form = Rows(frame.lanes, frame.padded(lengths.shape[0]), True)
     counted = frame.spread(masked(lengths, frame.valid(lengths, node)))
-    sums = rows.offsets(rows.scatter(counted, places(count), count * lanes.width))
-    ends = places(frame.padded(node.shape[0]))
+    sums = rows.offsets(rows.scatter(counted, form.end_to_end(form.length), form.size))
+    ends, starts = map(form.end_to_end, (frame.padded(node.shape[0]), 1))
     return Value(rows.gather(sums, ends) - rows.gather(sums, starts), True)
 
 

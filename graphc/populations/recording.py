@@ -20,20 +20,6 @@ from graphc.populations.learner import Taken
 from graphc.populations.running import sums_by_pass
 from graphc.populations.task import MemberTask
 
-_TERMS = 64
-"""Losses that are added in their own precision."""
-
-
-def _totals(losses: Array, sizes: Array) -> Array:
-    """Each block's sum of losses times sizes. To widen every loss first would take longer."""
-    sizes = np.broadcast_to(sizes.astype(losses.dtype), losses.shape)
-    *blocks, steps = losses.shape
-    runs, rest = divmod(steps, _TERMS)
-    whole = (x[..., rest:].reshape(*blocks, runs, _TERMS) for x in (losses, sizes))
-    totals: Array = np.einsum("mprt,mprt->mpr", *whole).sum(axis=2, dtype=np.float64)
-    totals += np.einsum("mpt,mpt->mp", losses[..., :rest], sizes[..., :rest])
-    return totals
-
 
 class Means:
     """Each member's mean loss over a span that is still open."""
@@ -96,7 +82,8 @@ class MemberRecorder:
             self.spans[scale].add(members, losses.sum((1, 2), np.float64), outcome.completed)
 
         sizes = np.diff(bounds) if self._task.options.reduction != "sum" else np.ones((1, 1, 1))
-        totals = _totals(losses, sizes)
+        # In float64 throughout, or the last bits would depend on where blocks happen to end.
+        totals = np.einsum("mps,mps->mp", losses, np.broadcast_to(1.0 * sizes, losses.shape))
         examples = np.take_along_axis(bounds[:, 0], done, axis=1)
         self.spans[Scale.RUN].add(members, totals.sum(axis=1), examples.sum(axis=1))
         if not same_layout(ratios := self._task.query.ratios, self._ratios):

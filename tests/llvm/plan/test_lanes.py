@@ -88,7 +88,7 @@ def test_no_bit_depends_on_threads_or_on_a_neighbour_that_diverges(many_cores, m
         population = gx.Population.repeat(perceptron((2, 3, 1), activation=gx.relu), 600)
         rates = gx.each([first_rate, *np.linspace(0.01, 0.1, 599)])
         options = {"optimizer": gx.SGD(rates, weight_decay=0.1), "shuffle": True, "epochs": 2}
-        histories = population.learn(normal(20, 2), normal(20, 1), **options)
+        histories = population.learn(normal(99, 2), normal(99, 1), **options)
         arrays = [histories.epoch_losses, *population.state_dict().values()]
         return b"".join(x[1:].tobytes() for x in arrays)
 

@@ -39,6 +39,7 @@ from graphc.learning.optimizers import Optimizer
 from graphc.learning.optimizers.descent import descent_of
 from graphc.learning.step import MAX_GRAD_NORM, StepOptions, learning_program
 from graphc.learning.task import Task
+from graphc.llvm.runtime.threads import one_thread
 from graphc.model import Model, Variable
 from graphc.value import Value
 
@@ -184,6 +185,7 @@ def _timer(step: Step, sampler: Sampler, count: int) -> Callable[[], float]:
     return seconds
 
 
+@one_thread()  # what threads gain comes and goes, and would swamp the differences
 def _profile(
     parts: Sequence[Part], steps: Sequence[Step], data: Dataset, size: int, rest: str, call: str
 ) -> Profile:
@@ -211,5 +213,6 @@ def _profile(
         for name, own in (*seconds.items(), ("(all)", total))
     ]
     mode = steps[-1].compiled.backend.mode.value
-    title = f"One step of `{call}` in {mode} mode, on minibatches of {sampler.size}"
+    title = f"One step of `{call}` on a minibatch of {sampler.size}, in {mode} mode"
+    title += " on one thread" * (mode == "llvm")
     return Profile(f"{title}\n\n{table([('name', 'kind', f'{unit:>9}', 'share'), *rows])}", seconds)

@@ -115,7 +115,7 @@ class Optimizer(Strict):
 
     def _arguments(self) -> dict[str, Any]:
         """All that sets it apart from others of its kind, checked."""
-        rates = by_name("rates", self.rates, checked_rate)
+        rates = by_name("rates", self.rates, checked_rate) if self.rates else {}
         return {"lr": self.lr, **self._attributes(), "rates": rates}
 
     def _attributes(self) -> dict[str, Any]:
@@ -188,11 +188,11 @@ class Optimizer(Strict):
 
     def _formula(self) -> tuple[object, ...]:
         """Equal for two optimizers exactly when their steps are the same program."""
-        formula: list[object] = [type(self)]
-        for name in self._settings:
-            setting = getattr(self, name)
-            formula.append(setting if type(setting) in (float, bool) else repr(setting))
-        return tuple(formula)
+        own = self.__dict__
+        settings = [
+            own[x] if type(own[x]) in (float, bool) else repr(own[x]) for x in self._settings
+        ]
+        return type(self), *settings
 
     def _slot(self, name: str, parameter: Variable) -> Slot:
         slot = self._find(name, parameter) or Slot(name)
@@ -234,7 +234,7 @@ class Optimizer(Strict):
             numbers.require_size(members, f"`{name}`")
 
         for name, setting in self._arguments().items():
-            if type(setting) not in (float, bool):
+            if type(setting) not in (float, bool) and (type(setting) is not dict or setting):
                 map_each(setting, partial(check, name))
 
     def _check(self, model: Model, members: int | None = None) -> None:

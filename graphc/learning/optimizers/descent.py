@@ -60,14 +60,16 @@ class Descent:
         self.optimizer, self._dtype, self._weights = optimizer, model.dtype, weights
         self._memory, self._members = memory, members
         found: dict[Hashable, Group] = {}
-        aliases = model.variable_names()
+        aliases, decay_keys = model.variable_names(), optimizer._decay_keys()
+        is_uniform = not (optimizer.rates or decay_keys)
         for name in weights:
-            keys = optimizer._keys(aliases[model.variables[name]])
-            steps = np.asarray(memory.steps(name)).tobytes()
-            found.setdefault((keys, steps), Group(*keys, [])).parameters.append(name)
+            keys = (None, None) if is_uniform else optimizer._keys(aliases[model.variables[name]])
+            steps = memory.steps(name)
+            key = keys, steps.tobytes() if isinstance(steps, np.ndarray) else steps
+            (found.get(key) or found.setdefault(key, Group(*keys, []))).parameters.append(name)
         self.groups = list(found.values())
         self._formula = self._present_formula()
-        self.structure = self._formula, optimizer._decay_keys(), *optimizer.rates
+        self.structure = self._formula, decay_keys, *optimizer.rates
 
     def _present_formula(self) -> Hashable:
         return self.optimizer._formula()
@@ -156,7 +158,7 @@ class Descent:
 
     def _fitting(self, parameter: str, kind: str, known: Array, like: Node) -> Array:
         shape = known.shape[self._members is not None :]
-        if (known.dtype.name, shape) != like.type:
+        if known.dtype != like.dtype or shape != like.shape:
             raise InputError(
                 f"the optimizer's {kind!r} for {parameter!r} is {known.dtype} of shape {shape}, "
                 f"but its step needs {like.dtype} of shape {like.shape}. Pass a new optimizer."

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numbers
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from graphc.errors import InputError
 from graphc.limits import cpu_quota
@@ -25,6 +27,17 @@ def get_num_threads() -> int:
     if setting := os.environ.get("GRAPHC_NUM_THREADS", "").strip():
         return _checked(int(setting) if setting.isdecimal() else setting, "GRAPHC_NUM_THREADS")
     return min(usable_cores(), cpu_quota(), MOST_THREADS)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Inside, LLVM mode uses no workers."""
+    global _chosen
+    before, _chosen = _chosen, 1
+    try:
+        yield
+    finally:
+        _chosen = before
 
 
 def usable_cores() -> int:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from graphc.composing.builder import Builder, is_role, name_of
+from graphc.derivatives.copies import require_no_copy
 from graphc.errors import InputError
 from graphc.ir.elementwise import cast
 from graphc.ir.example import NOISE_KEY
@@ -25,6 +26,9 @@ def select(source: Builder, inputs: Any, outputs: Any) -> Builder:
         empty = "inputs" if chosen == [] else "outputs"
         raise InputError(f"The selection is empty: `{empty}` names nothing. Leave it out for all.")
 
+    for name in model.nodes.keys() & (chosen or []):
+        roots = [model.nodes[x] for x in wanted or model.nodes]
+        require_no_copy(name, model.nodes[name], roots, "The composition cannot be cut there")
     cut = _cut_at(model, chosen or [])
     wanted = _reachable(cut, chosen, wanted) if chosen else wanted or list(source.outputs)
     if not wanted:

@@ -8,15 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from graphc.ir.arrays import Reshape, Slice, Transpose, filled_with
+from graphc.derivatives.lookalikes import require_no_lookalike
+from graphc.ir.arrays import filled_with
 from graphc.ir.derivatives import alias
-from graphc.ir.example import Capture, Carry, Children, Named, Scope, new_scope
+from graphc.ir.example import Carry, Children, Named, new_scope
 from graphc.ir.graph import captures, rewrite, substitute, walk
 from graphc.ir.leaves import Constant
 from graphc.ir.node import Node
-from graphc.ir.rows import Gather
 from graphc.model import Model
-from graphc.tracing.blame import trace_error
 from graphc.value import Value, derived, describe, node_in
 
 
@@ -28,7 +27,10 @@ def distinguished(y: Value, xs: Sequence[Value], model: Model | None) -> list[No
         return plain
     by_node = {node_in(x, model): scope for x, scope in scopes.items()}
     retraced = _retraced([y, *xs], scopes, by_node, model)
-    _require_no_lookalike(retraced[0], dict(zip(xs, retraced[1:], strict=True)), plain[0], model)
+    read = set(walk(retraced[:1]))
+    for x, variable in zip(xs, retraced[1:], strict=True):
+        if variable not in read and x._recipe:
+            require_no_lookalike(plain[0], node_in(x, model), describe(x))
     # A loss's constants may be told apart later, by their uses.
     if retraced == _with_aliases(plain, by_node) and not any(map(_is_constant, by_node)):
         return plain
@@ -98,40 +100,3 @@ def _with_own_scopes(roots: Sequence[Node], originals: set[Node]) -> list[Node]:
         return substitute([new], {x: x for x in captures(new)} | {operands[0]: new_scope()})[0]
 
     return rewrite(roots, rule)
-
-
-def _require_no_lookalike(
-    y: Node, variables: Mapping[Value, Node], traced: Node, model: Model | None
-) -> None:
-    """Refuse the zeros of `grad(f(z), z[0])`, where `y` never read `x`, but reads its numbers."""
-    read = set(walk([y]))
-    for x, variable in variables.items():
-        if variable in read or x._recipe is None:
-            continue
-        whole, part = rewrite([traced, node_in(x, model)], _without_marks)
-        base = _viewed(part)
-
-        def sources(node: Node, base: Node = base) -> Sequence[Node]:
-            is_other_part = isinstance(node.op, Slice | Gather) and _viewed(node) is base
-            return () if is_other_part else node.operands
-
-        if not {part, base}.isdisjoint(walk([whole], sources)) and filled_with(base) is None:
-            raise trace_error(
-                f"the result was not computed from this {describe(x)}, but from a value that "
-                "holds the same numbers",
-                "Differentiate by the value that was used, and index the derivative: "
-                "`gx.grad(y, x)[0]`, not `gx.grad(y, x[0])`",
-            )
-
-
-def _without_marks(node: Node, operands: list[Node]) -> Node:
-    return operands[-1] if isinstance(node.op, Named | Capture) else node.with_operands(operands)
-
-
-def _viewed(node: Node) -> Node:
-    """The value that `node` only rearranges or picks from. A loop's row stands for itself."""
-    while isinstance(node.op, Slice | Reshape | Transpose | Gather):
-        if isinstance(node.operands[-1].op, Scope):
-            break
-        node = node.operands[0]
-    return node

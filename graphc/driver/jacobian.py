@@ -13,6 +13,7 @@ from graphc.arguments import unknown
 from graphc.composing.builder import variable_node
 from graphc.data.dataset import Results
 from graphc.data.reading import read_inputs
+from graphc.derivatives.copies import require_no_copy
 from graphc.driver import running
 from graphc.driver.backends import Backend
 from graphc.driver.cache import ModelCache
@@ -66,6 +67,8 @@ def _query(cache: ModelCache, node: str, names: Sequence[str]) -> tuple[Query, d
     read = walk([y])
     xs = [_variable(cache.model, name, read) for name in names]
     for name, value in zip((node, *names), (y, *xs), strict=True):
+        if name in cache.model.nodes and value is not y:
+            require_no_copy(name, value, [y], f"{node!r} cannot be differentiated by {name!r}")
         if not is_float(value.dtype):
             raise InputError(
                 f"{name!r} is {value.dtype}, and a Jacobian is of floats, by floats. Name a float "

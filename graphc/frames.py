@@ -40,6 +40,8 @@ def group_rows(frame: Any, by: Any) -> Groups:
 
 def names_in(given: Any, option: str) -> list[Hashable]:
     """One label of a column, or several."""
+    if hasattr(given, "to_frame") and hasattr(given, "index"):  # a Series, but not an Index
+        raise InputError(f"`{option}` takes names of columns, not a column. Pass its name.")
     names = [given] if isinstance(given, str) or not np.iterable(given) else list(given)
     if not names or given is None or not all(isinstance(name, Hashable) for name in names):
         raise InputError(f"`{option}` must name a column, or be a list of names, not {given!r}.")

@@ -74,13 +74,17 @@ def fit(
         sums = _confirmed(objectives, optima.points)
     except InputError as error:
         raise groups.explained(error, groups.data) from None
-    _warn_of_failures(groups, optima.points)
+    _warn_of_failures(objectives, groups, optima.points)
     return _result(objectives, optima, sums, groups, population, values)
+
+
+def _best_or_first(objectives: Objectives, points: Points) -> Array:
+    return np.where(points.is_finite[:, None], points.weights, objectives.weights.first)
 
 
 def _confirmed(objectives: Objectives, points: Points) -> list[Array]:
     """The node's sums at the optima. A group fails if a stand-in for NaN counted in its total."""
-    weights = np.where(points.is_finite[:, None], points.weights, objectives.weights.first)
+    weights = _best_or_first(objectives, points)
     totals, observations = objectives.sums(weights)
     failed = ~objectives.are_faithful(weights, totals)
     points.objective[failed], points.gradient[failed] = totals[failed], np.nan
@@ -98,7 +102,7 @@ def _result(
 ) -> Fit:
     (points, errors), weights, model = optima, objectives.weights, population._model
     is_found = points.is_finite
-    best = np.where(is_found[:, None], points.weights, weights.first)
+    best = _best_or_first(objectives, points)
     population.load_state_dict(weights.split(best), strict=False)
 
     def by_name(vectors: Array, others: Mapping[str, Array]) -> dict[str, Array]:
@@ -126,25 +130,41 @@ def _result(
     )
 
 
-def _warn_of_failures(groups: Groups, points: Points) -> None:
+def _warn_of_failures(objectives: Objectives, groups: Groups, points: Points) -> None:
     failed = np.flatnonzero(~points.converged).tolist()
     if not failed:
         return
     first = next((group for group in failed if not points.is_finite[group]), failed[0])
-    if points.is_finite[first]:
-        cause = "The search found no minimum. Try other starts, tighter bounds or a prior."
-    else:
-        what = "gradient" if np.isfinite(points.objective[first]) else "objective"
-        cause = f"The {what} was not finite at any start."
-        if missing := groups.first_missing(first):
-            cause = (
-                f"{cause[:-1]}: {missing}. Drop such trials, or skip them in the model, as with "
-                "`gx.where(gx.isnan(x), 0, term)`, and keep them out of any carry."
-            )
-    who = "the fit did not converge."
+    who, cause = "the fit did not converge.", _cause(objectives, groups, points, first)
     if len(groups) > 1:
         names = ", ".join(map(groups.name, failed[:_NAMED]))
         more = f" and {len(failed) - _NAMED} more" * (len(failed) > _NAMED)
         who = f"the fit did not converge for {names}{more}, of {len(groups)} groups."
         cause = f"For {groups.name(first)}, {cause[0].lower()}{cause[1:]}"
     warnings.warn(f"{who} {cause}", RuntimeWarning, stacklevel=3)
+
+
+def _cause(objectives: Objectives, groups: Groups, points: Points, group: int) -> str:
+    """Why this group's fit failed, with a remedy."""
+    if points.is_finite[group]:
+        return "The search found no minimum. Try other starts, tighter bounds or a prior."
+    what = "gradient" if np.isfinite(points.objective[group]) else "objective"
+    cause = f"The {what} was not finite at any start"
+    terms = objectives.terms(_best_or_first(objectives, points))[group]
+    is_scanned = len(terms) < groups.data.member(group).count  # states made its examples one
+    if place := groups.first_impossible(group, terms[0] if is_scanned else terms):
+        return (
+            f"{cause}: at the first, the node is infinite in {place}. Drop such trials, or give "
+            "the model a way to produce them, such as a share of guesses."
+        )
+    if missing := groups.first_missing(group):
+        return (
+            f"{cause}: {missing}. Drop such trials, or skip them in the model, as with "
+            "`gx.where(gx.isnan(x), 0, term)`, and keep them out of any carry."
+        )
+    if what == "gradient":
+        return (
+            f"{cause}. If `gx.where` masks a term such as `gx.log(0)`, replace that term's "
+            "argument too."
+        )
+    return f"{cause}. Start the weights where the node and any prior are finite."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -100,6 +100,16 @@ class Groups:
                     return f"in example {example}, {element}"
                 where = self._place(int(self.data.firsts[group]) + example, element)
                 return f"in {where}, {_held(element)}"
+        return None
+
+    def first_impossible(self, group: int, terms: Sequence[Array]) -> str | None:
+        """Where the node is first infinite, from its values in the group's examples."""
+        for example, term in enumerate(terms):
+            for place in np.argwhere(np.isinf(np.atleast_1d(term)))[:1].tolist():
+                if self._table is None:
+                    return f"example {example}"
+                first = int(self.data.firsts[group])
+                return self._table.describe_term(first + example, place[0], np.shape(term))
         return None
 
     def _place(self, example: int, element: Element) -> str:

@@ -35,7 +35,8 @@ from graphc.passes.autodiff import pull_back
 from graphc.populations import running
 from graphc.populations.data import MemberData
 from graphc.populations.members import Members, Memory, Stacks, repeated
-from graphc.value import Value, asarray, node_in
+from graphc.tracing.trees import leaves
+from graphc.value import Value, node_in
 
 LogPrior = Callable[[Mapping[str, Value]], Any]
 
@@ -44,9 +45,10 @@ _MOST_DIRECTION_BYTES = 1 << 24
 
 
 class Likelihood(NamedTuple):
-    """For one example: the sum of the minimised node's elements, and how many are not 0."""
+    """For one example: the minimised node, the sum of its elements, and how many are not 0."""
 
     inputs: NamedNodes
+    terms: Node
     total: Node
     observations: Node
 
@@ -61,7 +63,7 @@ class Likelihood(NamedTuple):
             raise unknown("node in `minimize`", name, model.nodes)
         value = ops.astype(Value(model.nodes[name], model), float)
         sums = ops.sum(value), ops.sum(value != 0)
-        return cls(tuple(model.inputs.items()), *(x._node for x in sums))
+        return cls(tuple(model.inputs.items()), *(x._node for x in (value, *sums)))
 
     def query(self, trainable: tuple[str, ...] = (), loss: Node | None = None) -> Query:
         """Of the `loss` if there is one, and otherwise of the two sums."""
@@ -100,9 +102,9 @@ def traced_prior(model: Model, log_prior: LogPrior | None) -> Node | None:
         )
     draws = model.draws
     try:
-        if (result := log_prior(_Parameters(model))) is None:
-            raise InputError("`log_prior` returned None. Return the log-density.")
-        total = node_in(ops.sum(ops.astype(asarray(result), float)), model)
+        if not (terms := leaves(result := log_prior(_Parameters(model)))):
+            raise InputError(f"`log_prior` returned {result!r}. Return the log-density.")
+        total = node_in(reduce(add, (ops.sum(ops.astype(x, float)) for x in terms)), model)
     finally:
         model.draws = draws
     if placeholders([total], "data") or placeholders([total], "size"):
@@ -237,12 +239,19 @@ class Objectives:
             return np.ones(self.groups, bool)
         return np.isclose(self._sums(self._filled, weights)[0], totals, rtol=1e-9, atol=1e-12)
 
+    def terms(self, weights: Array) -> Any:
+        """The node itself, by group and then by example."""
+        return self._run(self._likelihood._replace(total=self._likelihood.terms), weights)[0]
+
     def _sums(self, likelihood: Likelihood, weights: Array) -> list[Array]:
-        members = self._members(self.groups, self._fixed | self.weights.split(weights))
-        query = likelihood.query()
-        results = running.run(query, members, self._data, self._backend, RunOptions()).results
+        results = self._run(likelihood, weights)
         with np.errstate(all="ignore"):
-            return [np.array([own.sum() for own in x]) for x in results.values()]
+            return [np.array([own.sum() for own in x]) for x in results]
+
+    def _run(self, likelihood: Likelihood, weights: Array) -> list[Any]:
+        members = self._members(self.groups, self._fixed | self.weights.split(weights))
+        ran = running.run(likelihood.query(), members, self._data, self._backend, RunOptions())
+        return list(ran.results.values())
 
 
 def _hessian_program(step: BatchedQuery, reduction: str) -> Program:

@@ -65,6 +65,13 @@ class Table:
         place = self._offsets[example] + (row if name in self._spanning else 0)
         return describe_row(self._frame, int(self._rows[place]))
 
+    def describe_term(self, example: int, row: int, shape: tuple[int, ...]) -> str:
+        """The frame's row for a row of a node of this shape, if the two go together."""
+        rows = self._rows[self._offsets[example] : self._offsets[example + 1]]
+        if shape[:1] == rows.shape:
+            return describe_row(self._frame, int(rows[row]))
+        return "the example that begins in " * (len(rows) > 1) + describe_row(self._frame, rows[0])
+
     def _examples(self, field: Field) -> Examples:
         frame, name = self._frame, field.name
         if field.axis != EXAMPLES and name not in self._spanning and not self._spanning:

@@ -24,8 +24,8 @@ class Weights:
             x: slice(i - arrays[x].size, i) for x, i in zip(variables, ends, strict=True)
         }
         bounds = [(x.bounds or Bounds(None, None)).dense(x.array.shape) for x in variables.values()]
-        self.first = _joined([arrays[name] for name in variables])
-        self.low, self.high = (_joined(list(side)) for side in zip(*bounds, strict=True))
+        self.low, self.high = (_joined([*map(_as_written, x)]) for x in zip(*bounds, strict=True))
+        self.first = np.clip(_joined([arrays[name] for name in variables]), self.low, self.high)
         self.sizes = np.ones(len(self))
         """The size of a typical value of each weight, as its first value and bounds suggest."""
         for span in self._spans.values():
@@ -81,3 +81,9 @@ class Weights:
 
 def _joined(arrays: list[Array]) -> Array:
     return np.concatenate([x.ravel() for x in arrays], dtype=np.float64)
+
+
+def _as_written(bounds: Array) -> Array:
+    """In float64, by their shortest decimals: float32's 0.1 would let an estimate exceed 0.1."""
+    distinct, places = np.unique(bounds, return_inverse=True)
+    return np.asarray(distinct.astype(str).astype(np.float64)[places])

@@ -19,7 +19,7 @@ class Continuous:
         return exp(self.logpdf(*args, **kwargs))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Continuous:
-        return Continuous(lambda *outcome: self.logpdf(*outcome, *args, **kwargs))
+        return Continuous(lambda x, *others: self.logpdf(x, *others, *args, **kwargs))
 
 
 class Discrete:
@@ -32,4 +32,4 @@ class Discrete:
         return exp(self.logpmf(*args, **kwargs))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Discrete:
-        return Discrete(lambda outcome: self.logpmf(outcome, *args, **kwargs))
+        return Discrete(lambda k: self.logpmf(k, *args, **kwargs))

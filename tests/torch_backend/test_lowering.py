@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from graphc.ir import along, arrays, example, indexed, loops, rows
+from graphc.ir import along, arrays, derivatives, example, indexed, loops, rows
 from graphc.ir import elementwise as ew
 from graphc.ir.interpreter import InterpretedProgram
 from graphc.ir.leaves import EXAMPLES, Placeholder, axis_size, constant, iota, placeholder
@@ -30,7 +30,7 @@ def subclasses(kind):
 def test_every_op_has_a_lowering_or_a_stage():
     staged = {Placeholder, Gradient, rows.Depths}
     absent = {rows.Indices, along.Along, Fma}  # base classes, and what only LLVM mode forms
-    elsewhere = (example.__name__, indexed.__name__, loops.__name__)
+    elsewhere = (derivatives.__name__, example.__name__, indexed.__name__, loops.__name__)
     ops = {op for op in subclasses(Op) if op.__module__.startswith("graphc.ir")}
     assert {op for op in ops if op.__module__ not in elsewhere} == {*LOWERINGS, *staged, *absent}
     assert set(ELEMENTWISE) == set(ew.RULES)

@@ -145,3 +145,16 @@ def test_a_file_goes_on_as_the_composition_that_wrote_it_did(mode, reopen):
     assert net.values["y"].shape == (3, 2)
     net.reset_state()
     assert net.state_dict()["seen"] == 0
+
+
+def test_a_population_in_a_file_of_version_3(mode):
+    """y = wx, as a derivative. From w = 1 and 2, each has taken one step towards y = 3 at x = 1."""
+    population = gx.load(RELEASE.parent / "version-3.safetensors")
+    rates, velocities, weights = np.array([0.1, 0.05]), np.array([-4, -2]), np.array([1.4, 2.1])
+    close(population.run([2.0], execution_mode=mode)["y"], 2 * weights[:, None])
+    population.learn([1.0], [3.0], execution_mode=mode)
+    close(
+        population.state_dict()["w"], weights - rates / 2 * (0.9 * velocities + 2 * (weights - 3))
+    )
+    population.learn([1.0], [1000.0], execution_mode=mode)
+    close(population.state_dict()["w"], [2.5, 2.5])

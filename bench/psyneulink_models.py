@@ -11,7 +11,7 @@ import graphc as gx
 from tests.importers.from_psyneulink.trials import by_name, published, stability_flexibility
 
 TRIALS = 1000
-TRIALS_IN_PYTHON = 20
+TRIALS_IN_PYTHON = 5
 """Python mode would take minutes for them all."""
 
 
@@ -47,7 +47,8 @@ def seconds_per_trial(name):
     comp, inputs = globals()[name]()
     net, _ = gx.from_psyneulink(comp)
     in_python = partial(_run, comp, inputs, pnl.ExecutionMode.Python, TRIALS_IN_PYTHON)
-    in_llvm = partial(_run, comp, inputs, pnl.ExecutionMode.LLVMRun)
+    # Its LLVM mode cannot always go on from a run in Python mode, so it gets a model of its own.
+    in_llvm = partial(_run, *globals()[name](), pnl.ExecutionMode.LLVMRun)
     in_graphc = partial(net.run, by_name(inputs), progress=False)
     ours, theirs = in_graphc(), in_python()
     for place, output in enumerate(net.outputs):

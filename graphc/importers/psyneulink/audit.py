@@ -21,6 +21,7 @@ from graphc.importers.psyneulink.memory import softmax_of
 from graphc.importers.psyneulink.parameters import is_same, read_from, unhandled
 from graphc.importers.psyneulink.training import OPTIMIZERS, inner_targets, samples
 
+_READY = pnl.ContextFlags.INITIALIZED
 _PORT_FUNCTIONS = (pnl.Identity, pnl.Linear, pnl.LinearCombination)
 """With their default parameters they repeat or sum what they are given."""
 
@@ -167,7 +168,11 @@ def _mechanism(circuit: Circuit, mechanism: Component) -> Findings:
         functions += [mechanism.integrator_function, mechanism.termination_measure]
     for port in mechanism.ports:
         yield from _unhandled(circuit, port, f"in its port {port.name!r},")
-        functions += [port.function, *(x.function for x in port.mod_afferents)]
+        # A control projection may still be waiting for a controller to send it.
+        signals = [x for x in port.mod_afferents if x.initialization_status == _READY]
+        functions += [port.function, *(x.function for x in signals)]
+        if signals and isinstance(port, pnl.ParameterPort) and port.source.name == "seed":
+            yield "modulating a `seed` is not supported; pass `seed=` to `run`"
     for function in functions:
         yield from _function(circuit, function)
     if isinstance(mechanism, pnl.RecurrentTransferMechanism):

@@ -37,7 +37,8 @@ def holder(part: Component) -> Component:
 def source(part: Component, name: str) -> tuple[Component, str]:
     """Where a parameter really lives, past its aliases: often in a function of `part`."""
     parameter = getattr(part.parameters, name)
-    parameter = parameter.final_source or parameter
+    while (inner := getattr(parameter, "source", None)) is not None and inner is not parameter:
+        parameter = inner
     return parameter._owner._owner, parameter.name
 
 

@@ -9,7 +9,7 @@ from graphc.composition import Composition
 from graphc.errors import InputError
 from graphc.importers.psyneulink.audit import foreign_parts, refuse
 from graphc.importers.psyneulink.circuit import Circuit, originals, weight_name
-from graphc.importers.psyneulink.components import Component
+from graphc.importers.psyneulink.components import Component, Settings
 from graphc.importers.psyneulink.memory import state_name
 from graphc.importers.psyneulink.weights import knobs_among, learnable, recurrent_matrix
 from graphc.ir.node import Array
@@ -48,8 +48,7 @@ def write_back(net: Composition, comp: Component) -> None:
         matrices[projection] = recurrent_matrix(circuit.settings.matrix(projection), parts)
     for knob in knobs:
         if not knob.projection:
-            old = circuit.settings.get(*knob.place)
-            circuit.settings.set(*knob.place, np.reshape(weights[knob.name], np.shape(old)))
+            _set_number(circuit.settings, *knob.place, weights[knob.name])
     for projection, matrix in matrices.items():
         port = projection.parameter_ports["matrix"]
         circuit.settings.set(port.function, "previous_value", matrix)
@@ -67,3 +66,12 @@ def write_back(net: Composition, comp: Component) -> None:
             module.projections_map[projection].matrix.data.copy_(torch.tensor(matrix))
         for mechanism, rows in memories.items():
             module.nodes_map[mechanism].function.function.set_memory(torch.tensor(rows))
+
+
+def _set_number(settings: Settings, part: Component, name: str, number: Array) -> None:
+    """Its port is set too, since a reset reads that before the mechanism next executes."""
+    number = np.reshape(number, np.shape(settings.get(part, name)))
+    settings.set(part, name, number)
+    port = getattr(part.parameters, name).port
+    if port is not None and not port.mod_afferents:
+        settings.set(port, "value", np.atleast_1d(number))

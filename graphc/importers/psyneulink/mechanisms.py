@@ -134,7 +134,7 @@ MECHANISMS: dict[type, Rules] = {
 
 
 def is_finished(sim: Simulation, node: Component) -> Signal:
-    return truth(MECHANISMS.get(type(node), Rules()).is_finished(sim, node))
+    return type(node) not in MECHANISMS or truth(MECHANISMS[type(node)].is_finished(sim, node))
 
 
 def execute(

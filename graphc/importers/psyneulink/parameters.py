@@ -51,7 +51,8 @@ _WITHOUT_EFFECT: dict[type, str] = {
     pnl.SoftMax: "one_hot_function",
     pnl.Stability: "metric normalize",
     pnl.DriftDiffusionAnalytical: "bias",
-    pnl.DualAdaptiveIntegrator: "long_term_logistic short_term_logistic",
+    pnl.DualAdaptiveIntegrator: "long_term_logistic noise rate short_term_logistic",
+    pnl.FitzHughNagumoIntegrator: "noise rate",
     pnl.Mechanism: "input_labels_dict input_port_variables output_labels_dict",
     pnl.TransferMechanism: """integrator_function_value on_resume_integrator_mode
         termination_measure_value""",

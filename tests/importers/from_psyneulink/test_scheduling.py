@@ -119,8 +119,12 @@ def test_gating_and_a_reset_by_control():
         modulation=pnl.OVERRIDE,
     )
     comp = fan(source, gated, summed)
-    comp.add_nodes([gate, reset])
-    assert_trials_alike(comp, {source: [[1], [2], [-1], [3]]})
+    scaling = pnl.ControlSignal(modulates=reset.control_signals[0], modulation=pnl.ADDITIVE)
+    offset = pnl.ControlMechanism(
+        monitor_for_control=source, function=pnl.ReLU(bias=2.5), control=scaling
+    )
+    comp.add_nodes([gate, reset, offset])
+    assert_trials_alike(comp, {source: [[1], [2], [-1], [1], [3], [1]]})
 
 
 def test_a_trial_that_never_reaches_its_threshold_gives_nan():

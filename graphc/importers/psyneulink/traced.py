@@ -265,18 +265,15 @@ def _cosh(x: Value) -> Value:
 
 _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "absolute": ops.abs,
-    "ceil": lambda x: -(-x // 1),
     "cosh": _cosh,
     "exp2": lambda x: 2.0**x,
     "expit": ops.sigmoid,
     "fabs": ops.abs,
-    "floor": lambda x: x // 1,
     "fmax": _skipping_nan(ops.maximum),
     "fmin": _skipping_nan(ops.minimum),
     "greater": operator.gt,
     "greater_equal": operator.ge,
     "heaviside": lambda x, at_zero: ops.where(x == 0, at_zero, ops.where(x > 0, 1.0, 0.0)),
-    "isnan": lambda x: x != x,
     "log10": lambda x: ops.log(x) / math.log(10),
     "log2": lambda x: ops.log(x) / math.log(2),
     "logical_and": _truths(operator.and_),
@@ -286,6 +283,7 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "positive": operator.pos,
     "reciprocal": lambda x: 1 / x,
     "remainder": ops.mod,
+    "rint": ops.round,
     "sinh": lambda x: ops.tanh(x) * _cosh(x),
     "tan": lambda x: ops.sin(x) / ops.cos(x),
 }
@@ -337,19 +335,6 @@ def _moved_first(x: Value, axis: int) -> list[int]:
     return sorted(range(x.ndim), key=lambda other: other != axis % x.ndim)
 
 
-def _vector(x: Signal, what: str) -> Signal:
-    if x.size != x.shape[-1]:
-        raise Unsupported(f"`np.{what}` can be traced only on a vector")
-    return x.ravel()
-
-
-def _sort(x: Signal) -> Signal:
-    row = _vector(x, "sort")
-    down, places = row[:, None], np.arange(len(row))
-    ranks = np.where((row < down) | ((row == down) & (places < places[:, None])), 1, 0).sum(1)
-    return np.where(ranks == places[:, None], row, 0.0).sum(1).reshape(x.shape)
-
-
 def _dot(a: Signal, b: Signal) -> Signal:
     a, b = array(a), array(b)
     if a.ndim > 2 or b.ndim > 2:
@@ -388,9 +373,11 @@ def _norm(x: Signal, ord: int | None = None) -> Signal:
     raise Unsupported("only the Euclidean norm can be traced")
 
 
+_SAME_IN_GRAPHC = "all any argmax argmin cumsum mean round sort std var"
+
 _FUNCTIONS: dict[Any, Callable[..., Signal]] = {
     **{getattr(np, x): operator.attrgetter(x) for x in ("ndim", "shape", "size")},
-    **{getattr(np, x): _lifted(getattr(ops, x)) for x in ("all", "any", "argmax", "argmin")},
+    **{getattr(np, x): _lifted(getattr(ops, x)) for x in _SAME_IN_GRAPHC.split()},
     **{x: _reshaping(x) for x in (np.atleast_1d, np.expand_dims, np.ravel, np.reshape, np.squeeze)},
     **dict.fromkeys((np.max, np.amax), _reduction(ops.max, np.maximum)),
     **dict.fromkeys((np.min, np.amin), _reduction(ops.min, np.minimum)),
@@ -400,24 +387,19 @@ _FUNCTIONS: dict[Any, Callable[..., Signal]] = {
     np.clip: _clip,
     np.concatenate: _joined(ops.concat),
     np.copy: copied,
-    np.cumsum: lambda x: np.where(np.tri(x.size, dtype=bool), x.ravel(), 0.0).sum(1),
     np.diff: lambda x: x[..., 1:] - x[..., :-1],
     np.dot: _dot,
     np.hstack: _hstack,
     np.isclose: lambda a, b, rtol=1e-5, atol=1e-8: abs(a - b) <= atol + rtol * abs(b),
     np.linalg.norm: _norm,
-    np.mean: _lifted(ops.mean),
-    np.median: lambda x: _sort(x.ravel())[(x.size - 1) // 2 : x.size // 2 + 1].mean(),
+    np.median: lambda x: np.sort(x.ravel())[(x.size - 1) // 2 : x.size // 2 + 1].mean(),
     np.ones_like: _filled(1),
     np.outer: lambda a, b: np.ravel(array(a))[:, None] * np.ravel(array(b)),
-    np.partition: lambda x, kth: _sort(x),
+    np.partition: lambda x, kth: np.sort(x),
     np.prod: _reduction(_product, np.multiply),
-    np.sort: _sort,
     np.stack: _joined(ops.stack),
-    np.std: lambda x, *args, **options: np.sqrt(np.var(x, *args, **options)),
     np.sum: _reduction(ops.sum, np.add),
     np.transpose: Traced.transpose,
-    np.var: _lifted(ops.var),
     np.vstack: lambda xs: np.concatenate([np.atleast_2d(array(x)) for x in xs]),
     np.where: lambda condition, a, b: _elementwise(np.where, condition, a, b),
     np.zeros_like: _filled(0),

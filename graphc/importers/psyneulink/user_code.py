@@ -98,11 +98,21 @@ def _extreme(ufunc: np.ufunc) -> Callable[..., Signal]:
     return extreme
 
 
-class _Float:
-    """`float`, which NumPy must still take for a dtype."""
+class _Number:
+    """`float` or `int`, which must still serve as a dtype and in `isinstance`."""
 
-    dtype = np.dtype(float)
-    __call__ = staticmethod(_or_else(float, lambda x: x.item().astype(float)))
+    def __init__(self, kind: type) -> None:
+        self._kind, self.dtype = kind, np.dtype(kind)
+
+    def __call__(self, *args: Any) -> Any:
+        return _or_else(self._kind, lambda x: x.item().astype(self._kind))(*args)
+
+    def __instancecheck__(self, x: Any) -> bool:
+        return isinstance(x, self._kind)
+
+
+def _is_instance(x: Any, kinds: Any) -> bool:
+    return isinstance(np.zeros(x.shape)[()] if isinstance(x, Traced) else x, kinds)
 
 
 def _from_math(function: Any) -> Any:
@@ -132,8 +142,10 @@ class _Module:
         return _with_stand_ins(getattr(self._module, name))
 
 
-_BUILTINS = {
-    "float": _Float(),
+_BUILTINS: dict[str, Any] = {
+    "float": _Number(float),
+    "int": _Number(int),
+    "isinstance": _is_instance,
     "max": _or_else(max, _extreme(np.maximum)),
     "min": _or_else(min, _extreme(np.minimum)),
 }

@@ -85,14 +85,14 @@ def test_integrators_go_on_from_where_they_stand_and_reset():
 
 def test_mechanisms_that_run_until_they_finish():
     source = layer("source", 2)
-    settling = {"input_shapes": 2, "integrator_mode": True, "termination_threshold": 0.01}
+    settling = {"input_shapes": 2, "integrator_mode": True, "termination_threshold": 0.05}
     outputs = [pnl.RESULT, pnl.DECISION_INDEX, pnl.DECISION_TIME]
     mechanisms = [
         pnl.RecurrentTransferMechanism(hetero=-0.3, has_recurrent_input_port=True, **settling),
         pnl.TransferMechanism(max_executions_before_finished=3, **settling),
         pnl.LCAMechanism(
             input_shapes=2,
-            threshold=0.3,
+            threshold=0.1,
             threshold_criterion=pnl.MAX_VS_NEXT,
             output_ports=outputs,
             reset_stateful_function_when=pnl.AtTrialStart(),
@@ -149,11 +149,11 @@ def test_noise_has_its_distributions():
 def branching(x, level=0.2):
     if x[0] > level and x[1] < 0:
         return [math.exp(x[0]), max(x)]
-    return np.array([float(x[2]), min(x[0], 0.1)])
+    return np.array([float(x[2]), min(x[0], int(3 * x[1]))], float)
 
 
 def in_place(x):
-    y = np.zeros(3)
+    y = np.zeros(3) if isinstance(x, np.ndarray) else np.ones(3)
     y[0] += np.dot(x, x)
     y[1:] = np.where(x > 0, np.sqrt(abs(x)), 0)[:2]
     x[x < 0] = 0

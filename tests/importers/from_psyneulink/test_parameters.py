@@ -24,7 +24,7 @@ def test_a_population_sweeps_them_and_they_go_back(tmp_path):
         f"{control}.gain": 2.0,
         f"{control}.competition": 4.0,
         f"{control}.leak": 1.0,
-        f"{decision}.threshold": 0.05,
+        f"{decision}.threshold": 0.02,
     }
     net, _ = gx.from_psyneulink(model.comp, parameters=changes)
     net.save(tmp_path / "model.graphc")
@@ -32,7 +32,7 @@ def test_a_population_sweeps_them_and_they_go_back(tmp_path):
     swept = {name: [net.state_dict()[name], value] for name, value in changes.items()}
     population.load_state_dict(swept, strict=False)
     gx.to_psyneulink(population[1], model.comp)
-    assert model.decision.function.threshold.base == 0.05
+    assert model.decision.function.threshold.base == 0.02
     assert model.control.recurrent_projection.matrix.base.tolist() == [[0, -4], [-4, 0]]
 
     expected = run_in_psyneulink(model.comp, model.inputs)

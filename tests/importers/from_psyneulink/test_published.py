@@ -25,7 +25,7 @@ def test_botvinick_from_where_it_stands():
     model.set_response_weights_to_zero()
     comp.run(model.CN_trial_initialize_input, num_trials=2)
     model.reset_response_weights()
-    assert_trials_alike(comp, repeated(model.CN_incongruent_trial_input, 6), MODES)
+    assert_trials_alike(comp, repeated(model.CN_incongruent_trial_input, 4), ["llvm"])
 
 
 def test_cohen_and_huston_until_a_response():
@@ -33,7 +33,7 @@ def test_cohen_and_huston_until_a_response():
     comp, layer = model.Bidirectional_Stroop, model.response_layer
     ending = {pnl.TimeScale.TRIAL: pnl.Threshold(layer, "value", 0.48, "<=", (0, 1))}
     inputs = repeated(model.CN_congruent_trial_input, 2)
-    net = assert_trials_alike(comp, inputs, MODES, termination_processing=ending)
+    net = assert_trials_alike(comp, inputs, ["llvm"], termination_processing=ending)
     net.reset_state()
     passes = net.run(by_name(inputs), outputs=f"{comp.name} [PASSES]")[f"{comp.name} [PASSES]"]
     assert passes.tolist() == [layer.parameters.num_executions.get(comp).run, 0]

@@ -82,7 +82,7 @@ def published(name, last, *arguments):
     return SimpleNamespace(**names)
 
 
-def stability_flexibility(noise=0.0, gain=3.0, threshold=0.1, steps_together=False):
+def stability_flexibility(noise=0.0, gain=3.0, threshold=0.04, steps_together=False):
     """Task units compete for as long as a cue says, and then weigh a stimulus for a diffusion."""
     task, stimulus = (pnl.ProcessingMechanism(name=x, input_shapes=2) for x in ("task", "stimulus"))
     cue = pnl.ProcessingMechanism(name="cue")
@@ -127,6 +127,6 @@ def stability_flexibility(noise=0.0, gain=3.0, threshold=0.1, steps_together=Fal
     inputs = {
         task: [[1, 0], [1, 0], [0, 1], [1, 0]],
         stimulus: [[1, 1], [1, -0.3], [-1, -1], [1, 0]],
-        cue: [[15], [3], [8], [1]],
+        cue: [[9], [3], [5], [1]],
     }
     return SimpleNamespace(comp=comp, inputs=inputs, control=control, decision=decision)

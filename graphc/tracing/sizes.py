@@ -126,9 +126,9 @@ def lowest_length(size: Node) -> int | None:
 
 
 def _addends(size: Dim) -> list[Dim]:
-    """The lengths, none of them negative, of which `size` is the sum."""
+    """The lengths, none negative, of which `size` is the sum. Any other integer stays whole."""
     parts = size.operands if isinstance(size, Node) and is_a(size, "add") else ()
-    if parts and all((lowest_length(part) or 0) >= 0 for part in parts):
+    if parts and all(low is not None and low >= 0 for low in map(lowest_length, parts)):
         return [addend for part in parts for addend in _addends(as_dim(part))]
     return [size]
 
@@ -145,6 +145,8 @@ def joined_length(sizes: Iterable[Dim]) -> Dim:
 
 def shortened(size: Node, rows: int) -> Node:
     """`max(size - rows, 0)`, merged with an earlier cut so that `x[1:][1:]` matches `x[2:]`."""
+    if not rows:
+        return size
     addends = _addends(size)
     if spare := min(rows, sum(addend for addend in addends if isinstance(addend, int))):
         size, rows = as_node(joined_length([*addends, -spare])), rows - spare  # a padded axis

@@ -5,6 +5,7 @@ import re
 import pytest
 
 import graphc as gx
+from graphc.ir.along import Along
 from graphc.ir.elementwise import RULES
 from graphc.ir.rows import Indices
 from graphc.llvm.emit.elementwise import EMITTERS
@@ -20,8 +21,8 @@ def code(net, cpu, minibatch):
 
 def test_every_op_has_a_lowering():
     assert EMITTERS.keys() == RULES.keys()
-    index_ops = {op.__name__.lower() for op in Indices.__subclasses__()}
-    assert index_ops - {"window", "live"} == ROUTINES.keys() - {"compact"}
+    routines = {op.__name__.lower() for kind in (Indices, Along) for op in kind.__subclasses__()}
+    assert routines - {"window", "live"} == ROUTINES.keys() - {"compact"}
 
 
 def test_arithmetic_is_generated_vector_code():

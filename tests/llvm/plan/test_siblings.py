@@ -1,10 +1,13 @@
 """Narrow layers that read one value, and so become one product."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 
 import graphc as gx
+from graphc.llvm.plan import small_loops
 from tests.llvm.eager import eager_to_combine
 from tests.llvm.models import HEADS, heads, normal
 
@@ -56,6 +59,7 @@ def test_one_without_a_target_sends_nothing_back():
     np.testing.assert_allclose(net.state_dict()["fc.weight"], (weight - weight.grad).detach(), 1e-9)
 
 
+@mock.patch.object(small_loops, "_ROUND_OF_KERNELS", 0)  # or the loop would go row by row
 def test_gates_are_joined_inside_a_loop():
     net = gx.Composition()
     keep, gate, offer = (net.parameter(x, normal(5, 5, seed=i) / 2) for i, x in enumerate("kgo"))

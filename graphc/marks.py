@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Set
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,34 @@ from graphc.errors import InputError
 
 
 class Each:
-    """One value for each member: what `gx.each` returns."""
+    """One value for each member: what `gx.each` returns. Numbers can be scaled."""
+
+    __array_ufunc__ = None  # so that a NumPy number leaves its product with this to `__rmul__`
 
     def __init__(self, values: Any) -> None:
         self.values = values
 
     def __repr__(self) -> str:
         return f"each({len(self.values)} values)"
+
+    def __mul__(self, factor: Any) -> Each:
+        return Each(np.multiply(self.values, map_each(factor, lambda x: x.values)))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> Each:
+        return Each(np.divide(self.values, map_each(divisor, lambda x: x.values)))
+
+    def checked(self, check: Callable[[Any], Any]) -> list[Any]:
+        """What `check` returns for each member's value. An `InputError` names the member.
+
+        An element of an array or a tensor is given as a Python number.
+        """
+        found = []
+        for member, value in enumerate(self.values):
+            with blaming(member):
+                found.append(check(value.item() if getattr(value, "ndim", 1) == 0 else value))
+        return found
 
     def require_size(self, members: int, what: str) -> None:
         """Raise unless there is one value for each of that many members. `what` names this."""
@@ -61,3 +83,22 @@ def marks_in(tree: Any) -> list[Each]:
     if type(tree) is not float:
         map_each(tree, found.append)
     return found
+
+
+def refuse_marks(options: Mapping[str, Any], *, but: Iterable[str] = ()) -> None:
+    """Raise if an option is a `gx.each`, other than those named in `but`."""
+    for name, option in options.items():
+        if isinstance(option, Each) and name not in but:
+            raise InputError(
+                f"`{name}` is the same for all members. Only data and an optimizer's numbers can "
+                "be `gx.each`. Make one call for each value, on a slice of the population."
+            )
+
+
+@contextlib.contextmanager
+def blaming(member: int) -> Iterator[None]:
+    """An `InputError` that arises inside names the member."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"in member {member}: {error}") from None

@@ -29,6 +29,7 @@ from graphc.interrupts import WeakKeys, finishing
 from graphc.ir.node import Array
 from graphc.learning.optimizers import SGD, Optimizer, checked_optimizer
 from graphc.learning.options import Callback, Scales, checked_options, checked_reduction
+from graphc.marks import map_each, refuse_marks
 from graphc.model import Variable
 from graphc.populations import gathering, running
 from graphc.populations.data import one_example, read_members
@@ -85,6 +86,8 @@ class Population(Strict):
         if gathering.first_unlike(self._optimizers) is None:
             self._optimizers = [gathering.merged(self._optimizers)]
             self._memories.setdefault(self._optimizers[0], members.memory)
+        if all(x is optimizers[0] for x in optimizers):  # given it again, they go on as alone
+            self._memories.setdefault(optimizers[0], members.memory)
         return self
 
     @classmethod
@@ -93,10 +96,15 @@ class Population(Strict):
 
         All begin with the same weights. For others, build each member with its own seed.
         """
+        if not isinstance(net, Composition):
+            raise InputError(
+                f"`repeat` copies one Composition, not {type(net).__name__}. For members that are "
+                "built apart, call `gx.Population([build(seed) for seed in range(size)])`."
+            )
         size, one = whole("size", size, 1), cls([net])
         members = one._members.map(lambda x: repeated(x[0, ...], size))
         members.position["seed"] = members.position["seed"] + np.arange(size, dtype=np.uint64)
-        return one._start(one._template, members, one._optimizers)
+        return one._start(one._template, members, [net.optimizer])
 
     def __len__(self) -> int:
         return len(self._members)
@@ -203,11 +211,14 @@ class Population(Strict):
             }
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
-        """Copy in arrays or tensors with members on axis 0. `strict` is as for a composition."""
+        """Copy in arrays or tensors with members on axis 0, or a `gx.each` for any of them.
+
+        `strict` is as for a composition.
+        """
         with Variable.lock:
             stacks = self._members.variables
             stacked = with_arrays(self._model, stacks)
-            load_weights(stacked, state_dict, strict=strict)
+            load_weights(stacked, map_each(state_dict, lambda x: x.values), strict=strict)
             stacks.update({name: stacked.variables[name].array for name in stacks})
 
     def reset_state(self) -> None:
@@ -234,6 +245,7 @@ class Population(Strict):
         Where a result is ragged, or members differ in their numbers of examples, it is a list by
         member. With a `seed`, all members draw the same noise.
         """
+        refuse_marks(locals(), but=["inputs"])
         size = None if minibatch_size is None else whole("minibatch_size", minibatch_size, 1)
         options = RunOptions(size, batched_results, progress, *checked_noise(seed, repeats))
         backend, members = checked_backend(execution_mode, device), self._members
@@ -345,6 +357,7 @@ class Population(Strict):
         last good step, with a warning; it is a `DivergenceError` only if all do. With
         `distributed`, the processes of `torchrun` share out the members.
         """
+        refuse_marks(locals(), but=["inputs", "targets", "validation", "optimizer"])
         template, team = self._template, ALONE
         given = {**locals(), "distributed": False}
         options = checked_options(given, template._sync, template._retain)

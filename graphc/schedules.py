@@ -17,7 +17,7 @@ import numpy as np
 from graphc.arguments import amount, whole
 from graphc.errors import InputError
 from graphc.ir.node import Array
-from graphc.marks import Each
+from graphc.marks import Each, map_each, marks_in
 
 __all__ = ["cosine", "exponential", "linear", "warmup"]
 
@@ -28,13 +28,19 @@ _LOW = 256
 
 
 class Schedule(NamedTuple):
-    """What the functions of `gx.schedules` return. Call it with a count, or an array of them."""
+    """What the functions of `gx.schedules` return. Call it with a count, or an array of them.
+
+    If one of its numbers is a `gx.each`, the result has members on axis 0.
+    """
 
     kind: str
     arguments: tuple[Any, ...]
 
     def __call__(self, step: Any) -> Any:
-        found = values(self, np.array(step, ndmin=1), "the schedule").reshape(np.shape(step))
+        members = [len(mark.values) for mark in marks_in(self)[:1]]
+        counts = np.reshape(step, (1, -1) if members else -1)
+        found = values(map_each(self, lambda x: x.values[:, None]), counts, "the schedule")
+        found = found.reshape((*members, *np.shape(step)))
         return found if found.ndim else found.item()
 
     def __repr__(self) -> str:
@@ -89,7 +95,7 @@ def _span(name: str, value: Any) -> Any:
 
 
 def _each(check: Callable[[Any], Any], value: Any) -> Any:
-    return stacked(list(map(check, value.values))) if isinstance(value, Each) else check(value)
+    return stacked(value.checked(check)) if isinstance(value, Each) else check(value)
 
 
 def stacked(rates: Sequence[Any]) -> Any:

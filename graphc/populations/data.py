@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from graphc.data.dataset import Dataset
+from graphc.data.dataset import Dataset, Examples
 from graphc.data.reading import Pair, read_example, read_pair
 from graphc.data.schema import Schema
 from graphc.errors import InputError
 from graphc.ir.leaves import EXAMPLES
 from graphc.ir.node import Array
-from graphc.marks import Each, map_each
+from graphc.marks import Each, blaming, map_each, marks_in
 from graphc.model import Model
 from graphc.populations.members import collapsed
-from graphc.ragged import lengths_of, offsets_of, rows_of
+from graphc.ragged import Ragged, lengths_of, offsets_of, rows_of
 from graphc.tables import Columns, is_table
+
+_KINDS = "buif"
+"""NumPy's kinds of numbers, from the narrowest."""
 
 
 class MemberData(Dataset):
@@ -72,15 +75,6 @@ def with_common_lengths(pooled: Dataset, columns: Mapping[str, Array], counts: A
                 own = pooled.columns[field.column]
                 pooled.columns[field.column] = np.ascontiguousarray(own, field.dtype)
     return MemberData(pooled, shared, counts)
-
-
-@contextlib.contextmanager
-def blaming(member: int) -> Iterator[None]:
-    """An `InputError` that arises inside names the member."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"in member {member}: {error}") from None
 
 
 class MemberPair(tuple[dict[str, Any], dict[str, Any]]):
@@ -145,7 +139,7 @@ def read_members(
 ) -> MemberPair:
     """As `read_pair`, for `size` members. Those who are `absent` have no examples."""
     reader = _Reader(model, size, (inputs, targets), outputs, new_columns, absent)
-    sample, counts = reader.pooled() or (reader.first(), None)
+    sample, counts = reader.pooled() or (reader.sample(), None)
     pair = MemberPair(sample)
     pair._reader, pair._counts = reader, counts
     return pair
@@ -182,6 +176,20 @@ class _Reader:
             return self._read(*self._given)
         with blaming(member := self._present[0]):
             return self._read(*_of_member(self._given, member))
+
+    def sample(self) -> Pair:
+        """The first member's data, but with a later member's target where that has a wider type.
+
+        A user's loss is traced for these types, so they must hold every member's values.
+        """
+        inputs, targets = self.first()
+        if marks_in(self._given[1]) and any(x.dtype.kind != "f" for x in targets.values()):
+            given, _ = self._read_shared()
+            for member in self._present[1:]:
+                with blaming(member):
+                    _, own = self._read(*_of_member(given, member))
+                targets = {name: _wider(x, own.get(name, x)) for name, x in targets.items()}
+        return inputs, targets
 
     def pooled(self) -> tuple[Pair, Array] | None:
         """All members' examples, and their counts, if all columns are marked and easy to join."""
@@ -235,6 +243,13 @@ class _Reader:
                     data = {**raw, **{x: read[x] for x in shared if not is_table(raw[x])}}
             given.append(data)
         return tuple(given), columns
+
+
+def _wider(first: Examples, other: Examples) -> Examples:
+    """`other` only if it has the form of `first`, and a kind of number that `first` cannot hold."""
+    ranks = {(x.values.ndim + 1 if isinstance(x, Ragged) else x.ndim) for x in (first, other)}
+    is_wider = _KINDS.index(other.dtype.kind) > _KINDS.index(first.dtype.kind)
+    return other if is_wider and len(ranks) == 1 and len(other) else first
 
 
 def _is_named(data: Any) -> bool:

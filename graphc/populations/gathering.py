@@ -77,7 +77,8 @@ def gather(models: Sequence[Model], optimizers: Sequence[Optimizer]) -> Members:
             members.initial[name] = stacked(initial)
         slots = [x._find(name, v) for x, v in zip(optimizers, variables, strict=True)]
         if any(slots):
-            members.memory.counts[name] = np.array([x.steps if x else 0 for x in slots], np.int64)
+            steps = [x._steps_in(slot) for x, slot in zip(optimizers, slots, strict=True)]
+            members.memory.counts[name] = np.array(steps, np.int64)
         for kind in dict.fromkeys(kind for slot in slots if slot for kind in slot.moments):
             moments = [slot.moments.get(kind) if slot else None for slot in slots]
             members.memory.moments[name, kind] = _stacked_moments(f"{kind!r} for {name!r}", moments)

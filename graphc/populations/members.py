@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
@@ -67,17 +66,19 @@ def collapsed(numbers: Array) -> Array:
 
 def chosen_members(index: Any, size: int) -> int | Array:
     """The member that an integer chooses, or those that a slice, indices or a mask do."""
-    if not isinstance(index, slice | int):
-        index = as_array(index, "the index")
-        index = index if index.size else index.astype(np.int64)
+    if isinstance(index, slice):
+        return np.arange(size)[index]
+    array = as_array(index, "the index")
+    array = array if array.size else array.astype(np.int64)
+    if array.ndim > 1 or array.dtype.kind not in ("iub" if array.ndim else "iu"):
+        raise TypeError(
+            f"members are chosen by an integer, a slice, or a list of integers or booleans, not "
+            f"by {index!r}."
+        )
     try:
-        if isinstance(index, bool) or np.ndim(index) > 1:
-            raise TypeError("it must be an integer, a slice, or a list of integers or booleans")
-        if isinstance(index, slice) or np.ndim(index):
-            return np.asarray(np.arange(size)[index])
-        return range(size)[operator.index(index)]
-    except (IndexError, TypeError) as error:
-        raise type(error)(f"{index!r} is no index for {size} members: {error}.") from None
+        return np.arange(size)[array] if array.ndim else range(size)[array.item()]
+    except IndexError:
+        raise IndexError(f"{index!r} is no index or mask for {size} members.") from None
 
 
 def _frozen(array: Array) -> Array:

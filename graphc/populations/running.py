@@ -21,8 +21,9 @@ from graphc.ir.ensemble import Blocks, Outcome
 from graphc.ir.leaves import EXAMPLES
 from graphc.ir.node import Array
 from graphc.ir.program import Program
+from graphc.marks import blaming
 from graphc.model import Model
-from graphc.populations.data import MemberData, blaming
+from graphc.populations.data import MemberData
 from graphc.populations.members import Members, rows
 from graphc.populations.runner import MemberProgram, MemberRunner
 from graphc.populations.sampler import MemberSampler, Part, even_cuts, spans

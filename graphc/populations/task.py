@@ -21,9 +21,9 @@ from graphc.learning.options import LearnOptions
 from graphc.learning.streams import is_stream, require_stream
 from graphc.learning.task import Task, require_pair
 from graphc.learning.validation import Validation
-from graphc.marks import Each
+from graphc.marks import Each, blaming
 from graphc.populations import running
-from graphc.populations.data import MemberData, MemberPair, blaming, read_members
+from graphc.populations.data import MemberData, MemberPair, read_members
 from graphc.populations.members import Members
 from graphc.populations.team import Team
 

@@ -22,6 +22,7 @@ from graphc.learning.options import BEFORE_MINIBATCH
 from graphc.learning.options import LearningScale as Scale
 from graphc.learning.streams import Stream
 from graphc.marks import map_each
+from graphc.model import Variable
 from graphc.populations.best import BestEpochs
 from graphc.populations.data import MemberData
 from graphc.populations.histories import Histories, MemberEvent
@@ -42,6 +43,7 @@ class Owner(Protocol):
     """The population that learns. A callback may replace its optimizer."""
 
     optimizer: Optimizer
+    _optimizers: list[Optimizer]
     _values: Results
 
     def _memory_of(self, optimizer: Optimizer) -> Memory: ...
@@ -89,6 +91,7 @@ class MemberTraining:
         """Why the first member diverged."""
         self._start: Members | None = None
         """Through the first epoch, what to go back to if a step finds an example at fault."""
+        self._earlier = owner._optimizers, task.members.memory
 
     def run(self) -> Histories:
         task, options, members = self._task, self._options, self._members
@@ -222,7 +225,9 @@ class MemberTraining:
             taken = self._learner.take(sampler, part)
         except InputError:
             if self._start is not None:
-                self._members.restore(self._start)
+                with Variable.lock:
+                    self._members.restore(self._start)
+                    self._owner._optimizers, self._members.memory = self._earlier
             raise
         if self._task.new_columns and taken.done.any():
             self._task.cache.model.name_columns(self._task.new_columns)

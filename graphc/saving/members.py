@@ -76,6 +76,7 @@ def decode(
     for key in names("moment"):
         kind, name = key.split(":", 1)
         require(any(x._may_have(kind) for x in optimizers), f"{key!r} is no moment")
+        require(name in members.memory.counts, f"{key!r} has no count of steps")
         like = model.variables[name].array
         if any(x._is_traced for x in optimizers):  # its rule says what it needs, once it learns
             like = tensors[f"{_PREFIX}moment:{key}"][0, ...]

@@ -196,9 +196,12 @@ class Optimizer(Strict):
 
     def _slot(self, name: str, parameter: Variable) -> Slot:
         slot = self._find(name, parameter) or Slot(name)
-        if self._counts_from_its_moments and not slot.moments:
-            slot.steps = 0
+        slot.steps = self._steps_in(slot)
         return self._slots.setdefault(parameter, slot)
+
+    def _steps_in(self, slot: Slot | None) -> int:
+        """The count of steps from which a parameter goes on."""
+        return slot.steps if slot and (slot.moments or not self._counts_from_its_moments) else 0
 
     def _find(self, name: str, parameter: Variable) -> Slot | None:
         """A copy that was made apart from its composition knows a weight by its name and value."""

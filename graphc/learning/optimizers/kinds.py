@@ -16,6 +16,7 @@ from graphc.errors import InputError
 from graphc.ir.elementwise import maximum, sqrt
 from graphc.ir.node import Array, Node
 from graphc.learning.optimizers.base import Coefficients, Decay, Lookup, Optimizer
+from graphc.marks import map_each
 from graphc.model import Model
 from graphc.schedules import Rate
 from graphc.value import Value
@@ -49,8 +50,13 @@ class SGD(Optimizer):
         self._check_nesterov()
 
     def _check_nesterov(self) -> None:
-        if self.nesterov and (not self.momentum or self.dampening):
-            raise InputError("`nesterov` needs a momentum and no dampening.")
+        if not self.nesterov:
+            return
+        momentum, dampening = map_each((self.momentum, self.dampening), lambda x: x.values)
+        for is_wrong in np.equal(momentum, 0), np.not_equal(dampening, 0):
+            if is_wrong.any():
+                where = f"in member {is_wrong.argmax()}: " if is_wrong.ndim else ""
+                raise InputError(f"{where}`nesterov` needs a momentum and no dampening.")
 
     @property
     def _counts_from_its_moments(self) -> bool:

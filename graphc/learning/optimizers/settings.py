@@ -17,6 +17,11 @@ from graphc.schedules import Schedule, stacked
 def checked_number(name: str, value: Any, below: float = math.inf) -> Any:
     """A float, or one for each member of a population."""
     if not isinstance(value, Each):
+        if isinstance(value, list) or getattr(value, "ndim", 0) > 0:
+            raise InputError(
+                f"`{name}` must be a number, not {value!r}. For one number for each member of a "
+                "population, pass `gx.each(numbers)`."
+            )
         return amount(name, value, below)
     numbers = value.values
     if type(numbers) is np.ndarray and numbers.ndim == 1 and numbers.dtype.kind in "iuf":
@@ -38,7 +43,7 @@ def _checked_flag(name: str, flag: Any) -> bool:
 def checked_rate(name: str, value: Any) -> Any:
     """A number or a schedule, or one for each member."""
     if isinstance(value, Each) and any(map(callable, value.values)):
-        return stacked([checked_rate(name, x) for x in value.values])
+        return stacked(value.checked(lambda x: checked_rate(name, x)))
     if isinstance(value, Schedule) and _is_negative(value):
         raise InputError(f"`{name}` cannot be negative, as it would be with {value!r}.")
     return value if callable(value) else checked_number(name, value)
@@ -49,7 +54,7 @@ def _is_negative(x: Any) -> bool:
     if isinstance(x, Schedule):
         return any(map(_is_negative, x.arguments))
     if isinstance(x, Each):
-        return any(map(_is_negative, x.values)) if x.values.dtype.hasobject else x.values.min() < 0
+        return any(map(_is_negative, x.values) if x.values.dtype.hasobject else x.values < 0)
     return not callable(x) and x < 0
 
 

@@ -32,7 +32,6 @@ from graphc.learning.options import Callback, Scales, checked_options, checked_r
 from graphc.marks import map_each, refuse_marks
 from graphc.model import Variable
 from graphc.populations import gathering, running
-from graphc.populations.data import one_example, read_members
 from graphc.populations.histories import Histories
 from graphc.populations.members import (
     Members,
@@ -41,6 +40,7 @@ from graphc.populations.members import (
     repeated,
     with_arrays,
 )
+from graphc.populations.reading import one_example, read_members
 from graphc.populations.task import MemberTask, MemberValidation, numbers_of
 from graphc.populations.team import ALONE
 from graphc.populations.training import MemberTraining

@@ -17,7 +17,8 @@ from graphc.ir.leaves import EXAMPLES
 from graphc.ir.node import Array
 from graphc.marks import Each
 from graphc.model import Model
-from graphc.populations.data import MemberData, read_members, with_common_lengths
+from graphc.populations.data import MemberData, with_common_lengths
+from graphc.populations.reading import read_members
 from graphc.tables import import_pandas, is_frame
 
 _ITEM = "<group>"

@@ -62,6 +62,8 @@ class MemberLearner:
             if name not in task.members.initial and stacks[name].dtype.kind == "f"
         ]
         """What must stay finite: weights, moments and statistics. A state may hold anything."""
+        self._start: dict[str, Array] = {}
+        """For `restore_best`, the variables with which the latest part of several epochs began."""
         most = min(options.minibatch_size, int(task.data.counts.max()))
         step_bytes = task.query.working_set.step_bytes(task.data, max(most, task.size))
         self.runner = MemberRunner(program, stacks, size, step_bytes, team)

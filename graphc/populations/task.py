@@ -23,8 +23,9 @@ from graphc.learning.task import Task, require_pair
 from graphc.learning.validation import Validation
 from graphc.marks import Each, blaming
 from graphc.populations import running
-from graphc.populations.data import MemberData, MemberPair, read_members
+from graphc.populations.data import MemberData
 from graphc.populations.members import Members
+from graphc.populations.reading import MemberPair, read_members
 from graphc.populations.team import Team
 
 _ENDED = ...

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-import warnings
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -14,15 +13,15 @@ from graphc.data.dataset import Results
 from graphc.data.sampler import Sampler
 from graphc.driver.compiled import FAULT
 from graphc.driver.progress import Progress
-from graphc.errors import DivergenceError, InputError
+from graphc.errors import InputError
 from graphc.ir.node import Array
-from graphc.learning.divergence import bad_data, unmasked
 from graphc.learning.optimizers import Optimizer
 from graphc.learning.options import BEFORE_MINIBATCH
 from graphc.learning.options import LearningScale as Scale
 from graphc.learning.streams import Stream
 from graphc.marks import map_each
 from graphc.model import Variable
+from graphc.populations import divergence
 from graphc.populations.best import BestEpochs
 from graphc.populations.data import MemberData
 from graphc.populations.histories import Histories, MemberEvent
@@ -35,8 +34,6 @@ from graphc.populations.team import Team
 
 _SYNCED_WITH: dict[str, Scale] = {Scale.TRIAL: Scale.MINIBATCH, Scale.EPOCH: Scale.RUN}
 """A scale whose ends are not all announced, and one that ends with it."""
-_NAMED = 20
-"""The most members that a message lists."""
 
 
 class Owner(Protocol):
@@ -109,7 +106,7 @@ class MemberTraining:
             with Progress(options.progress, steps) as self._bar:
                 self._follow_epochs(sampler)
         self._best_epochs.restore(~self._diverged)
-        self._report_divergence()
+        divergence.report(self._diverged, self._cause)
         self._recorder.close(Scale.EPOCH, ~self._diverged)
         self._arrive(Scale.RUN, ~self._diverged)
         return self._recorder.histories
@@ -260,12 +257,8 @@ class MemberTraining:
         if self._task.stream:
             epoch, minibatch = self._epoch, self._minibatch
         seen = int(sampler.seen[member % len(sampler.seen)])
-        data = sampler.data.member(member)
-        cause = bad_data(data, examples, seen, unmasked(self._task.query, data))
-        return (
-            f"Member {member} reached a loss or a weight that is not finite in epoch {epoch}, "
-            f"minibatch {minibatch}. {cause or 'Try a lower learning rate, or `max_grad_norm`.'}"
-        )
+        data, when = sampler.data.member(member), f"in epoch {epoch}, minibatch {minibatch}"
+        return divergence.of_step(self._task.query, member, data, examples, seen, when)
 
     def _diverge(self, members: Array, cause: str) -> None:
         self._diverged[members], self._running[members] = True, False
@@ -298,9 +291,7 @@ class MemberTraining:
         is_finite = np.isfinite(found.losses)
         for member in members[~is_finite][:1].tolist():
             data = validation.data.member(member)
-            problem = f"Member {member}'s validation loss is not finite after epoch {self._epoch}."
-            blamed = bad_data(data, np.arange(data.count), 0, unmasked(self._task.query, data))
-            cause = self._cause or f"{problem} {blamed}".strip()
+            cause = divergence.of_validation(self._task.query, member, data, self._epoch)
             self._diverge(members[~is_finite], cause)
         self._recorder.add_validation(members, found, is_finite)
         return members[is_finite], found.losses[is_finite]
@@ -334,19 +325,3 @@ class MemberTraining:
     def _stop(self) -> None:
         if self._by_epoch:
             self._running &= ~self._team.any(self._stopping)
-
-    def _report_divergence(self) -> None:
-        members, size = np.flatnonzero(self._diverged).tolist(), len(self._diverged)
-        if len(members) == size:
-            raise DivergenceError(
-                f"all {size} members diverged, and each stands at its last good step. {self._cause}"
-            )
-        if members:
-            listed = ", ".join(map(str, members[:_NAMED]))
-            more = f" and {len(members) - _NAMED} more" * (len(members) > _NAMED)
-            warnings.warn(
-                f"member{'s' * (len(members) > 1)} {listed}{more} diverged, and stopped at the "
-                f"last good step, as `histories.diverged` says. {self._cause}",
-                RuntimeWarning,
-                stacklevel=4,
-            )

@@ -49,6 +49,8 @@ class MemberLearner:
             if name not in memory.counts or (
                 optimizer._counts_from_its_moments and not has_moments
             ):
+                if np.any(memory.counts.get(name, 0)):
+                    optimizer._check_restart()
                 memory.counts[name] = np.zeros(size, np.int64)
         self._descent = descent = descent_of(optimizer, model, step.parameters, memory, size)
         program = compiled_step(MemberProgram, step, descent, options)

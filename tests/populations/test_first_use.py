@@ -6,7 +6,7 @@ import pytest
 import graphc as gx
 from graphc.saving import files
 from graphc.schedules import cosine, warmup
-from tests.models import close, mlp
+from tests.models import close, data, mlp, same_weights
 from tests.populations.alone import learn_both, mlps, same_history
 from tests.populations.test_population import X, Y
 
@@ -132,3 +132,22 @@ def test_mistakes_are_explained(attempt, message):
 def test_a_bad_index_says_what_chooses_members(index):
     with pytest.raises(TypeError, match="an integer, a slice, or a list"):
         gx.Population(mlps())[index]
+
+
+def test_a_member_without_momentum_gathers_none():
+    nets, (x, y) = mlps(2), data()
+    population = gx.Population(nets)
+    for model, momentum in (population, gx.each([0, 0.5])), (nets[0], 0):
+        model.learn(x, y, optimizer=gx.SGD(0.1, momentum), execution_mode="numpy")
+        model.optimizer.momentum = 0.9
+        model.learn(x, y, execution_mode="numpy")
+    same_weights(population[0].state_dict(), nets[0].state_dict())
+
+
+def test_a_late_dampened_momentum_does_not_restart_a_schedule():
+    for model in mlps(1)[0], gx.Population(mlps(2)):
+        optimizer = gx.SGD(gx.schedules.linear(0.1, 0, 20), dampening=0.5)
+        model.learn(*data(), optimizer=optimizer, execution_mode="numpy")
+        optimizer.momentum = 0.9
+        with pytest.raises(gx.InputError, match="restart the rate's schedule"):
+            model.learn(*data(), execution_mode="numpy")

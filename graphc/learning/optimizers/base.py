@@ -196,8 +196,19 @@ class Optimizer(Strict):
 
     def _slot(self, name: str, parameter: Variable) -> Slot:
         slot = self._find(name, parameter) or Slot(name)
-        slot.steps = self._steps_in(slot)
+        if slot.steps != self._steps_in(slot):
+            self._check_restart()
+            slot.steps = 0
         return self._slots.setdefault(parameter, slot)
+
+    def _check_restart(self) -> None:
+        """Raise if it matters to a rate that a count of steps starts again from 0."""
+        for rate in self.lr, *self.rates.values():
+            if any(map(callable, rate.values if isinstance(rate, Each) else [rate])):
+                raise InputError(
+                    "a momentum with `dampening` that begins late counts its steps from 0, which "
+                    "would restart the rate's schedule. Set `dampening=0`, or pass a new optimizer."
+                )
 
     def _steps_in(self, slot: Slot | None) -> int:
         """The count of steps from which a parameter goes on."""

@@ -64,7 +64,8 @@ class SGD(Optimizer):
         return bool(self.momentum and self.dampening) and not self._is_traced
 
     def _constants(self) -> Coefficients:
-        return super()._constants() | {"momentum": self.momentum}
+        is_kept = 1.0 * (self.momentum != 0)  # a member without momentum must not gather one
+        return super()._constants() | {"momentum": self.momentum, "is kept": is_kept}
 
     def _coefficients(self, lr: float, taken: int | Array, steps: int) -> Coefficients:
         if not self._uses("dampening"):
@@ -81,7 +82,8 @@ class SGD(Optimizer):
         push = coefficient("gain") * gradient if self._uses("dampening") else gradient
         velocity = coefficient("momentum") * moment("momentum_buffer") + push
         direction = gradient + coefficient("momentum") * velocity if self.nesterov else velocity
-        return weight - coefficient("rate") * direction, {"momentum_buffer": velocity}
+        kept = coefficient("is kept") * velocity if np.ndim(self.momentum) else velocity
+        return weight - coefficient("rate") * direction, {"momentum_buffer": kept}
 
 
 class Adam(Optimizer):

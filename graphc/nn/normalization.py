@@ -12,6 +12,7 @@ from graphc.arguments import whole, within
 from graphc.ir.example import Pool
 from graphc.model import Update
 from graphc.nn.layer import Layer
+from graphc.nn.windows import channels_first, channels_last, image
 from graphc.ops.arguments import as_tuple
 from graphc.ops.reductions import centred, count
 from graphc.tracing.scopes import require_top_level
@@ -132,3 +133,11 @@ class BatchNorm(Layer):
             for state, new in changes.items()
         )
         builder.record([Update(states, results, None)])
+
+
+class BatchNorm2d(BatchNorm):
+    """`BatchNorm` of each channel of `[..., num_features, height, width]`."""
+
+    def forward(self, x: ValueLike) -> Value:
+        pixels = channels_last(image(self, x, 2, self.num_features), 2)
+        return channels_first(super().forward(pixels), 2)

@@ -1,6 +1,7 @@
 """The functions of values. Each describes one example, and follows NumPy's of the same name."""
 
 from graphc.ops.along import argsort, cumsum, pad, sort, take_along_axis, top_k
+from graphc.ops.attention import scaled_dot_product_attention
 from graphc.ops.creation import arange, length, ones, ones_like, training, zeros, zeros_like
 from graphc.ops.einsum import einsum
 from graphc.ops.elementwise import (
@@ -140,6 +141,7 @@ __all__ = [
     "relu",
     "reshape",
     "round",
+    "scaled_dot_product_attention",
     "segment_max",
     "segment_mean",
     "segment_softmax",

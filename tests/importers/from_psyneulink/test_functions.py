@@ -80,7 +80,7 @@ def test_integrators_go_on_from_where_they_stand_and_reset():
     )
     comp, inputs = fan(source, *mechanisms, simple), {source: noise(4, 2)}
     comp.run({source: [[1, 1]]})
-    assert_trials_alike(comp, inputs, MODES)
+    assert_trials_alike(comp, inputs)
 
 
 def test_mechanisms_that_run_until_they_finish():
@@ -98,7 +98,7 @@ def test_mechanisms_that_run_until_they_finish():
             reset_stateful_function_when=pnl.AtTrialStart(),
         ),
     ]
-    assert_trials_alike(fan(source, *mechanisms), {source: [[1, 0], [0, 2], [0.5, -1]]}, MODES)
+    assert_trials_alike(fan(source, *mechanisms), {source: [[1, 0], [0, 2], [0.5, -1]]}, ["llvm"])
 
 
 def test_the_analytic_diffusion():

@@ -36,7 +36,7 @@ def test_a_population_sweeps_them_and_they_go_back(tmp_path):
     assert model.control.recurrent_projection.matrix.base.tolist() == [[0, -4], [-4, 0]]
 
     expected = run_in_psyneulink(model.comp, model.inputs)
-    assert_same_nodes(population[1], model.inputs, expected, "torch")
+    assert_same_nodes(population[1], model.inputs, expected, "llvm")
     times = population.run(by_name(model.inputs), outputs=f"{decision}:1")[f"{decision}:1"]
     close(times[1], expected[f"{decision}:1"])
     assert np.all(times[0] > times[1])

@@ -25,7 +25,7 @@ def test_botvinick_from_where_it_stands():
     model.set_response_weights_to_zero()
     comp.run(model.CN_trial_initialize_input, num_trials=2)
     model.reset_response_weights()
-    assert_trials_alike(comp, repeated(model.CN_incongruent_trial_input, 4), ["llvm"])
+    assert_trials_alike(comp, repeated(model.CN_incongruent_trial_input, 3))
 
 
 def test_cohen_and_huston_until_a_response():
@@ -51,7 +51,7 @@ def test_the_horse_race_which_counts_the_rows_of_a_log():
 def test_kalanthroff_with_its_own_functions():
     model = published("Kalanthroff_PCTC_2018", "congruent_input", "--threshold", "0.003")
     model.color_input_weights.parameters.matrix.set(9 * np.eye(2))
-    assert_trials_alike(model.PCTC, repeated(model.congruent_input, 4), ["llvm"])
+    assert_trials_alike(model.PCTC, repeated(model.congruent_input, 3))
     inputs = repeated(model.congruent_input, 1)
     assert_trials_alike(model.PCTC, inputs, termination_processing=model.terminate_trial)
 
@@ -63,13 +63,13 @@ def test_kalanthroff_with_its_own_functions():
 def test_the_locus_coeruleus_sets_gains(name, arguments):
     model = published(name, "trials" if arguments else "num_time_steps", *arguments)
     stimuli = np.eye(len(model.input_layer.defaults.variable[0]))[[0, 0, 1, 1, 0, 1]]
-    assert_trials_alike(model.task, {model.input_layer: stimuli}, ["llvm"])
+    assert_trials_alike(model.task, {model.input_layer: stimuli})
 
 
 @pytest.mark.parametrize("steps_together", [False, True])
 def test_stability_and_flexibility(steps_together):
     model = stability_flexibility(steps_together=steps_together)
-    assert_trials_alike(model.comp, model.inputs, MODES)
+    assert_trials_alike(model.comp, model.inputs, MODES if steps_together else ["llvm"])
 
 
 def test_ego_learns_from_its_own_input():

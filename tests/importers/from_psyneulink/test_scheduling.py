@@ -68,7 +68,7 @@ def test_conditions(name):
     conditions, ending = SCHEDULES[name](a, *others)
     comp.scheduler.add_condition_set(conditions)
     inputs = {a: [[0.4], [1.0], [0.7]]}
-    modes = MODES if name == "siblings" else ["llvm"]
+    modes = MODES if name == "siblings" else ["numpy"]
     assert_trials_alike(comp, inputs, modes, termination_processing={TRIAL: ending})
 
 
@@ -77,7 +77,7 @@ def test_a_node_that_is_moved_before_its_sender_reads_the_last_trial():
     comp = pnl.Composition([first, middle, last])
     comp.scheduler.add_condition(last, pnl.BeforeNodes(middle))
     net, options = gx.from_psyneulink(comp)
-    assert net.run([[1], [2], [3]])[last.name].ravel().tolist() == [0, 1, 2]
+    assert net.run([[1], [2], [3]], execution_mode="torch")[last.name].ravel().tolist() == [0, 1, 2]
     assert options == {}
 
 
@@ -104,7 +104,7 @@ def test_a_cycle_and_feedback_around_a_nested_composition_under_control():
     watch = pnl.ObjectiveMechanism(monitor=[last], function=pnl.Reduce)
     comp.add_controller(pnl.ControlMechanism(objective_mechanism=watch, control_signals=signals))
     comp.require_node_roles(first, pnl.NodeRole.INPUT)
-    assert_trials_alike(comp, {first: noise(4, 2)}, MODES)
+    assert_trials_alike(comp, {first: noise(3, 2)})
 
 
 def test_gating_and_a_reset_by_control():

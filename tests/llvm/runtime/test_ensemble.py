@@ -186,7 +186,7 @@ def test_what_is_shared_is_not_expanded():
     assert peak < 1.2 * sum(x.nbytes for x in outcome.outputs.values())
 
 
-def test_ctrl_c_stops_every_thread_in_an_endless_loop(three_threads):
+def test_ctrl_c_stops_every_thread_in_an_endless_loop(three_threads, ctrl_c):
     net = gx.Composition()
     x = net.input("x", ())
     net.node("y", gx.while_loop(lambda x: x > 0, lambda x: x * x / x, x, max_steps=2**60)[0])

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 aten = torch.ops.aten
 _KEPT_WHOLE = (
     aten.linear.default,
+    aten.index_add.default,
     aten.softplus.default,
     aten.linalg_vector_norm.default,
     aten.logsumexp.default,
@@ -38,7 +39,17 @@ def decompositions() -> Any:
         table.pop(op, None)
     for op in _RECURRENT:
         table[op] = partial(_layer_by_layer, table[op])
+    attention = aten.scaled_dot_product_attention.default
+    table[attention] = partial(_unless_plain, table[attention])
     return table
+
+
+def _unless_plain(decompose: Callable[..., Tensor], *args: Any, **options: Any) -> Any:
+    """Attention stays whole unless it has what graphc's has not: dropout or grouped queries."""
+    has_dropout = any(args[4:5]) or options.get("dropout_p")
+    return (
+        decompose(*args, **options) if has_dropout or options.get("enable_gqa") else NotImplemented
+    )
 
 
 def _layer_by_layer(

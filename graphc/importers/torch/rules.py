@@ -16,7 +16,8 @@ import numpy as np
 
 from graphc import linalg, ops
 from graphc.importers.torch import noise
-from graphc.importers.torch.examples import Site, batch_axis
+from graphc.importers.torch.examples import Site, batch_axis, value_dtype
+from graphc.importers.torch.windows import WINDOWED
 from graphc.ir.rows import gather
 from graphc.ops.indexing import checked
 from graphc.ops.products import linear
@@ -144,6 +145,11 @@ def _index_select(site: Site, x: Value, dim: int, index: Value) -> Value:
     return _at(x, dim, index.reshape(-1))
 
 
+def _in_range(site: Site, index: Value, size: int) -> Value:
+    """For the ops whose indices cannot count from the end."""
+    return apply(lambda node: checked(node, size, f"the index in {site}", wrap=False), index)
+
+
 def _gather(site: Site, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     site.within_examples([dim])
     if batch_axis(site.operand()) is None and batch_axis(site.result) not in (None, dim % x.ndim):
@@ -151,9 +157,45 @@ def _gather(site: Site, x: Value, dim: int, index: Value, sparse_grad: bool = Fa
     dim %= x.ndim
     x = x[tuple(slice(None if axis == dim else size) for axis, size in enumerate(index.shape))]
     places = np.arange(math.prod(x.shape)).reshape(x.shape).take([0], dim)
-    what = f"the index in {site}"
-    index = apply(lambda node: checked(node, x.shape[dim], what, wrap=False), index)
+    index = _in_range(site, index, x.shape[dim])
     return x.reshape(-1)[places + index * math.prod(x.shape[dim + 1 :])]
+
+
+def _require_own_rows(site: Site, dim: int) -> None:
+    """For an op that adds its last operand into its first, along `dim`."""
+    site.within_examples([dim])
+    if batch_axis(site.operand(3)) != batch_axis(site.operand()):
+        raise site.mixes()
+
+
+def _index_add(
+    site: Site, x: Value, dim: int, index: Value, source: Value, alpha: float = 1
+) -> Value:
+    _require_own_rows(site, dim)
+    rows = _in_range(site, index.reshape(-1), x.shape[dim])
+    return x.at[*[slice(None)] * (dim % x.ndim), rows].add(source * alpha)
+
+
+def _scatter_add(site: Site, x: Value, dim: int, index: Value, source: Value) -> Value:
+    _require_own_rows(site, dim)
+    if batch_axis(site.operand(2)) != batch_axis(site.operand()):
+        raise site.mixes()
+    places = [_positions(index, axis) for axis in range(x.ndim)]
+    places[dim] = _in_range(site, index, x.shape[dim])
+    return x.at[*places].add(source[*map(slice, index.shape)])
+
+
+def _cumsum(site: Site, x: Value, dim: int) -> Value:
+    site.within_examples([dim])
+    return ops.cumsum(ops.astype(x, value_dtype(site.result.dtype)), dim)
+
+
+def _sort(
+    site: Site, x: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None
+) -> list[Value]:
+    site.within_examples([dim])
+    order = ops.argsort(x, dim, descending=descending)
+    return [ops.take_along_axis(x, order, dim), order]
 
 
 def _embedding(
@@ -299,6 +341,24 @@ def _addmm(site: Site, bias: Value, a: Value, b: Value, beta: float = 1, alpha: 
     return (a @ b) * alpha + (bias * beta if beta else 0)
 
 
+def _attention(
+    site: Site,
+    q: Value,
+    k: Value,
+    v: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Value:
+    """With dropout it does not come here, but is decomposed."""
+    for operand in site.node.all_input_nodes:
+        fake = operand.meta["val"]
+        if batch_axis(fake) in (fake.dim() - 2, fake.dim() - 1):
+            raise site.mixes()
+    return ops.scaled_dot_product_attention(q, k, v, attn_mask, is_causal, scale)
+
+
 def _on_matrices(function: Callable[..., Any]) -> Rule:
     def rule(site: Site, a: Value, *args: Any, **options: Any) -> Any:
         site.within_examples([-2, -1])
@@ -339,6 +399,10 @@ RULES: dict[str, Rule] = {
     "index_put": _assign_where,
     "index_select": _index_select,
     "gather": _gather,
+    "index_add": _index_add,
+    "scatter_add": _scatter_add,
+    "cumsum": _cumsum,
+    "sort": _sort,
     "embedding": _embedding,
     **dict.fromkeys(("full", "full_like", "fill"), lambda site, _, value: _filled(site, value)),
     **dict.fromkeys(
@@ -376,6 +440,8 @@ RULES: dict[str, Rule] = {
     "_log_softmax": _softmax(ops.log_softmax),
     **dict.fromkeys(("mm", "bmm"), lambda site, a, b: a @ b),
     "addmm": _addmm,
+    "scaled_dot_product_attention": _attention,
+    **WINDOWED,
     "linear": lambda site, x, weight, bias=None: _affine(linear(x, weight), None, bias),
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,

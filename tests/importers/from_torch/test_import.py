@@ -300,8 +300,8 @@ class Reversed(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("inner", "complaint"),
     [
-        (nn.Conv1d(3, 3, 1), r"conv1d.*'body.1' \(Conv1d\) is not supported"),
-        (Module(lambda module, x: x.sort().values), r"sort.*'body.1' \(Module\) is not supported"),
+        (nn.AdaptiveMaxPool1d(1), r"max_pool.*'body.1' \(AdaptiveMaxPool1d\) is not supported"),
+        (Module(lambda module, x: x.cumprod(1)), r"cumprod.*'body.1' \(Module\) is not supported"),
         (Module(lambda module, x: x if x.sum() > 0 else -x), "gx.cond"),
         (Module(lambda module, x: Reversed.apply(x)), "Reversed has a gradient of its own"),
         (

@@ -1,0 +1,70 @@
+"""The rules for torch's convolutions and pooling, in the form of those in `rules`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graphc import nn
+from graphc.importers.torch.examples import Site, batch_axis
+from graphc.nn.convolution import convolve, convolve_transposed
+from graphc.nn.windows import Window, per_axis
+from graphc.value import Value
+
+
+def _convolution(
+    site: Site,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Value:
+    site.within_examples(range(1, x.ndim))
+    if any(batch_axis(given.meta["val"]) is not None for given in site.node.all_input_nodes[1:]):
+        raise site.mixes()
+    settings = stride, dilation, padding, output_padding if transposed else 0
+    columns = (per_axis(str(site), setting, x.ndim - 2, 0) for setting in settings)
+    along = [
+        Window(size, step, gap, margin, margin - extra)
+        for size, step, gap, margin, extra in zip(weight.shape[2:], *columns, strict=True)
+    ]
+    return (convolve_transposed if transposed else convolve)(x, weight, bias, along, groups)
+
+
+def _max_pool(
+    site: Site,
+    x: Value,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> list[Value]:
+    """Without the second result, the positions."""
+    site.within_examples([-2, -1])
+    return [nn.MaxPool2d(kernel_size, stride or None, padding, dilation, False, ceil_mode)(x)]
+
+
+def _avg_pool(
+    site: Site, x: Value, kernel_size: Sequence[int], stride: Sequence[int] = (), *rest: Any
+) -> Any:
+    site.within_examples([-2, -1])
+    return nn.AvgPool2d(kernel_size, stride or None, *rest)(x)
+
+
+def _adaptive_avg_pool(site: Site, x: Value, output_size: Sequence[int]) -> Any:
+    site.within_examples([-2, -1])
+    return nn.AdaptiveAvgPool2d(output_size)(x)
+
+
+WINDOWED: dict[str, Callable[..., Any]] = {
+    "convolution": _convolution,
+    "max_pool2d_with_indices": _max_pool,
+    "avg_pool2d": _avg_pool,
+    "_adaptive_avg_pool2d": _adaptive_avg_pool,
+}

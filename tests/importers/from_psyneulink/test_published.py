@@ -66,6 +66,31 @@ def test_the_locus_coeruleus_sets_gains(name, arguments):
     assert_trials_alike(model.task, {model.input_layer: stimuli})
 
 
+def assert_a_typical_run(comp, inputs, statistics):
+    """Statistics of one noisy run of PsyNeuLink's lie among those of many of the import's."""
+    net, _ = gx.from_psyneulink(comp)
+    runs = net.run(by_name(inputs), repeats=400, seed=0)
+    comp.run(inputs)
+    for place, name in enumerate(net.outputs):
+        ours = np.array([statistics(run) for run in runs[name]])
+        theirs = statistics(np.array([trial[place] for trial in comp.results], float))
+        assert (ours.std(axis=0) > 0).all()
+        assert (abs(theirs - ours.mean(axis=0)) < 5 * ours.std(axis=0)).all(), name
+
+
+def test_gilzenrat_with_its_noise():
+    model = published("GilzenratModel", "trials")
+    inputs = {model.input_layer: np.eye(2)[[0] * 80]}
+    assert_a_typical_run(model.task, inputs, lambda x: [x.mean(), np.log(np.diff(x, axis=0).std())])
+
+
+def test_a_noisy_diffusion_to_a_threshold():
+    steps = pnl.DriftDiffusionIntegrator(rate=0.7, noise=0.8, threshold=1, time_step_size=0.2)
+    decision = pnl.DDM(function=steps, reset_stateful_function_when=pnl.AtTrialStart())
+    inputs = {decision: np.ones((150, 1))}
+    assert_a_typical_run(pnl.Composition([decision]), inputs, lambda x: [x.mean(), x.std()])
+
+
 @pytest.mark.parametrize("steps_together", [False, True])
 def test_stability_and_flexibility(steps_together):
     model = stability_flexibility(steps_together=steps_together)

@@ -43,7 +43,7 @@ def perceptron(inputs, width, outputs, minibatch):
 
 
 def convolutions():
-    """Two of 3 × 3, which graphc has to compose from slices."""
+    """Two of 3 × 3, written by hand as slices with the channels last."""
     net, channels = gx.Composition(), {"a": (3, 32), "b": (32, 64)}
     image = net.input("x", (16, 16, 3))
     for name, (before, after) in channels.items():

@@ -31,7 +31,7 @@ def test_every_primitive_has_a_rule():
     modules = [importlib.import_module(f"graphc.ir.{name}") for name in names]
     kinds = {x for m in modules for x in vars(m).values() if isinstance(x, type)}
     ops = {x for x in kinds if issubclass(x, Op) and x.__module__.split(".")[-1] in names}
-    primitives = {x for x in ops if not x.__subclasses__()}
+    primitives = {x for x in ops if ops.isdisjoint(x.__subclasses__())}
     assert primitives - {program.Gradient} == RULES.keys()
 
 

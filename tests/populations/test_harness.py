@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import graphc as gx
-from graphc.populations.learner import MemberLearner
+from graphc.learning.optimizers import descent
 from tests.models import data, identical, mlp
 from tests.populations.alone import by_member
 
@@ -38,8 +38,8 @@ def check(dtype, **options):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_population_is_compared_with_its_members_alone(dtype, monkeypatch):
     assert "3 members" in check(dtype, validation=data(3), patience=0)
-    numbers = MemberLearner._numbers
-    monkeypatch.setattr(MemberLearner, "_numbers", lambda self, members: numbers(self, members % 2))
+    rows = descent._rows  # member 2 is to get the rate of member 0
+    monkeypatch.setattr(descent, "_rows", lambda members, mark: rows(members % 2, mark))
     with pytest.raises(AssertionError, match=r"member 2: .*step [01]"):
         check(dtype)
 

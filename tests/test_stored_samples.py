@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from scipy.special import gammaln
 
 import graphc as gx
 from tests.helpers import close
@@ -158,3 +159,22 @@ def test_a_population_in_a_file_of_version_3(mode):
     )
     population.learn([1.0], [1000.0], execution_mode=mode)
     close(population.state_dict()["w"], [2.5, 2.5])
+
+
+def test_the_ops_and_an_optimizer_of_version_3(mode):
+    """From w = 1, Adagrad has taken one step towards w * sum(x) = 3 at x = [1]."""
+    net, x = gx.load(RELEASE.parent / "version-3-ops.safetensors"), np.array([2.25, 0.75, 1.125])
+    found = net.run_one({"x": x, "index": [1, 0, 1]}, execution_mode=mode)
+    close(found["ranked"], np.cumsum(np.sort(x)))
+    close(found["totals"], [0.75, 3.375])
+    close(found["special"], np.floor(x) + np.ceil(x) + np.round(x) + np.expm1(x) + gammaln(x))
+    close(found["slope"], 2)
+
+    weight = torch.tensor(1.0, dtype=torch.float64, requires_grad=True)
+    optimizer = torch.optim.Adagrad([weight], 0.5, weight_decay=0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        (weight - 3).square().backward()
+        optimizer.step()
+    net.learn({"x": [[1.0]]}, {"y": [3.0]}, execution_mode=mode)
+    close(net.state_dict()["w"], weight.item())

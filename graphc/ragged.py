@@ -191,7 +191,11 @@ def rows_of(offsets: Array, chosen: slice | Array) -> tuple[Array, slice | Array
             ends = offsets[start : max(start, stop) + 1]
             return ends - ends[0], slice(int(ends[0]), int(ends[-1]))
     starts = offsets[:-1][chosen]
-    lengths = offsets[1:][chosen] - starts
+    return spans(starts, offsets[1:][chosen] - starts)
+
+
+def spans(starts: Array, lengths: Array) -> tuple[Array, Array]:
+    """The offsets of runs of integers with these starts and lengths, and the runs end to end."""
     ends = offsets_of(lengths)
     return ends, np.repeat(starts - ends[:-1], lengths) + np.arange(ends[-1])
 

@@ -17,7 +17,7 @@ from graphc.data.sampler import Steps
 from graphc.driver.backends import Backend
 from graphc.driver.compiled import Compiled
 from graphc.driver.team import Team
-from graphc.errors import BackendError, InputError
+from graphc.errors import BackendError
 from graphc.ir.leaves import EXAMPLES, placeholder
 from graphc.ir.node import Array, Dim, Node
 from graphc.ir.program import Block
@@ -62,8 +62,8 @@ class Ranks(Team):
     def require_same_start(self, compiled: Compiled, variables: Iterable[Array]) -> None:
         names = [*compiled.outputs, *compiled.variables, *compiled.scalars]
         found = self._of_all(_checksum(names, []), _checksum([], variables))
-        _require_same(found[:, 0], "model, optimizer, `retain`, `sync` and callbacks by trial")
-        _require_same(found[:, 1], "weights and state, as they do from one seed or one file")
+        group.require_same(found[:, 0], "model, optimizer, `retain`, `sync` and callbacks by trial")
+        group.require_same(found[:, 1], "weights and state, as they do from one seed or one file")
 
     def agreed(self, steps: Steps, rates: Callable[[], Sequence[float]]) -> Steps:
         """Blocks are cut by the clock, so the shortest wins. One example stands for the data."""
@@ -72,8 +72,8 @@ class Ranks(Team):
         sample = [data.pick(field, steps.indices[:1]) for field in data.fields]
         rows = [x.values if isinstance(x, Ragged) else x for x in sample]
         found = self._of_all(steps.stop, _checksum(rates(), []), _checksum(order, rows))
-        _require_same(found[:, 1], "learning rates")
-        _require_same(found[:, 2], "seed, options and data: all of it, not a share")
+        group.require_same(found[:, 1], "learning rates")
+        group.require_same(found[:, 2], "seed, options and data: all of it, not a share")
         return sampler.steps(steps.start, int(found[:, 0].min()))
 
     def any(self, flag: bool) -> bool:
@@ -118,11 +118,3 @@ def _checksum(values: Sequence[object], arrays: Iterable[Array]) -> int:
     for array in arrays:
         checksum = zlib.crc32(array.tobytes(), checksum)
     return checksum
-
-
-def _require_same(checksums: Array, what: str) -> None:
-    for rank in np.flatnonzero(checksums != checksums[0])[:1]:
-        raise InputError(
-            f"rank {rank} differs from rank 0. With `distributed=True` all must have the same "
-            f"{what}."
-        )

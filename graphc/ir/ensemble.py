@@ -11,6 +11,11 @@ from graphc.ir.node import Array
 from graphc.ir.program import Column
 
 
+def picked(arrays: Mapping[str, Array], members: Array) -> dict[str, Array]:
+    """The rows of some members. An array of one row stands for all, and stays as it is."""
+    return {name: x[members] if len(x) > 1 else x for name, x in arrays.items()}
+
+
 class Blocks(NamedTuple):
     """Some passes of consecutive steps for each member: a `Block` for every member and pass.
 
@@ -37,11 +42,8 @@ class Blocks(NamedTuple):
 
     def of(self, members: Array) -> Blocks:
         """Those of some of the members."""
-
-        def pick(arrays: Mapping[str, Array]) -> dict[str, Array]:
-            return {name: x[members] if len(x) > 1 else x for name, x in arrays.items()}
-
-        bounds, starts, scalars = map(pick, (self.bounds, self.starts, self.scalars))
+        parts = self.bounds, self.starts, self.scalars
+        bounds, starts, scalars = (picked(arrays, members) for arrays in parts)
         return Blocks(self.steps[members], bounds, self.data, starts, scalars)
 
     def up_to(self, totals: Array) -> Blocks:

@@ -12,8 +12,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from graphc.driver.backends import Backend
-from graphc.errors import InputError
-from graphc.ir.ensemble import Blocks, Ensemble, Outcome
+from graphc.ir.ensemble import Blocks, Ensemble, Outcome, picked
 from graphc.ir.node import Array
 from graphc.populations.team import Team
 from graphc.torch import group
@@ -35,12 +34,7 @@ class Ranks(Team):
         for x in parts:
             data = x.tobytes() if isinstance(x, np.ndarray) else repr(x).encode()
             checksum = zlib.crc32(data, checksum)
-        checksums = np.array(group.objects_of_all(checksum))
-        for rank in np.flatnonzero(checksums != checksums[0])[:1]:
-            raise InputError(
-                f"rank {rank} differs from rank 0. With `distributed=True` all must have the same "
-                f"{what}."
-            )
+        group.require_same(np.array(group.objects_of_all(checksum)), what)
 
     def least(self, number: int) -> int:
         return min(group.objects_of_all(number))
@@ -51,8 +45,7 @@ class Ranks(Team):
     def run(self, ensemble: Ensemble, variables: Mapping[str, Array], blocks: Blocks) -> Outcome:
         share, own = np.array_split(np.arange(len(blocks.steps)), self.size)[self._rank], None
         if len(share):
-            given = {name: x[share] if len(x) > 1 else x for name, x in variables.items()}
-            own = ensemble.run(given, blocks.of(share))
+            own = ensemble.run(picked(variables, share), blocks.of(share))
         shares = [x for x in group.objects_of_all(own) if x is not None]
         return Outcome(
             np.concatenate([x.completed for x in shares]),

@@ -10,7 +10,7 @@ import numpy as np
 from graphc.driver.batched import batched
 from graphc.driver.updates import LAST_STEP
 from graphc.interrupts import finishing
-from graphc.ir.ensemble import Blocks, Outcome
+from graphc.ir.ensemble import Blocks, Outcome, picked
 from graphc.ir.node import Array
 from graphc.learning.gradient_flow import require_gradient
 from graphc.learning.optimizers import Coefficients, Optimizer
@@ -128,7 +128,7 @@ class MemberLearner:
         arrays = {name: x[places] for name, x in taken.outcome.variables.items()}
         if len(early := np.flatnonzero(steps < taken.outcome.completed[places])):
             chosen = places[early]
-            start = {name: x[chosen] if len(x) > 1 else x for name, x in self._start.items()}
+            start = picked(self._start, chosen)
             outcome = self.runner.run(start, taken.blocks.of(chosen).up_to(steps[early]))
             for name, array in outcome.variables.items():
                 arrays[name][early] = array
@@ -156,7 +156,7 @@ class MemberLearner:
         guesses = bad - 1
         while len(open_ := np.flatnonzero(bad - good > 1)):
             places, steps = spoiled[open_], guesses[open_]
-            start = {name: x[places] if len(x) > 1 else x for name, x in given.items()}
+            start = picked(given, places)
             found = self.runner.run(start, blocks.of(places).up_to(steps)).variables
             is_bad = np.broadcast_to(self._are_spoiled(start, found), len(places))
             for name, array in outcome.variables.items():

@@ -26,9 +26,9 @@ from graphc.model import Model
 from graphc.populations.data import MemberData
 from graphc.populations.members import Members, rows
 from graphc.populations.runner import MemberProgram, MemberRunner
-from graphc.populations.sampler import MemberSampler, Part, even_cuts, spans
+from graphc.populations.sampler import MemberSampler, Part, even_cuts
 from graphc.populations.team import ALONE, Team
-from graphc.ragged import offsets_of
+from graphc.ragged import offsets_of, spans
 
 _ONCE = range(1)
 
@@ -107,7 +107,7 @@ class _Rows:
         elif (starts[1:] == (starts + counts)[:-1]).all():
             self.array[starts[0] : starts[0] + len(values)] = values
         else:
-            self.array[spans(starts, counts)] = values
+            self.array[spans(starts, counts)[1]] = values
 
 
 def _minibatches(query: Query, data: MemberData, most: int, *, is_chosen: bool) -> Array:

@@ -17,7 +17,7 @@ from graphc.ir.node import Array
 from graphc.ir.program import Column
 from graphc.populations.data import MemberData
 from graphc.populations.members import collapsed, rows
-from graphc.ragged import offsets_of, rows_of
+from graphc.ragged import offsets_of, rows_of, spans
 
 _ZERO = np.zeros(1, np.int64)
 
@@ -37,13 +37,6 @@ class _Visits(NamedTuple):
     """`(members, epochs, steps + 1)`: cuts the visits into steps."""
     examples: Array | None
     """None if the visits are the examples themselves, in order."""
-
-
-def spans(starts: Array, lengths: Array) -> Array:
-    """The integers from each start on, as many as its length says, end to end."""
-    offsets = offsets_of(lengths)
-    places: Array = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
-    return places
 
 
 def even_cuts(counts: Array, size: int) -> Array:
@@ -176,7 +169,7 @@ class MemberSampler:
                 ), _ZERO
             begins = begins + np.arange(0, order.size, order.shape[2]).reshape(*order.shape[:2], 1)
         begins, sizes = (np.broadcast_to(x, (*shape, x.shape[2])).ravel() for x in (begins, sizes))
-        examples, copies = spans(begins, sizes), _ZERO
+        examples, copies = spans(begins, sizes)[1], _ZERO
         if self.shuffle:
             examples = order.ravel()[examples]
         if self.copies > 1:

@@ -115,3 +115,12 @@ def objects_of_all(own: T) -> list[T]:
     with _reporting_failure():
         dist.all_gather_object(found, own)
     return found
+
+
+def require_same(checksums: Array, what: str) -> None:
+    """Raise unless all ranks' checksums are equal. A message calls their subject `what`."""
+    for rank in np.flatnonzero(checksums != checksums[0])[:1]:
+        raise InputError(
+            f"rank {rank} differs from rank 0. With `distributed=True` all must have the same "
+            f"{what}."
+        )

@@ -15,7 +15,7 @@ from graphc.tracing.blame import shape_error
 from graphc.value import Value, ValueLike, asarray, describe
 
 
-class _Weights(NamedTuple):
+class StepWeights(NamedTuple):
     """The weights of one step, and the step of each kind of network."""
 
     weight_ih: Value
@@ -94,8 +94,8 @@ class _Cell(Layer):
         return self._features(x, self.input_size)
 
     @property
-    def _step(self) -> _Weights:
-        return _Weights(self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
+    def _step(self) -> StepWeights:
+        return StepWeights(self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
 
 
 class RNNCell(_Cell):
@@ -155,7 +155,7 @@ class _Recurrent(Layer):
         self.bias, self.batch_first, self.bidirectional = bias, batch_first, bidirectional
         self.dropout = within("dropout", dropout, 0, 1)
 
-    def _step(self, weights: _Weights, x: Value, *state: Value) -> tuple[Value, ...]:
+    def _step(self, weights: StepWeights, x: Value, *state: Value) -> tuple[Value, ...]:
         """The next state, which starts with the output."""
         raise NotImplementedError
 
@@ -216,7 +216,7 @@ class _Recurrent(Layer):
         named = {kind: getattr(self, f"{kind}_l{layer}{direction}") for kind in self._shapes(layer)}
 
         def step(state: tuple[Value, ...], x: Value) -> tuple[tuple[Value, ...], Value]:
-            state = self._step(_Weights(**named), x, *state)
+            state = self._step(StepWeights(**named), x, *state)
             return state, state[0]
 
         return scan(step, start, xs, reverse=bool(direction))
@@ -250,7 +250,7 @@ class RNN(_Recurrent):
         )
         self.nonlinearity = _nonlinearity(nonlinearity)
 
-    def _step(self, weights: _Weights, x: Value, *state: Value) -> tuple[Value, ...]:
+    def _step(self, weights: StepWeights, x: Value, *state: Value) -> tuple[Value, ...]:
         return (weights.rnn(x, state[0], self.nonlinearity),)
 
 
@@ -259,7 +259,7 @@ class GRU(_Recurrent):
 
     _gates = 3
 
-    def _step(self, weights: _Weights, x: Value, *state: Value) -> tuple[Value, ...]:
+    def _step(self, weights: StepWeights, x: Value, *state: Value) -> tuple[Value, ...]:
         return (weights.gru(x, *state),)
 
 
@@ -286,7 +286,7 @@ class LSTM(_Recurrent):
         if proj_size >= hidden_size:
             raise InputError(f"`proj_size` must be below `hidden_size`, not {proj_size}.")
 
-    def _step(self, weights: _Weights, x: Value, *state: Value) -> tuple[Value, ...]:
+    def _step(self, weights: StepWeights, x: Value, *state: Value) -> tuple[Value, ...]:
         return weights.lstm(x, *state)
 
     def forward(self, x: ValueLike, hx: Any = None) -> tuple[Value, tuple[Value, Value]]:

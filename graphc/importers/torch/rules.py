@@ -17,6 +17,7 @@ import numpy as np
 from graphc import linalg, ops
 from graphc.importers.torch import noise
 from graphc.importers.torch.examples import Site, batch_axis, value_dtype
+from graphc.importers.torch.recurrent import recur
 from graphc.importers.torch.windows import WINDOWED
 from graphc.ir.rows import gather
 from graphc.ops.indexing import checked
@@ -442,6 +443,7 @@ RULES: dict[str, Rule] = {
     "addmm": _addmm,
     "scaled_dot_product_attention": _attention,
     **WINDOWED,
+    "recur": recur,
     "linear": lambda site, x, weight, bias=None: _affine(linear(x, weight), None, bias),
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,

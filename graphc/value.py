@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
@@ -282,9 +282,10 @@ def with_recipes(
     values: list[Value], make: Callable[..., Sequence[Value]], *sources: Value
 ) -> list[Value]:
     """Note that `values` are what `make(*sources)` gives."""
+    latest = lru_cache(1)(make)  # one call serves all of the values
 
     def one(position: int, *sources: Value) -> Value:
-        return make(*sources)[position]
+        return latest(*sources)[position]
 
     for position, value in enumerate(values):
         value._recipe = Recipe(partial(one, position), sources, open_levels())

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphc.arguments import as_names
 from graphc.coercion import as_array
-from graphc.composing.naming import LateNames
+from graphc.composing.naming import LateNames, named_value
 from graphc.composing.twins import Twins
 from graphc.composing.weights import checked_bounds
 from graphc.control import conformed
@@ -28,7 +28,7 @@ from graphc.tracing.dtypes import KINDS, parse_dtype
 from graphc.tracing.scopes import captured, check_nesting, region, require_top_level
 from graphc.tracing.sizes import check_size, lowest_length, ragged_axes
 from graphc.tracing.trees import leaves, leaves_like, rebuilt
-from graphc.value import Value, ValueLike, asarray, describe, is_number, node_in, with_recipes
+from graphc.value import Value, ValueLike, asarray, describe, is_number, node_in
 
 
 def variable_node(name: str, variable: Variable) -> Node:
@@ -184,10 +184,10 @@ class Builder:
                 f"the node `{name}` is {describe(value)}, but a result has one ragged axis, first",
                 "Reduce over the others or transpose; a value inside the graph needs no name",
             )
-        model, was_read = self.model, value._was_read
-        given = captured(node_in(value, model))
-        inner = self._late_names.resolve(given)
-        named, is_in_use = Named(name)(inner), inner in self._known
+        model, names, was_read = self.model, self._late_names, value._was_read
+        given, is_in_use = captured(node_in(value, model)), names.is_read(value)
+        inner = names.resolve(value)
+        named = Named(name)(inner)
         self._admit([named])
         self._mark_read([inner])
         model.nodes[name] = named
@@ -195,13 +195,14 @@ class Builder:
         model.revision += 1
         is_constant = value._model is None and given is value._node  # other models may use it too
         if is_constant or _has_name(inner):
-            return with_recipes([Value(named, model)], lambda x: [x], value)[0]
-        if was_read and lowest_length(inner) is None:  # shapes hold lengths, which stay as they are
-            if is_in_use:
-                model.replace({inner: named, named: named})
-                self._survey()
-            self._late_names.add(name, rewritten=is_in_use)
+            names.add(name, result := named_value(named, value, model), value, is_late=False)
+            return result
+        is_late = was_read and lowest_length(inner) is None  # lengths in shapes stay as they are
+        names.add(name, value, value, is_late=is_late)
         value._node, value._model = named, model
+        if is_late and is_in_use:
+            names.rewrite()
+            self._survey()
         return value
 
     def share_headers(self, name: str, headers: Iterable[Header]) -> None:
@@ -217,12 +218,14 @@ class Builder:
             carries = [Value(Carry(i)(scope, node), self.model) for i, node in enumerate(states)]
             returned = leaves_like(state, fn(rebuilt(state, carries), *values), "the new state")
             results = [self._new_value(*pair) for pair in zip(states, returned, strict=True)]
-        self.record([Update(tuple(states), tuple(results), scope)])
+        self.record(states, results, scope)
 
-    def record(self, updates: Sequence[Update]) -> None:
-        updates = [update.with_results(self._late_names.resolve) for update in updates]
-        self._admit(update_roots(updates))
-        self.model.updates += updates
+    def record(self, states: Sequence[Node], results: Sequence[Value], scope: Node | None) -> None:
+        """Add the `Update` that has these parts."""
+        update = Update(tuple(states), tuple(map(self._late_names.resolve, results)), scope)
+        self._admit(update_roots([update]))
+        self.model.updates.append(update)
+        self._late_names.add_update(results)
         self.model.revision += 1
 
     def _placeholder_of(self, state: Any) -> Node:
@@ -238,7 +241,7 @@ class Builder:
                 return node
         raise InputError(f"`update` changes what `state` returned, which {state!r} is not.")
 
-    def _new_value(self, state: Node, returned: Any) -> Node:
+    def _new_value(self, state: Node, returned: Any) -> Value:
         old, new = Value(state, self.model), asarray(returned)
         problem = f"the update of `{name_of(state)}` turns {describe(old)} into {describe(new)}"
         if new._node.shape != state.shape and not is_number(returned):
@@ -247,7 +250,7 @@ class Builder:
             raise shape_error(
                 problem, "Start the state from floats, as in `np.zeros(3)`, or use `gx.astype`"
             )
-        return node_in(conformed(new, state.type), self.model)
+        return conformed(new, state.type)
 
     def _admit(self, roots: Sequence[Node]) -> None:
         new = self._unseen(roots, self._known)

@@ -2,46 +2,85 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+
 from graphc.ir.example import Named
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.model import Model
+from graphc.value import Value, node_in, with_recipes
 
 
 class LateNames:
-    """Rewrites what was computed from such a value, so that it reads the node instead.
+    """Traces again what was computed from such a value, so that it reads the node instead.
 
-    Equal computations are one IR node, so doing this for every name would let `gx.mean(x)` read a
-    node that happens to be `gx.sum(x)`.
+    It follows recipes. A rewrite of the graph would also catch every other value that was computed
+    in the same way, since those are one IR node.
     """
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._names: dict[Node, str] = {}
-        self._resolved: dict[Node, Node] = {}
+        self._names: dict[Value, tuple[str, Value]] = {}
+        """For the value of each node: its name, and the value without that."""
+        self._late: set[Value] = set()
+        self._updates: dict[int, Sequence[Value]] = {}
+        """The results of each update, by its place in the model."""
+        self._current: dict[Value, Value] = {}
+        """Each value that the model reads, as it would be had all names come first."""
 
-    def resolve(self, root: Node) -> Node:
-        if not self._names:
-            return root
-        nodes, resolved = self._model.nodes, self._resolved
+    def resolve(self, root: Value) -> Node:
+        current = self._current
+        for value in walk([root], lambda x: () if x in current else self._sources(x)):
+            if value not in current:
+                current[value] = self._renewed(value)
+        return node_in(current[root], self._model)
 
-        def is_settled(node: Node) -> bool:
-            return node in resolved or isinstance(node.op, Named)
+    def is_read(self, value: Value) -> bool:
+        return value in self._current
 
-        for node in walk([root], lambda node: () if is_settled(node) else node.operands):
-            if isinstance(node.op, Named):
-                resolved[node] = nodes[node.op.name]
-                continue
-            if not is_settled(node):
-                resolved[node] = node.with_operands([resolved[x] for x in node.operands])
-            if resolved[node] in self._names:
-                resolved[node] = nodes[self._names[resolved[node]]]
-        return resolved[root]
+    def add(self, name: str, named: Value, given: Value, *, is_late: bool) -> None:
+        """`named` is to be the node `name` of the value `given`, and may be that very object."""
+        self._names[named] = name, copy.copy(given) if named is given else given
+        self._current.pop(named, None)
+        if is_late:
+            self._late.add(named)
 
-    def add(self, name: str, *, rewritten: bool) -> None:
-        """`rewritten` says that the model's other nodes have changed."""
-        nodes = self._model.nodes
-        if rewritten:
-            self._names = {nodes[other].operands[0]: other for other in self._names.values()}
-            self._resolved = {}
-        self._names[nodes[name].operands[0]] = name
+    def add_update(self, results: Sequence[Value]) -> None:
+        """They are those of the model's last update."""
+        self._updates[len(self._model.updates) - 1] = results
+
+    def rewrite(self) -> None:
+        """Resolve the model's nodes and updates afresh."""
+        model, self._current = self._model, {}
+        model.nodes = model.nodes | {name: self.resolve(x) for x, (name, _) in self._names.items()}
+        model.updates = [
+            replace(update, results=tuple(map(self.resolve, self._updates[place])))
+            if place in self._updates
+            else update
+            for place, update in enumerate(model.updates)
+        ]
+
+    def _sources(self, value: Value) -> Sequence[Value]:
+        if value in self._names:
+            return self._names[value][1:]
+        return value._recipe.sources if value._recipe else ()
+
+    def _renewed(self, value: Value) -> Value:
+        old = self._sources(value)
+        new = [self._current[source] for source in old]
+        if value not in self._late and all(a is b for a, b in zip(old, new, strict=True)):
+            return value
+        if value in self._names:
+            named = Named(self._names[value][0])(node_in(new[0], self._model))
+            return named_value(named, new[0], self._model)
+        assert value._recipe
+        renewed = value._recipe.follow(new)
+        renewed._node.site = value._node.site
+        return renewed
+
+
+def named_value(named: Node, given: Value, model: Model) -> Value:
+    """A new value for the node. Whatever traces it again gets `given`, without the name."""
+    return with_recipes([Value(named, model)], lambda x: [x], given)[0]

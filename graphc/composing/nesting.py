@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphc.composing.builder import Builder, is_role, update_roots, variable_node
@@ -17,7 +17,6 @@ from graphc.ir.example import NOISE_KEY, Checked, Named, Pool, Scope, new_scope
 from graphc.ir.graph import rewrite, walk
 from graphc.ir.leaves import Constant, as_node, constant
 from graphc.ir.node import Dim, Node, is_float
-from graphc.model import Update
 from graphc.tracing.blame import shape_error
 from graphc.tracing.noise import fresh_key, numbered
 from graphc.tracing.scopes import captured, require_top_level
@@ -54,30 +53,21 @@ class Nested:
         bound |= {old: captured(new) for old, new in self._share_variables().items()}
         if NOISE_KEY in used:
             bound[NOISE_KEY] = numbered(fresh_key(), model)
-        roots += [update.scope for update in inner.updates if update.scope]
         scopes: dict[Node, Node] = defaultdict(new_scope)
-        new = dict(zip(roots, _instantiate(roots, bound, scopes), strict=True))
-        self._outer.record(
-            [
-                Update(
-                    tuple(new[state] for state in update.states),
-                    tuple(new[result] for result in update.results),
-                    update.scope and new[update.scope],
-                )
-                for update in inner.updates
-            ]
-        )
-        self._share_headers(bound, {name: new[node] for name, node in outputs.items()})
 
-        def call_again(*arguments: Value) -> list[Value]:
+        def call(*arguments: Value) -> list[Value]:
             rebound = bound | self._bind(dict(zip(given, arguments, strict=True)), used)
-            return results(_instantiate(roots, rebound, scopes)[: len(outputs)], arguments)
+            values = [Value(node, model) for node in _instantiate(roots, rebound, scopes)]
+            return with_recipes(values, call, *arguments)
 
-        def results(nodes: Sequence[Node], arguments: Iterable[Value]) -> list[Value]:
-            return with_recipes([Value(node, model) for node in nodes], call_again, *arguments)
-
-        found = results([new[node] for node in outputs.values()], given.values())
-        return dict(zip(outputs, found, strict=True))
+        found = call(*given.values())
+        new = dict(zip(roots, found, strict=True))
+        for update in inner.updates:
+            states = [new[state]._node for state in update.states]
+            scope = update.scope and scopes[update.scope]
+            self._outer.record(states, [new[result] for result in update.results], scope)
+        self._share_headers(bound, {name: new[node]._node for name, node in outputs.items()})
+        return dict(zip(outputs, found, strict=False))
 
     def _share_headers(self, bound: Mapping[Node, Node], results: Mapping[str, Node]) -> None:
         """Column names that either model learns then hold for the other too."""

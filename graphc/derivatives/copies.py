@@ -16,8 +16,8 @@ def require_no_copy(name: str, named: Node, roots: Iterable[Node], failure: str)
     if _is_copied(named, roots):
         raise InputError(
             f"{failure}: a derivative in the model reads a copy of {name!r}, since its own "
-            "variable is a constant, equals another value, or got its name after it was used. "
-            "Name that variable with `net.node` before you compute anything from it."
+            "variable is a constant or equals another value. Name that variable with "
+            "`net.node` before you compute anything from it."
         )
 
 

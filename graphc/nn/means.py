@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphc import ops
-from graphc.value import Value
+from graphc.value import Value, with_recipes
 
 
 class Mean(Value):
@@ -18,6 +18,7 @@ class Mean(Value):
         self, value: Value, total: Value, count: Value, kept: Value | None, *, is_even: bool = False
     ) -> None:
         super().__init__(value._node, value._model)
+        with_recipes([self], lambda x: [x], value)
         self.total, self.count, self.kept, self.is_even = total, count, kept, is_even
 
     def with_value(self, value: Value) -> Mean:

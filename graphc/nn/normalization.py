@@ -10,14 +10,13 @@ import numpy as np
 from graphc import ops
 from graphc.arguments import whole, within
 from graphc.ir.example import Pool
-from graphc.model import Update
 from graphc.nn.layer import Layer
 from graphc.nn.windows import channels_first, channels_last, image
 from graphc.ops.arguments import as_tuple
 from graphc.ops.reductions import centred, count
 from graphc.tracing.scopes import require_top_level
 from graphc.tracing.sizes import check_size
-from graphc.value import Value, ValueLike, apply, asarray, node_in, promoted, retyped
+from graphc.value import Value, ValueLike, apply, asarray, promoted, retyped
 
 
 class LayerNorm(Layer):
@@ -126,13 +125,9 @@ class BatchNorm(Layer):
         return (1 if self.weight is None else self.weight) / ops.sqrt(variance + self.eps)
 
     def _store(self, changes: dict[Value, Value]) -> None:
-        builder = self._home()
-        states = tuple(state._node.operands[0] for state in changes)
-        results = tuple(
-            node_in(retyped(new, state._node.dtype), builder.model)
-            for state, new in changes.items()
-        )
-        builder.record([Update(states, results, None)])
+        states = [state._node.operands[0] for state in changes]
+        results = [retyped(new, state._node.dtype) for state, new in changes.items()]
+        self._home().record(states, results, None)
 
 
 class BatchNorm2d(BatchNorm):

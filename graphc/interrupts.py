@@ -46,6 +46,21 @@ def finishing(work: Callable[[], object]) -> None:
         raise
 
 
+def ensuring(work: Callable[[], V], cleanup: Callable[[], object]) -> V:
+    """`try: work() finally: cleanup()`, where Ctrl-C cannot leave the cleanup half done.
+
+    `finishing` in a `finally` would not do, since Ctrl-C may strike as it is called.
+    """
+    try:
+        return work()
+    finally:
+        try:
+            cleanup()
+        except KeyboardInterrupt:
+            cleanup()
+            raise
+
+
 class WeakKeys(Generic[K, V]):
     """A few methods of `weakref.WeakKeyDictionary`, with a callback that is not Python code."""
 

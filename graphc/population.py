@@ -25,7 +25,7 @@ from graphc.driver.objective.penalties import Minimize
 from graphc.driver.query import query_for
 from graphc.driver.running import RunOptions, run_size
 from graphc.errors import InputError
-from graphc.interrupts import WeakKeys, finishing
+from graphc.interrupts import WeakKeys, ensuring, finishing
 from graphc.ir.node import Array
 from graphc.learning.optimizers import SGD, Optimizer, checked_optimizer
 from graphc.learning.options import Callback, Scales, checked_options, checked_reduction
@@ -370,11 +370,12 @@ class Population(Strict):
         data, objective, outputs = (inputs, targets), (loss, minimize), template._default_names
         task = MemberTask(self._cache, self._members, outputs, data, objective, options)
         held_out = None if validation is None else MemberValidation(task, validation)
-        try:
+
+        def learn() -> Histories:
             claims.claim(task, self._model.variables)
             return MemberTraining(self, task, chosen, held_out, team).run()
-        finally:
-            finishing(lambda: claims.give_up(task, self._model.variables.values()))
+
+        return ensuring(learn, lambda: claims.give_up(task, self._model.variables.values()))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph, and all that each member needs to go on, to one file for `gx.load`.

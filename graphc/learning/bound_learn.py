@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from graphc.driver.cache import ModelCache
 from graphc.driver.pace import BLOCK_BYTES, Pace
 from graphc.driver.runner import Runner
 from graphc.errors import InputError
+from graphc.interrupts import ensuring, finishing
 from graphc.ir.graph import walk
 from graphc.ir.leaves import EXAMPLES
 from graphc.ir.loops import Iterate
@@ -88,16 +90,8 @@ class BoundLearn:
         learner = self._learner
         if not learner.is_current or (data := self._checked(*pair)) is None:
             return None
-        try:
-            claims.claim(self, learner.updated)
-            is_done = self._learn(data)
-        finally:
-            try:
-                claims.give_up(self, learner.updated.values())
-            except KeyboardInterrupt:
-                claims.give_up(self, learner.updated.values())
-                raise
-        if not is_done:
+        give_up = partial(claims.give_up, self, learner.updated.values())
+        if not ensuring(partial(self._learn, data), give_up):
             return None
         history, losses = History(), self._block.outputs[LOSS].copy()
         history._losses.extend(losses)
@@ -118,6 +112,7 @@ class BoundLearn:
 
     def _learn(self, data: Dataset) -> bool:
         learner, runner, options = self._learner, self._runner, self._learner.options
+        claims.claim(self, learner.updated)
         sampler = options.sampler(data, learner.model.seed, learner.model.epochs)
         count, earlier = sampler.length, learner.counts()
         steps = sampler.steps(0, count) if options.shuffle else Steps(sampler, *self._layout)
@@ -129,7 +124,9 @@ class BoundLearn:
             self._block.take()
             learned = runner.session.read(learner.updated)
             if runner.session.completed == count and are_finite(learned, learner.watched):
-                self._publish(learned, earlier, count, sampler.epochs_begun(count))
+                epochs = sampler.epochs_begun(count)
+                with Variable.lock:
+                    finishing(partial(self._publish, learned, earlier, count, epochs))
                 return True
         except MemoryError:
             pass
@@ -155,12 +152,5 @@ class BoundLearn:
     def _publish(
         self, learned: Mapping[str, Array], earlier: Sequence[int], taken: int, epochs: int
     ) -> None:
-        learner = self._learner
-        with Variable.lock:
-            try:
-                self._runner.assign(learner.variables, learned)
-                learner.set_counts(earlier, taken, epochs)
-            except KeyboardInterrupt:  # half of the weights must not be left behind
-                self._runner.assign(learner.variables, learned)
-                learner.set_counts(earlier, taken, epochs)
-                raise
+        self._runner.assign(self._learner.variables, learned)
+        self._learner.set_counts(earlier, taken, epochs)

@@ -11,6 +11,7 @@ from graphc.data.sampler import Sampler, Steps
 from graphc.driver.batched import TRIAL_LOSSES
 from graphc.driver.pace import Pace
 from graphc.driver.progress import Progress
+from graphc.interrupts import ensuring
 from graphc.ir.node import Array
 from graphc.learning.gradient_flow import require_gradient
 from graphc.learning.history import Event, History
@@ -59,33 +60,29 @@ class Training:
         return steps if steps.stop - steps.start == steps.sampler.length else None
 
     def run(self) -> History:
-        task, options = self._task, self._options
-        try:
-            self._stepper.open()  # only now is it certain that no other call is learning
-            self._owner.optimizer = self.learner.optimizer
-            if task.stream:
-                self._recorder = Recorder(options, None)
-                with Progress(options.progress) as self._bar:
-                    self._follow_stream(task.stream)
-            else:
-                sampler = options.sampler(task.data, self._model.seed, self._model.epochs)
-                self._recorder = Recorder(options, sampler.epoch_steps)
-                with Progress(options.progress, sampler.length) as self._bar:
-                    self._follow(sampler)
-        finally:
-            try:
-                self._stepper.close()
-            except KeyboardInterrupt:  # half of the weights must not be left behind
-                self._stepper.close()
-                raise
+        ensuring(self._learn, self._stepper.close)
         self._stepper.raise_failure()
-        if options.restore_best:
+        if self._options.restore_best:
             self._best.restore(self._model)
         self._recorder.close(Scale.EPOCH)
         self._recorder.close(Scale.RUN)
         if self._latest:
             self._arrive(Scale.RUN)
         return self._recorder.history
+
+    def _learn(self) -> None:
+        task, options = self._task, self._options
+        self._stepper.open()  # only now is it certain that no other call is learning
+        self._owner.optimizer = self.learner.optimizer
+        if task.stream:
+            self._recorder = Recorder(options, None)
+            with Progress(options.progress) as self._bar:
+                self._follow_stream(task.stream)
+        else:
+            sampler = options.sampler(task.data, self._model.seed, self._model.epochs)
+            self._recorder = Recorder(options, sampler.epoch_steps)
+            with Progress(options.progress, sampler.length) as self._bar:
+                self._follow(sampler)
 
     def _follow_stream(self, stream: Stream) -> None:
         first_epoch, seed = self._model.epochs, self._model.seed

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphc.interrupts import ensuring
 from graphc.ir.arrays import fixed_size
 from graphc.ir.ensemble import Blocks, Outcome
 from graphc.ir.node import Array, DType
@@ -142,14 +143,10 @@ class NativeEnsemble:
 
     def _one_by_one(self, job: _Job, rows: int) -> None:
         pool, governor, began = shared_pool(), self._governor, time.perf_counter()
-        try:
-            self._work(job, pool.acquire(job) if governor.with_threads else 1)
-        finally:
-            try:
-                pool.release(job)
-            except KeyboardInterrupt:  # or no other model would have threads again
-                pool.release(job)
-                raise
+        ensuring(
+            lambda: self._work(job, pool.acquire(job) if governor.with_threads else 1),
+            lambda: pool.release(job),
+        )
         if job.failures:
             raise job.failures[0]
         governor.record(time.perf_counter() - began, 1, rows)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 
 import numpy as np
 
+from graphc.interrupts import ensuring
 from graphc.ir.leaves import EXAMPLES, Constant
 from graphc.ir.node import Array
 from graphc.ir.program import Block, Borrow
@@ -212,22 +213,23 @@ class NativeSession:
         words, pool, governor = self._words, shared_pool(), self._program.governor
         words[Word.POOL], words[Word.DISPATCH] = pool.address, pool.dispatch
         words[_STEP] = words[_STOP] = 0
-        while self._has_steps_left():
+
+        def take_steps() -> None:
+            """Until the governor changes its mind."""
             with_threads = governor.with_threads
-            try:
-                words[_THREADS] = pool.acquire(self) if with_threads else 1
-                if with_threads and words[_THREADS] == 1:  # none to be had, so nothing to time
-                    words[_STOP] = self._steps
-                    return self._call(words[_STEP])
-                while governor.with_threads == with_threads and self._has_steps_left():
-                    self._take_slice(governor)
-            finally:
-                words[_THREADS] = 1
-                try:
-                    pool.release(self)
-                except KeyboardInterrupt:  # or no other model would have threads again
-                    pool.release(self)
-                    raise
+            words[_THREADS] = pool.acquire(self) if with_threads else 1
+            if with_threads and words[_THREADS] == 1:  # none to be had, so nothing to time
+                words[_STOP] = self._steps
+                return self._call(words[_STEP])
+            while governor.with_threads == with_threads and self._has_steps_left():
+                self._take_slice(governor)
+
+        def release() -> None:
+            words[_THREADS] = 1
+            pool.release(self)
+
+        while self._has_steps_left():
+            ensuring(take_steps, release)
 
     def _has_steps_left(self) -> bool:
         """A halt leaves a slice unfinished."""

@@ -10,13 +10,8 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from graphc.llvm.emit.builder import Count, Function, Local, Value, least
+from graphc.llvm.plan.nests import GROUP
 from graphc.llvm.plan.statements import Range, expected_points
-
-GROUP = 1024
-"""The terms of one running total. In float32, so many equal ones are off by 1e-5.
-
-A multiple of `STRETCH`, so that a product's groups end at the same steps if it skips zeros.
-"""
 
 
 def may_be_long(spans: Sequence[Range], group: int = GROUP) -> bool:

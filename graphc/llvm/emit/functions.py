@@ -9,6 +9,7 @@ from graphc.llvm.emit.builder import Function, Module
 from graphc.llvm.emit.evaluate import Evaluator
 from graphc.llvm.emit.examples import ExamplesEmitter
 from graphc.llvm.emit.kernels import KernelEmitter
+from graphc.llvm.emit.sections import SectionsEmitter
 from graphc.llvm.emit.skipping import SkippingEmitter
 from graphc.llvm.plan.nests import LoopNest
 from graphc.llvm.plan.statements import Kernel
@@ -50,7 +51,8 @@ class KernelFunctions:
 def emitter_for(
     entry: Evaluator, kernel: Kernel, nest: LoopNest
 ) -> KernelEmitter | ExamplesEmitter:
-    dense = ExamplesEmitter if kernel.is_by_example else KernelEmitter
+    whole = ExamplesEmitter if kernel.is_by_example else KernelEmitter
+    dense = SectionsEmitter if nest.abreast else whole
     return (SkippingEmitter if nest.skipping else dense)(entry, kernel, nest)
 
 

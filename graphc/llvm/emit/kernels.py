@@ -5,21 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
-from itertools import cycle
+from itertools import cycle, product
 from operator import mul
 from typing import NamedTuple
 
 from graphc.ir.arrays import Reduction, identity
 from graphc.ir.node import Node, is_float
 from graphc.llvm.emit.builder import BYTES, KINDS, Count, Function, Local, Value, least
-from graphc.llvm.emit.cascade import GROUP, Cascade, may_be_long
+from graphc.llvm.emit.cascade import Cascade, may_be_long
 from graphc.llvm.emit.elementwise import combine
 from graphc.llvm.emit.evaluate import Evaluator, Point, Position
 from graphc.llvm.emit.shuffles import joined, lane_totals, power_of_two
 from graphc.llvm.plan.cost import instructions, is_long_chain
 from graphc.llvm.plan.formulas import AXES, REDUCED_AXES, Total, buffer_of, computed
 from graphc.llvm.plan.machine import LINE_BYTES
-from graphc.llvm.plan.nests import LoopNest
+from graphc.llvm.plan.nests import GROUP, LoopNest
 from graphc.llvm.plan.statements import Kernel, Range
 from graphc.llvm.plan.tiling import partial_sums
 
@@ -153,11 +153,14 @@ class KernelEmitter:
 
     def emit(self, begin: Count, end: Count) -> None:
         for unit in self.fn.range(begin, end, unroll=2 if self.nest.cycles < 200 else 1):
-            at = self._coordinates(unit)
-            outer = {**self.fixed, **{AXES[axis]: Position(at[axis]) for axis in self.outer_axes}}
-            for panel in self._panel(at["panel"]) if "panel" in at else self._all_panels():
-                first = at.get("block", 0) * self.block_rows
-                self._block(outer, panel, first, least(first + self.block_rows, self.rows))
+            self._unit(unit, self.fixed)
+
+    def _unit(self, unit: Count, fixed: Positions) -> None:
+        at = self._coordinates(unit)
+        outer = {**fixed, **{AXES[axis]: Position(at[axis]) for axis in self.outer_axes}}
+        for panel in self._panel(at["panel"]) if "panel" in at else self._all_panels():
+            first = at.get("block", 0) * self.block_rows
+            self._block(outer, panel, first, least(first + self.block_rows, self.rows))
 
     def _coordinates(self, unit: Count) -> dict[int | str, Count]:
         at: dict[int | str, Count] = dict.fromkeys(self.grid, 0)
@@ -198,22 +201,16 @@ class KernelEmitter:
             self._finish([outer], panel, self._reduce([outer], panel))
             return
         fn, kernel, height = self.fn, self.kernel, self.nest.tile.rows
-        axis, span = AXES[self.nest.blocks.axis], kernel.domain[self.nest.blocks.axis]
+        span = kernel.domain[self.nest.blocks.axis]
         is_long = instructions(store.value for store in kernel.stores) > _SHORT_EPILOGUE
         may_store_twice = kernel.is_in_place and not isinstance(span.stop, int)  # in a short tile
         spills = height > 1 and (is_long or may_store_twice)
         spill = Spill(fn, self.totals[0], self.nest, height) if spills else None
-
-        def at(top: Count, rows: Sequence[Count]) -> list[Positions]:
-            def position(row: Count) -> Position:
-                return Position(top, row, height) if isinstance(row, int) else Position(top + row)
-
-            return [{**outer, axis: position(row)} for row in rows]
-
         for top in fn.range(first, stop, height, unroll=2 if height == 1 else 1):
             count = 1 if height == 1 else least(stop - top, height)
             for rows in self._row_tiles(count, span):
-                tile = at(top, rows)
+                tile = self._rows(outer, top, rows)
+                self._prefetch_stores(tile, panel)
                 totals = self._reduce(tile, panel)
                 if spill:
                     spill.write(rows, totals)
@@ -222,7 +219,16 @@ class KernelEmitter:
             if spill:
                 for rows in self._groups(count, self._rows_together(panel)):
                     totals = [found for row in rows for found in spill.read(row, panel)]
-                    self._finish(at(top, rows), panel, totals)
+                    self._finish(self._rows(outer, top, rows), panel, totals)
+
+    def _rows(self, outer: Positions, top: Count, rows: Sequence[Count]) -> list[Positions]:
+        """The positions of some rows of the tile that starts at row `top`."""
+        assert self.nest.blocks is not None
+        axis, height = AXES[self.nest.blocks.axis], self.nest.tile.rows
+        along = (
+            Position(top, x, height) if isinstance(x, int) else Position(top + x) for x in rows
+        )
+        return [{**outer, axis: position} for position in along]
 
     def _rows_together(self, panel: list[Vector]) -> int:
         """How many narrow rows to finish at once, so that their long chains can be interleaved."""
@@ -358,15 +364,29 @@ class KernelEmitter:
 
     def _prefetch(self, evaluator: Evaluator, corner: Point, step: Position) -> None:
         """The cache lines that each prefetch's place enters at this step."""
-        start = {**corner.positions, REDUCED_AXES[0]: Position(0)}
-        for position, lead, per_step, per_tile, into_l1 in self.nest.prefetches:
+        for fetch in self.nest.prefetches:
             assert self.nest.blocks is not None
-            factor, top = self.totals[0].operands[position], start[AXES[self.nest.blocks.axis]].base
-            tiles_above = top % self.block_rows // self.nest.tile.rows
-            ahead = tiles_above * per_tile + step.base * per_step + lead
-            line, first = LINE_BYTES // BYTES[KINDS[factor.dtype]], step.offset * per_step
-            for offset in range(first + -first % line, first + per_step, line):
-                evaluator.prefetch(factor, Point(start), ahead + offset, into_l1=into_l1)
+            begin = evaluator.count(self.kernel.reduced[0].start, corner.positions)
+            start = {**corner.positions, REDUCED_AXES[0]: Position(begin)}
+            origin = Point(self._next_panel(start) if fetch.in_next_panel else start)
+            factor, top = self.totals[0].operands[fetch.factor], start[AXES[self.nest.blocks.axis]]
+            tiles_above = top.base % self.block_rows // self.nest.tile.rows
+            ahead = tiles_above * fetch.per_tile + (step.base - begin) * fetch.per_step + fetch.lead
+            line, first = LINE_BYTES // BYTES[KINDS[factor.dtype]], step.offset * fetch.per_step
+            for offset in range(first + -first % line, first + fetch.length, line):
+                evaluator.prefetch(factor, origin, ahead + offset, into_l1=fetch.into_l1)
+
+    def _prefetch_stores(self, rows: Sequence[Positions], panel: list[Vector]) -> None:
+        """The lines that a tile will change, so that they arrive while it takes its sums."""
+        evaluator = self.new_evaluator()
+        for place in self.kernel.places if self.nest.prefetches_stores else []:
+            vectors_in_line = max(LINE_BYTES // (self.lanes * BYTES[KINDS[place.dtype]]), 1)
+            for row, vector in product(rows, panel[::vectors_in_line]):
+                evaluator.prefetch(place, self._point(row, vector), 0, into_l1=True)
+
+    def _next_panel(self, corner: Positions) -> Positions:
+        """Where the unit after the one at `corner` starts to read the wide factor."""
+        return {**corner, self.column_axis: corner[self.column_axis].moved(self.panel_width)}
 
     def _across(self, point: Point) -> Totals:
         """Each column has a vector along the last reduced axis, whose lanes are combined last."""

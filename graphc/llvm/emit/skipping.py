@@ -13,13 +13,13 @@ from functools import cached_property, reduce
 from operator import or_
 
 from graphc.llvm.emit.builder import BYTES, KINDS, Count, Local, Value
-from graphc.llvm.emit.cascade import GROUP, GrandTotals, may_be_long
+from graphc.llvm.emit.cascade import GrandTotals, may_be_long
 from graphc.llvm.emit.evaluate import Evaluator, Point, Position
 from graphc.llvm.emit.kernels import KernelEmitter, Positions, Spill, Vector
 from graphc.llvm.emit.masks import STEP, Masks, Stretch, marked_steps
 from graphc.llvm.plan.formulas import AXES
 from graphc.llvm.plan.machine import LINE_BYTES
-from graphc.llvm.plan.nests import LoopNest
+from graphc.llvm.plan.nests import GROUP, LoopNest
 from graphc.llvm.plan.sparsity import SPILLED_ROWS, STRETCH, factors, is_one_stretch
 from graphc.llvm.plan.statements import Kernel
 

@@ -67,6 +67,7 @@ def _loops(kernel: Kernel, nest: LoopNest, *others: LoopNest) -> str:
     words += [f"over [{_sizes(kernel.reduced)}]"] if kernel.reduced else []
     words += ["vectors along", "the reduction" if nest.simd.across else f"axis {nest.simd.axis}"]
     words += [f"tile {nest.tile.rows}x{nest.tile.vectors}"]
+    words += ["in sections"] if nest.abreast else []
     for other in others:
         assert other.skipping is not None
         words += [f"or 1x{other.tile.vectors} past zeros up to {other.skipping.densest:.0%} full"]

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 L1_BYTES, L2_BYTES = 32 << 10, 512 << 10
 """Low guesses, true of nearly every CPU. Reading the real sizes would tie the bits to the host."""
+UNCACHED_BYTES = 2 * L2_BYTES
+"""Next to nothing of a larger array stays in a core's own cache from one pass to the next."""
 LINE_BYTES = 64
 MOST_THREADS = 256
 

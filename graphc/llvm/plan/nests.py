@@ -8,6 +8,8 @@ Every nest is the same one, in which a choice that is not made is a loop of one 
                 for each step of the reduction:               # unroll, stride, Prefetch, Skipping
                     advance the tile's totals
                 make the tile's stores
+
+A long sum adds a loop over its sections, round the loop over a few blocks and panels (`abreast`).
 """
 
 from __future__ import annotations
@@ -15,6 +17,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from graphc.llvm.plan.statements import Kernel
+
+GROUP = 1024
+"""The terms of one running total. In float32, so many equal ones are off by 1e-5.
+
+A multiple of `STRETCH`, so that a product's groups end at the same steps if it skips zeros.
+"""
 
 
 class Simd(NamedTuple):
@@ -48,9 +56,13 @@ class Prefetch(NamedTuple):
     factor: int
     lead: int
     per_step: int
+    length: int
+    """The elements that it covers at each step."""
     per_tile: int = 0
     """For each tile above this one in its block of rows."""
     into_l1: bool = False
+    in_next_panel: bool = False
+    """Whether distances are from where the next unit starts, instead of this tile."""
 
 
 class Skipping(NamedTuple):
@@ -72,7 +84,11 @@ class LoopNest(NamedTuple):
     """Unless it is 0, a sum of just so many steps is written out, in a second copy of the nest."""
     stride: int = 1
     """The steps of the sum that each pass of its loop takes."""
+    abreast: int = 0
+    """Unless it is 0, so many units take a section of `GROUP` steps before any takes the next."""
     prefetches: tuple[Prefetch, ...] = ()
+    prefetches_stores: bool = False
+    """Whether a tile fetches what it will change in place before it takes its sums."""
     skipping: Skipping | None = None
     in_order: bool = False
     """Whether totals take their terms one by one, so that skipping zeros changes no bit."""

@@ -4,34 +4,55 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphc.llvm.plan.formulas import AXES, REDUCED_AXES, Load, stride
-from graphc.llvm.plan.machine import L2_BYTES, LINE_BYTES, Machine
-from graphc.llvm.plan.nests import LoopNest, Prefetch
+from graphc.llvm.plan.formulas import AXES, REDUCED_AXES, Load, buffer_of, stride
+from graphc.llvm.plan.machine import LINE_BYTES, UNCACHED_BYTES, Machine
+from graphc.llvm.plan.nests import GROUP, LoopNest, Prefetch
 from graphc.llvm.plan.statements import Kernel
 
 _LONG_ROW, _LONG_STREAMED_ROW = 128, 32
 """Elements. Shorter rows are close enough together for the CPU to prefetch by itself."""
 _STEPS_AHEAD = 8
 """As long as a line takes to come from L2."""
+_LINES_AHEAD = 3
+"""Along rows that each step reads a little of. They are too many for the CPU to follow."""
 
 
-def prefetches(kernel: Kernel, nest: LoopNest, machine: Machine) -> Iterator[Prefetch]:
+def with_prefetches(kernel: Kernel, nest: LoopNest, machine: Machine) -> LoopNest:
+    factors = kernel.totals[0].operands if len(kernel.reduced) == 1 else ()
+    found = (
+        fetch
+        for position, factor in enumerate(factors)
+        if isinstance(factor.op, Load)
+        for fetch in _prefetches(kernel, position, nest, machine)
+    )
+    changed = sum(buffer.row_bytes for buffer in kernel.writes if buffer in kernel.reads)
+    return nest._replace(prefetches=tuple(found), prefetches_stores=changed > UNCACHED_BYTES)
+
+
+def _prefetches(
+    kernel: Kernel, position: int, nest: LoopNest, machine: Machine
+) -> Iterator[Prefetch]:
     assert nest.blocks is not None
-    depth, height, width = kernel.reduced[0].stop, nest.tile.rows, nest.panel_width
-    if len(kernel.reduced) != 1 or not isinstance(depth, int):
+    factor, (summed,) = kernel.totals[0].operands[position], kernel.reduced
+    buffer, depth, line = buffer_of(factor), summed.stop, LINE_BYTES // machine.element_bytes
+    height, width = nest.tile.rows, nest.panel_width
+    axes = AXES[nest.blocks.axis], AXES[nest.simd.axis], REDUCED_AXES[0]
+    row, column, step = (stride(factor.operands[0], axis, 1) for axis in axes)
+
+    spanned = (step or 0) * summed.expected * machine.element_bytes
+    if step and spanned > UNCACHED_BYTES and 1 in (row, column) and not buffer.panels:
+        length = -(-(height if row else width) // line) * line  # of a far row at each step
+        yield Prefetch(position, length + _LINES_AHEAD * line, step, length)
+    if not isinstance(depth, int):
         return
-    for position, factor in enumerate(kernel.totals[0].operands):
-        if not isinstance(factor.op, Load):
-            continue
-        buffer, (offset,) = factor.op.buffer, factor.operands
-        if depth < (_LONG_STREAMED_ROW if buffer.is_streamed else _LONG_ROW):
-            continue
-        row, step = (stride(offset, x, 1) for x in (AXES[nest.blocks.axis], REDUCED_AXES[0]))
-        if (row, step) == (depth + buffer.spare_after(depth), 1):
-            yield Prefetch(position, depth * height, height)  # the rows of the next tile
-        is_in_step = buffer.panels is not None and buffer.panels.width == step == width
-        if is_in_step and buffer.row_bytes > 2 * L2_BYTES and not nest.blocks.panels_first:
-            share = -(-width // (nest.blocks.rows // height))  # of the next panel, for each tile
-            yield Prefetch(position, depth * width, share, per_tile=depth * share)
-            if width * machine.element_bytes > LINE_BYTES:  # the CPU would fall behind
-                yield Prefetch(position, _STEPS_AHEAD * width, width, into_l1=True)
+    if depth < (_LONG_STREAMED_ROW if buffer.is_streamed else _LONG_ROW):
+        return
+    if (row, step) == (depth + buffer.spare_after(depth), 1) and not nest.abreast:
+        yield Prefetch(position, depth * height, height, height)  # the rows of the next tile
+    is_in_step = buffer.panels is not None and buffer.panels.width == step == width
+    if is_in_step and buffer.row_bytes > UNCACHED_BYTES and not nest.blocks.panels_first:
+        share = -(-width // (nest.blocks.rows // height))  # of the next panel, for each tile
+        per_tile = share * (GROUP if nest.abreast else depth)
+        yield Prefetch(position, 0, share, share, per_tile, in_next_panel=True)
+        if width > line:  # the CPU would fall behind
+            yield Prefetch(position, _STEPS_AHEAD * width, width, width, into_l1=True)

@@ -92,13 +92,13 @@ def skipping_nest(
         return None
 
     vectors = machine.vectors(kernel.domain[simd.axis].expected)
-    cuts_rows = blocks is not None and not blocks.panels_first and rows.expected > SPILLED_ROWS
+    cuts_rows = blocks is not None and not kernel.writes_panels and rows.expected > SPILLED_ROWS
     width = _panel_vectors(vectors, summed.expected, machine, cuts_rows)
     densest = _break_even(rows.expected, vectors, width, summed.expected, machine)
     if densest is None:
         return None
     if blocks:  # with one stretch there are no totals to keep, so an update's block can be long
-        is_long = blocks.panels_first and is_one_stretch(kernel)
+        is_long = kernel.writes_panels and is_one_stretch(kernel)
         blocks = blocks._replace(rows=8 * SPILLED_ROWS if is_long else SPILLED_ROWS)
     skipping = Skipping(densest, along_the_sum, is_fixed)
     nest = LoopNest(simd, Tile(1, width), blocks, skipping=skipping)

@@ -77,6 +77,10 @@ class Kernel:
         return not set(self.reads).isdisjoint(self.writes)
 
     @property
+    def writes_panels(self) -> bool:
+        return any(buffer_of(place).panels for place in self.places)
+
+    @property
     def collides(self) -> bool:
         return any(store.collides for store in self.stores)
 

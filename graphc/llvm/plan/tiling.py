@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from itertools import permutations
 
 from graphc.ir.graph import walk
-from graphc.ir.node import Node
+from graphc.ir.node import Node, is_float
 from graphc.llvm.plan.cost import CHAINS, cost, covering_cycles, instructions
-from graphc.llvm.plan.formulas import AXES, InPanel, Load, buffer_of, stride
-from graphc.llvm.plan.machine import L1_BYTES, L2_BYTES, Machine
-from graphc.llvm.plan.nests import Blocks, LoopNest, Simd, Tile
-from graphc.llvm.plan.prefetch import prefetches
+from graphc.llvm.plan.formulas import AXES, InPanel, Load, stride
+from graphc.llvm.plan.machine import L1_BYTES, L2_BYTES, UNCACHED_BYTES, Machine
+from graphc.llvm.plan.nests import GROUP, Blocks, LoopNest, Simd, Tile
+from graphc.llvm.plan.prefetch import with_prefetches
 from graphc.llvm.plan.statements import Kernel, expected_points
 
 _SHORT_FORMULA = 8
@@ -21,6 +21,12 @@ STEPS_IN_REGISTERS = 3
 """So few steps of a wide factor stay in registers from one row to the next."""
 _COPIED_ROWS = 256
 """The block of a copy into panels. So many cache lines stay in L1 from one panel to the next."""
+_LONGEST_WHOLE_SUM = 2 * GROUP
+"""Steps. With more, a block has too few rows to repay fetching each panel."""
+_GRAND_TOTALS = 8192
+"""Of the units that go abreast: 64 KiB of the stack, and an eighth of L2."""
+_FEWEST_UNITS = 16
+"""Of a product with a long sum. However few its panels, it is worth many threads."""
 
 
 def choose_nest(kernel: Kernel, machine: Machine) -> LoopNest:
@@ -76,10 +82,6 @@ def _stored_vectors(kernel: Kernel, simd: Simd) -> int:
     return cuts.get(AXES[simd.axis], 0) // simd.lanes if simd.lanes > 1 else 0
 
 
-def _writes_panels(kernel: Kernel) -> bool:
-    return any(buffer_of(place).panels for place in kernel.places)
-
-
 def _bounding_axes(kernel: Kernel) -> set[Node]:
     """The axes that any span depends on. A tile cannot extend along them."""
     ends = [end for span in kernel.domain + kernel.reduced for end in (span.start, span.stop)]
@@ -125,15 +127,35 @@ def _product(kernel: Kernel, simd: Simd, machine: Machine) -> LoopNest | None:
     if instructions(kernel.terms) > _SHORT_FORMULA:  # so compute the wide factor seldom
         tile = Tile(max(min(rows, machine.core.registers - 4), 1), 1)
 
-    # A block stays in cache while the panels pass over it: in L1, if they all fit nearby.
-    row_bytes, panels_first = max(depth, 1) * machine.element_bytes, _writes_panels(kernel)
-    is_small = row_bytes * vectors * simd.lanes <= 2 * L1_BYTES and not panels_first
-    count = max(-(-rows * row_bytes // (L1_BYTES // 4 if is_small else L2_BYTES * 3 // 8)), 1)
-    height = max(-(-rows // (count * tile.rows)), 1) * tile.rows
-    nest = LoopNest(simd, tile, Blocks(free[-1], height, panels_first), unroll)
+    nest = _in_blocks(kernel, LoopNest(simd, tile, unroll=unroll), free[-1], machine)
     if kernel.is_by_example:  # its addresses take more work than its sum, and steps can share that
         nest = nest._replace(stride=8 if tile.rows * tile.vectors <= CHAINS else 4)
-    return nest._replace(prefetches=tuple(prefetches(kernel, nest, machine)))
+    return with_prefetches(kernel, nest, machine)
+
+
+def _in_blocks(kernel: Kernel, nest: LoopNest, axis: int, machine: Machine) -> LoopNest:
+    """A block of a product's rows stays in cache while the panels pass over it."""
+    rows, vectors = kernel.domain[axis].expected, _vectors(kernel, nest.simd)
+    depth, tile = max(expected_points(kernel.reduced), 1), nest.tile
+    is_cut = rows > tile.rows and _has_sections(kernel)
+    row_bytes = (GROUP if is_cut else depth) * machine.element_bytes
+    # With the panels first, each one reads all the rows.
+    panels_first = kernel.writes_panels and rows * depth * machine.element_bytes <= UNCACHED_BYTES
+    panels_fit_l1 = row_bytes * vectors * nest.simd.lanes <= 2 * L1_BYTES
+    is_small = panels_fit_l1 and not panels_first and not is_cut
+    count = max(-(-rows * row_bytes // (L1_BYTES // 4 if is_small else L2_BYTES * 3 // 8)), 1)
+    if is_cut:
+        count = max(count, -(-_FEWEST_UNITS * tile.vectors // vectors))
+    height = max(-(-rows // (count * tile.rows)), 1) * tile.rows
+    abreast = max(_GRAND_TOTALS // (height * nest.panel_width), 1) if is_cut else 0
+    return nest._replace(blocks=Blocks(axis, height, panels_first), abreast=abreast)
+
+
+def _has_sections(kernel: Kernel) -> bool:
+    """Whether it takes one long sum of floats, over the same steps for every element."""
+    summed, *more = kernel.reduced
+    is_plain = not (more or _bounding_axes(kernel)) and summed.start == 0
+    return is_plain and is_float(kernel.totals[0].dtype) and summed.expected > _LONGEST_WHOLE_SUM
 
 
 def _few_examples(kernel: Kernel) -> int:
@@ -154,7 +176,7 @@ def _row_by_row(kernel: Kernel, simd: Simd, machine: Machine) -> LoopNest:
     most = min(chains, longest // max(instructions(formulas), 1)) if simd.lanes > 1 else 1
     others = [axis for axis in range(len(kernel.domain)) if axis != simd.axis]
     width = max(min(vectors, most), 1)
-    if 0 < stored <= 2 * most and (_writes_panels(kernel) or not others):
+    if 0 < stored <= 2 * most and (kernel.writes_panels or not others):
         width = stored
     elif 0 < stored < width < vectors:
         width -= width % stored  # or each vector would have to work out its panel

@@ -9,7 +9,7 @@ import torch
 import graphc as gx
 from graphc.driver import batched
 from graphc.llvm.emit.builder import BYTES
-from graphc.llvm.emit.cascade import GROUP
+from graphc.llvm.plan.nests import GROUP
 from graphc.llvm.runtime import threads
 from tests.llvm.eager import eager_to_skip, skipping_up_to
 from tests.llvm.models import normal, perceptron, torch_perceptron

@@ -39,6 +39,7 @@ from graphc.ir.node import Array, Node, is_float
 from graphc.ir.program import placeholders
 from graphc.ir.rows import Gather
 from graphc.nn.domains import domain_of
+from graphc.nn.losses import LABEL_CHECK
 from graphc.passes import Batcher
 from graphc.passes.batch_control import CHILD_CHECK
 from graphc.ragged import Ragged
@@ -46,12 +47,17 @@ from graphc.ragged import Ragged
 SELECTIONS = Slice | Reshape | Transpose | Broadcast | Gather | example.Capture
 _NOT_FROM_DATA = example.Carry | example.Children | example.Pool | example.Result
 _RANKS = "ranks of "
+_UNLABELLED = (
+    " Classes count from 0. For a label that marks padding, pass a loss such as "
+    "`partial(gx.nn.losses.cross_entropy, ignore_index=-100)`."
+)
 
 
 def describe_failure(check: example.Checked, number: int, evidence: str = "") -> str:
     if domain := domain_of(check):
         return f"example {number}: {domain.rule}.{evidence} {domain.remedy}."
-    return f"example {number}: {check.what} is out of range.{evidence}"
+    remedy = _UNLABELLED if check == LABEL_CHECK else ""
+    return f"example {number}: {check.what} is out of range.{evidence}{remedy}"
 
 
 class Element(NamedTuple):

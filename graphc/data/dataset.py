@@ -136,6 +136,7 @@ class Dataset:
                     found += f" in row {row - self.offsets[field.axis][number]}"
                 if np.isnan(part[where]):
                     found += ". Leave out the trials that are NaN, or give them a code of their own"
+                    found += ", or give the loss `ignore_nan=True`" * (field.kind == "target")
                 raise InputError(f"{field.label} must hold {wanted}, but {found}.")
 
 

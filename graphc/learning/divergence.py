@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,6 +30,9 @@ _TOO_STEEP = (
 _UNMASKED = (
     "Remove it or fill it in. To skip it, replace it with `gx.where` before any arithmetic: "
     "masking the result leaves it in the gradient."
+)
+_MISSING = (
+    "To skip missing targets, pass a loss such as `partial(gx.nn.losses.mse, ignore_nan=True)`."
 )
 
 
@@ -83,7 +87,9 @@ def _sentences(query: Query, step: Steps, culprit: Culprit) -> str:
         if field.column == op.name:
             whose = example and f" of {example}"
             held = f"{number}{example and _first_row(data, field, index)}"
-            return f"The {field.label}{whose} holds {held}, which reached {place}. {_UNMASKED}"
+            is_missing = field.kind == "target" and math.isnan(number)
+            remedy = f"{_UNMASKED} {_MISSING}" if is_missing else _UNMASKED
+            return f"The {field.label}{whose} holds {held}, which reached {place}. {remedy}"
     if culprit.node in query.states:
         cause = _bad_update(query, step, query.states[culprit.node])
         return f"The state {op.name!r} holds {number}, which reached {place}. {cause}"

@@ -76,6 +76,12 @@ CLASS_INDICES = Domain(
     "Give the index of each class, or probabilities in the shape of the output",
     None,
 )
+TWO_CLASSES = Domain(
+    "the 'accuracy' of one output needs a target between 0 and 1",
+    "For another coding, write the metric out, as in `lambda y, t: gx.mean((y > 0) == (t > 0))`",
+    _UNIT,
+)
 _BY_RULE = {
-    x.rule: x for x in (BINARY_TARGETS, BINARY_OUTPUTS, PROBABILITIES, COUNTS, CLASS_INDICES)
+    x.rule: x
+    for x in (BINARY_TARGETS, BINARY_OUTPUTS, PROBABILITIES, COUNTS, CLASS_INDICES, TWO_CLASSES)
 }

@@ -20,6 +20,7 @@ from graphc.ir.example import Checked, unmarked
 from graphc.ir.leaves import Constant, as_node
 from graphc.ir.node import Node, is_float
 from graphc.nn import domains
+from graphc.nn.loss_calls import recorded
 from graphc.nn.means import Mean, mean, only
 from graphc.tracing.blame import input_error
 from graphc.value import Value, ValueLike, apply, asarray, describe
@@ -41,12 +42,14 @@ LABEL_CHECK = Checked("a class label", wrap=False)
 _LEAST_VARIANCE = float(np.float32(1e-12))  # PyTorch rounds it so in every precision
 
 
+@recorded
 def mse(output: Value, target: Value, *, ignore_nan: bool = False) -> Value:
     """The mean squared difference."""
     output, target, kept = _known(output, target, ignore_nan)
     return mean((output - target) ** 2, kept)
 
 
+@recorded
 def sse(output: Value, target: Value, *, ignore_nan: bool = False) -> Value:
     """The sum of squared differences."""
     output, target, kept = _known(output, target, ignore_nan)
@@ -57,12 +60,14 @@ def sse(output: Value, target: Value, *, ignore_nan: bool = False) -> Value:
     return Mean(total, total, ops.sum(rows), kept, is_even=kept is None)
 
 
+@recorded
 def l1(output: Value, target: Value, *, ignore_nan: bool = False) -> Value:
     """The mean absolute difference."""
     output, target, kept = _known(output, target, ignore_nan)
     return mean(ops.abs(output - target), kept)
 
 
+@recorded
 def huber(output: Value, target: Value, *, delta: float = 1.0, ignore_nan: bool = False) -> Value:
     """Half the squared difference up to `delta`, and linear beyond, averaged over elements."""
     if not amount("delta", delta):
@@ -73,6 +78,7 @@ def huber(output: Value, target: Value, *, delta: float = 1.0, ignore_nan: bool 
     return mean(slope * (gap - 0.5 * slope), kept)
 
 
+@recorded
 def binary_cross_entropy(output: Value, target: Value, *, ignore_nan: bool = False) -> Value:
     """Of probabilities, averaged over elements. It and its slope stay finite at 0 and 1."""
     is_in_range = is_a(unmarked(asarray(output)._node), "sigmoid")
@@ -89,17 +95,19 @@ def binary_cross_entropy(output: Value, target: Value, *, ignore_nan: bool = Fal
     return mean((target - 1) * log_q - target * log_p + slope * (output - given), kept)
 
 
+@recorded
 def binary_cross_entropy_with_logits(
     output: Value, target: Value, *, pos_weight: ValueLike | None = None, ignore_nan: bool = False
 ) -> Value:
     """Of logits, averaged over elements. `pos_weight` scales the loss of positive targets."""
     output, target, kept = _known(output, target, ignore_nan)
     target = domains.BINARY_TARGETS.checked(target)
-    positive = target if pos_weight is None else target * _weights("pos_weight", pos_weight)
+    positive = target if pos_weight is None else target * _positive_weights(output, pos_weight)
     terms = (target - 1) * ops.log_sigmoid(-output) - positive * ops.log_sigmoid(output)
     return mean(terms, kept)
 
 
+@recorded
 def poisson_nll(output: Value, target: Value, *, ignore_nan: bool = False) -> Value:
     """Of the logs of rates, against counts, averaged over elements."""
     output, target, kept = _known(output, target, ignore_nan)
@@ -107,6 +115,7 @@ def poisson_nll(output: Value, target: Value, *, ignore_nan: bool = False) -> Va
     return mean(ops.exp(output) - target * _counted(target, output), kept)
 
 
+@recorded
 def cross_entropy(
     output: Value,
     target: Value,
@@ -130,6 +139,7 @@ def cross_entropy(
     )
 
 
+@recorded
 def nll(
     output: Value,
     target: Value,
@@ -171,14 +181,24 @@ def nll(
         weights = None if scale is None else ops.sum(only(is_label, scale), axis=-1)
     if smoothing:
         logs = (1 - smoothing) * logs + smoothing * ops.mean(output, axis=-1)
-    return -ops.mean(logs) if kept is None and weights is None else mean(-logs, kept, weights)
+    if kept is None and weights is None:
+        return _once(output, -ops.mean(logs))
+    return mean(-logs, kept, weights)
 
 
+@recorded
 def kl_div(output: Value, target: Value, *, ignore_nan: bool = False) -> Value:
     """Of log-probabilities from probabilities over the last axis, averaged over the other axes."""
     target, kept = _probabilities(output, asarray(target), ignore_nan)
     weight, log_target = ops.relu(target), ops.log(ops.where(target <= 0, 1, target))
-    return mean(ops.sum(weight * (log_target - _counted(weight, output)), axis=-1), kept)
+    loss = mean(ops.sum(weight * (log_target - _counted(weight, output)), axis=-1), kept)
+    return _once(output, loss) if kept is None else loss
+
+
+def _once(output: Value, loss: Value) -> Value:
+    """Where an example's ragged rows are its classes, its loss is one term of a mean by rows."""
+    is_choice_of_row = output.ndim == 1 and isinstance(output._node.shape[0], Node)
+    return Mean(loss, loss, ops.ones(()), None, is_even=True) if is_choice_of_row else loss
 
 
 def _known(output: Value, target: Value, ignore_nan: bool) -> tuple[Value, Value, Value | None]:
@@ -210,6 +230,17 @@ def _weights(name: str, given: ValueLike) -> Value:
         for number in op.array[~((op.array >= 0) & (op.array < math.inf))][:1].tolist():
             raise InputError(f"`{name}` must hold finite numbers of at least 0, not {number}.")
     return ops.astype(weights, float)
+
+
+def _positive_weights(output: Value, pos_weight: ValueLike) -> Value:
+    weights = _weights("pos_weight", pos_weight)
+    sizes = zip(weights.shape[::-1], (*output.shape[::-1], *[1] * weights.ndim), strict=False)
+    if any(size not in (1, own) for size, own in sizes):
+        raise input_error(
+            f"`pos_weight` is {describe(weights)}, but the output is {describe(output)}",
+            "Give one number, or one for each of the output's last axis",
+        )
+    return weights
 
 
 def _class_weights(output: Value, weight: ValueLike) -> Value:

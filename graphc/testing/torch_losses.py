@@ -54,6 +54,10 @@ class TorchLoss(NamedTuple):
                 return totals.sum() / (counts.sum().item() or 1)
             is_lone = outputs.ndim == 1 + (self.name in _OF_ROWS)
             return (totals if is_lone else totals / torch.where(counts > 0, counts, 1)).sum()
+        if self.name in _OF_ROWS and outputs[0].ndim == 1:  # an example's rows are its classes
+            sums = [self._sums(x[None], y[None]) for x, y in zip(outputs, targets, strict=True)]
+            totals, counts = map(torch.cat, zip(*sums, strict=True))
+            return totals.sum() / (1 if reduction == "sum" else counts.sum().item() or 1)
         sums = [self._sums(*pair) for pair in zip(outputs, targets, strict=True)]
         if reduction == "rows":
             totals, counts = map(torch.cat, zip(*sums, strict=True))

@@ -15,10 +15,17 @@ from graphc.driver.cache import ModelCache
 from graphc.driver.objective.broadcasts import pairings
 from graphc.driver.objective.constants import with_variables
 from graphc.driver.objective.masked_logs import with_safe_logs
-from graphc.driver.objective.metrics import Metrics, by_target
+from graphc.driver.objective.metrics import Metrics, measures
 from graphc.driver.objective.nodes import Bundle
 from graphc.driver.objective.penalties import Minimize, Weight, checked_weights, penalty, scalars
-from graphc.driver.objective.ratios import Ratio, are_pooled, ratio_of, rows_of, total_of
+from graphc.driver.objective.ratios import (
+    Ratio,
+    are_pooled,
+    ratio_of,
+    rows_of,
+    total_of,
+    unless_empty,
+)
 from graphc.errors import InputError, ShapeError
 from graphc.ir.arrays import reshape
 from graphc.ir.elementwise import cast
@@ -26,6 +33,7 @@ from graphc.ir.leaves import placeholder
 from graphc.ir.node import Array, Dim, Node, Type
 from graphc.model import Model, Variable
 from graphc.nn import losses
+from graphc.nn.loss_calls import recording
 from graphc.nn.means import Mean
 from graphc.ragged import Ragged
 from graphc.tracing.dtypes import KINDS
@@ -228,14 +236,15 @@ def _trace(
 ) -> Objective:
     targets = {x.name: placeholder("data", f"target:{x.name}", *x.type) for x in terms}
     rows = {name: rows_of(model.nodes[name]) or rows_of(x) for name, x in targets.items()}
-    parts = {x.name: _aligned_loss(model, x, targets[x.name], data[x.name]) for x in terms}
-    measured = []
-    for metric, name, fn in by_target(
-        metrics, {x.name: (x.function, parts[x.name]) for x in terms}
-    ):
+    parts, calls, measured = {}, {}, []
+    for term in terms:
+        with recording() as calls[term.name]:
+            parts[term.name] = _aligned_loss(model, term, targets[term.name], data[term.name])
+    for metric, name, fn, needs_rows in measures(metrics, calls):
         term = _Term(name, _function(fn), targets[name].type, f"metric {metric!r}")
         value = _aligned_loss(model, term, targets[name], data[name])
-        measured.append(ratio_of(metric, value, rows[name], by_rows=False))
+        ratio = ratio_of(metric, value, rows[name], by_rows=False)
+        measured.append(unless_empty(ratio, rows[name]) if needs_rows else ratio)
     objective = Objective(
         functools.reduce(operator.add, (x._node for x in parts.values())),
         tuple(targets.items()),

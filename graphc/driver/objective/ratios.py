@@ -58,6 +58,11 @@ def ratio_of(metric: str | None, value: Value, rows: Node | None, *, by_rows: bo
     return Ratio(metric, node, _ONE)
 
 
+def unless_empty(ratio: Ratio, rows: Node | None) -> Ratio:
+    """The same, except that a sequence without `rows` has no weight."""
+    return ratio if rows is None else ratio._replace(weight=ratio.weight * cast(rows > 0, "float"))
+
+
 def are_pooled(terms: Sequence[Ratio]) -> bool:
     """False if their means are plain ones over examples."""
     return any(term.weight is not _ONE for term in terms)

@@ -13,6 +13,9 @@ aten = torch.ops.aten
 _KEPT_WHOLE = (
     aten.linear.default,
     aten.index_add.default,
+    aten.tril.default,
+    aten.triu.default,
+    aten.unfold.default,
     aten.softplus.default,
     aten.linalg_vector_norm.default,
     aten.logsumexp.default,

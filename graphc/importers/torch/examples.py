@@ -2,19 +2,23 @@
 
 It is the one axis whose size is symbolic. A reshape may merge it with others, as attention does
 with its heads, so it is `outer * examples * inner` long, and `inner` is tracked beside each value.
+
+A module with ragged inputs is traced on one example. Then nothing can mix examples, and the
+symbolic sizes are lengths.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from graphc.errors import TraceError
+from graphc.importers.torch.lengths import Lengths
 from graphc.value import Value
 
 if TYPE_CHECKING:
@@ -55,16 +59,16 @@ def open_axes(fake: Tensor) -> list[int]:
     return [axis for axis, x in sizes if not isinstance(x, int) and x.node.expr.free_symbols]
 
 
-def batch_axis(fake: Tensor) -> int | None:
-    return next(iter(open_axes(fake)), None)
-
-
 class Site:
     """One op of the exported graph."""
 
-    def __init__(self, node: fx.Node, weights: Weights, *, fixes_noise: bool) -> None:
+    def __init__(
+        self, node: fx.Node, weights: Weights, lengths: Lengths | None, *, fixes_noise: bool
+    ) -> None:
         self.node = node
         self.weights = weights
+        self.lengths = lengths
+        """None if the trace is of many examples."""
         self.fixes_noise = fixes_noise
         self.name = getattr(node.target, "__name__", "").partition(".")[0]
 
@@ -75,8 +79,15 @@ class Site:
         return found if isinstance(found, Tensor) else found[0]
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return per_example(self.result)
+    def shape(self) -> tuple[Any, ...]:
+        return self.shape_of(self.result)
+
+    def shape_of(self, fake: Tensor) -> tuple[Any, ...]:
+        """The shape of the value that stands for it, which has the name of each ragged axis."""
+        return self.lengths.shape(fake) if self.lengths else per_example(fake)
+
+    def batch_axis(self, fake: Tensor) -> int | None:
+        return None if self.lengths else next(iter(open_axes(fake)), None)
 
     def operand(self, position: int = 0) -> Tensor:
         return self.node.args[position].meta["val"]  # type: ignore[union-attr, no-any-return]
@@ -84,7 +95,7 @@ class Site:
     def within_examples(self, axes: Iterable[int]) -> None:
         """For an op that combines entries along `axes` of its first operand, but keeps them."""
         fake = self.operand()
-        if batch_axis(fake) in [axis % max(fake.dim(), 1) for axis in axes]:
+        if self.batch_axis(fake) in [axis % max(fake.dim(), 1) for axis in axes]:
             raise self.mixes()
 
     def inner(self, operands: Sequence[tuple[Tensor, int | None]], *, reshapes: bool) -> int | None:
@@ -94,8 +105,10 @@ class Site:
                 f"{self} has a shape that depends on values, as a selection by a mask does. Index "
                 "with integers, or keep the shape with `torch.where`."
             )
+        if self.lengths:
+            return None
         axes, shape = open_axes(self.result), self.shape
-        batched = [(fake, at, x) for fake, x in operands if (at := batch_axis(fake)) is not None]
+        batched = [(x, at, n) for x, n in operands if (at := self.batch_axis(x)) is not None]
         if not axes and not batched:
             return None
         if len(axes) != 1 or size_at(self.result.shape[axes[0]], 1009) != 1009 * shape[axes[0]]:

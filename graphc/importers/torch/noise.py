@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphc import ops, random
-from graphc.importers.torch.examples import Site, batch_axis
+from graphc.importers.torch.examples import Site
 from graphc.ir.example import Pool
 from graphc.value import Value, ValueLike, apply, asarray
 
@@ -21,7 +21,7 @@ _UNIFORM, _NORMAL = 0.0625, 0.75
 
 def _is_shared(site: Site) -> bool:
     """A tensor without an axis of examples is drawn once for all, so their own draws are pooled."""
-    return batch_axis(site.result) is None
+    return site.lengths is None and site.batch_axis(site.result) is None
 
 
 def uniform(site: Site) -> Value:

@@ -18,7 +18,6 @@ from graphc.importers.torch.examples import (
     HALF,
     Site,
     Traced,
-    batch_axis,
     size_at,
     value_dtype,
 )
@@ -68,25 +67,30 @@ def _apply(site: Site, known: Mapping[fx.Node, Any]) -> Traced | list[Traced | N
     )
     counts = _counts_examples(site, operands)
 
-    def argument(x: fx.Node) -> Value | int:
+    def argument(x: fx.Node) -> Any:
         if x in operands:
-            return operands[x].value  # type: ignore[no-any-return]
+            return operands[x].value
+        if site.lengths:
+            number = x.meta["val"]
+            return site.lengths.number(number.node.expr) if hasattr(number, "node") else number
         if not isinstance(x.meta["val"], int | torch.SymInt) or not _gives_a_shape(x, site):
             raise site.mixes()
         return size_at(x.meta["val"], 1)
 
     options = {key: x for key, x in node.kwargs.items() if key not in _STORAGE_OPTIONS}
-    args, kwargs = fx.node.map_arg((node.args, options), argument)  # type: ignore[arg-type]
+    args, kwargs = fx.node.map_arg((node.args, options), argument)
     try:
         inspect.signature(rule).bind(*args, **kwargs)
     except TypeError:  # an option that the rule does not know
         raise site.unsupported() from None
     found = rule(*args, **kwargs)
-    if name == "repeat" and inner is None and (axis := batch_axis(site.result)) is not None:
+    if name == "repeat" and inner is None and (axis := site.batch_axis(site.result)) is not None:
         inner = site.shape[axis]
 
     def traced(value: Any, fake: Tensor) -> Traced:
         value = ops.astype(asarray(value), value_dtype(fake.dtype))
+        if site.lengths:
+            value = site.lengths.fitted(value, fake, f"the length that reaches {site}")
         return Traced(_wrapped(value, fake.dtype) if name in POINTWISE else value, inner, counts)
 
     if isinstance(node.meta["val"], Tensor):
@@ -116,7 +120,7 @@ def _gives_a_shape(number: fx.Node, site: Site) -> bool:
     """That is all that a symbolic number may do: as a value, it would be taken for 1."""
     first, *rest = site.node.args
     if site.name == "arange":
-        return batch_axis(site.result) is not None
+        return site.batch_axis(site.result) is not None
     return site.name in _TAKE_SIZES or (
         isinstance(first, list) and number in first and number not in rest
     )
@@ -134,13 +138,13 @@ def _counts_examples(site: Site, operands: Mapping[fx.Node, Traced]) -> bool:
     """Whether the result is `arange(examples)`. Its one use is as in `x[arange(examples), i]`."""
     name = site.name
     counters = [x for x, traced in operands.items() if traced.counts_examples]
-    if name == "arange" and batch_axis(site.result) is not None:
+    if name == "arange" and site.batch_axis(site.result) is not None:
         start, _, *step = site.node.args
         if site.shape != (1,) or start != 0 or step not in ([], [1]):
             raise site.mixes()
         return True
-    if name == "index":
-        axis = batch_axis(site.operand())
+    if name == "index" and site.lengths is None:
+        axis = site.batch_axis(site.operand())
         indices: Any = site.node.args[1]
         for place, index in enumerate(indices):
             if index is not None and (index in counters) != (place == axis):

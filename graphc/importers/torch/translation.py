@@ -19,7 +19,7 @@ from graphc import ops
 from graphc.composition import Composition
 from graphc.errors import TraceError
 from graphc.importers.torch.capture import Trace
-from graphc.importers.torch.examples import Site, Traced, batch_axis, per_example, value_dtype
+from graphc.importers.torch.examples import Site, Traced, open_axes, per_example, value_dtype
 from graphc.importers.torch.original import Original, named_results
 from graphc.importers.torch.replay import replay
 from graphc.importers.torch.weights import Weights
@@ -39,7 +39,7 @@ def translate(
         for name, tensor in inputs.items()
     }
     weights = Weights(net, original, [*_changed(trace.learning), *_changed(trace.running)])
-    site = partial(Site, weights=weights, fixes_noise=fixes_noise)
+    site = partial(Site, weights=weights, lengths=None, fixes_noise=fixes_noise)
 
     learned = ran = _outputs(trace.learning, given, weights, site)
     if trace.running is not trace.learning:
@@ -72,7 +72,7 @@ def _outputs(
     results = _results(program)
     traced = replay(list(results.values()), _arguments(program, given, weights), site)
     for name, node in results.items():
-        if batch_axis(node.meta["val"]) != 0 or per_example(node.meta["val"])[0] != 1:
+        if open_axes(node.meta["val"]) != [0] or per_example(node.meta["val"])[0] != 1:
             raise TraceError(
                 f"the result {name!r} does not have one entry for each example on axis 0. "
                 "Reshape or transpose it so that it does."
@@ -88,7 +88,7 @@ def _arguments(
     for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
         if spec.kind == InputKind.USER_INPUT:
             name, value = next(inputs)
-            if batch_axis(node.meta["val"]) != 0:
+            if open_axes(node.meta["val"]) != [0]:
                 raise TraceError(
                     f"the module works only on {len(node.meta['val'])} examples of {name!r}: it "
                     "mixes examples, or has their number written into it. Examples must lie on "

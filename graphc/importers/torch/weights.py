@@ -13,6 +13,7 @@ from graphc.errors import TraceError
 from graphc.importers.torch.original import Original
 from graphc.importers.torch.watcher import storage
 from graphc.nn import BatchNorm
+from graphc.ops.reductions import count
 from graphc.value import Value, asarray
 
 PLAIN_AVERAGE = -1.0
@@ -82,16 +83,37 @@ class Weights:
         layer.weight, layer.bias = affine
         if running is not None:
             layer.running_mean, layer.running_var = running
-            if not all(value in self._names for value in running):
-                raise TraceError(
-                    "a batch norm's running statistics are not in the module's `state_dict`. "
-                    "Register them as buffers."
-                )
-            mean, variance = (self._names[value] for value in running)
-            counter = mean.removesuffix("running_mean") + "num_batches_tracked"
-            layer.num_batches_tracked = self.values.get(counter, layer.num_batches_tracked)
-            self._awaiting_update -= {mean, variance, counter}
+            for counter in self._counters(running):
+                layer.num_batches_tracked = counter
         return layer
+
+    def track(self, running: tuple[Value, Value], x: Value, momentum: float) -> None:
+        """Moves a batch norm's statistics towards those of each example's `x`, one by one."""
+
+        def step(states: list[Value], rows: Value, *fresh: Value) -> list[Value]:
+            counts = [n + ops.training() for n in states[2:]]
+            rate = 1 / counts[0] if momentum == PLAIN_AVERAGE else momentum
+            moved = [
+                ops.where(ops.training() & (rows > 1), old + rate * (new - old), old)
+                for old, new in zip(states, fresh, strict=False)
+            ]
+            return [*moved, *counts]
+
+        axes = range(x.ndim - 1)
+        moments = asarray(count(x, axes)), ops.mean(x, axes), ops.var(x, axes, ddof=1)
+        self._net.update([*running, *self._counters(running)], step, *moments)
+
+    def _counters(self, running: tuple[Value, Value]) -> list[Value]:
+        """The count of batches beside these statistics, if any. All are now taken as updated."""
+        if not all(value in self._names for value in running):
+            raise TraceError(
+                "a batch norm's running statistics are not in the module's `state_dict`. "
+                "Register them as buffers."
+            )
+        mean, variance = (self._names[value] for value in running)
+        counter = mean.removesuffix("running_mean") + "num_batches_tracked"
+        self._awaiting_update -= {mean, variance, counter}
+        return [self.values[counter]] if counter in self.values else []
 
     def require_updated(self) -> None:
         if self._awaiting_update:

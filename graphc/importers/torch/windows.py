@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphc import nn
-from graphc.importers.torch.examples import Site, batch_axis
+from graphc.importers.torch.examples import Site
 from graphc.nn.convolution import convolve, convolve_transposed
 from graphc.nn.windows import Window, per_axis
 from graphc.value import Value
@@ -25,7 +25,7 @@ def _convolution(
     groups: int,
 ) -> Value:
     site.within_examples(range(1, x.ndim))
-    if any(batch_axis(given.meta["val"]) is not None for given in site.node.all_input_nodes[1:]):
+    if any(site.batch_axis(w.meta["val"]) is not None for w in site.node.all_input_nodes[1:]):
         raise site.mixes()
     settings = stride, dilation, padding, output_padding if transposed else 0
     columns = (per_axis(str(site), setting, x.ndim - 2, 0) for setting in settings)

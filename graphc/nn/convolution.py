@@ -3,68 +3,85 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
 
-from graphc import ops
 from graphc.arguments import unknown, whole
 from graphc.errors import InputError
+from graphc.ir.arrays import contract
+from graphc.ir.sliding import OverlapAdd, Stencil
 from graphc.nn.layer import Layer
-from graphc.nn.windows import Sizes, Window, channels_first, channels_last, image, per_axis, windows
+from graphc.nn.windows import Along, Sizes, image, last_axes, padded, per_axis, unfold
 from graphc.ops.arguments import as_tuple
-from graphc.ops.products import linear
 from graphc.tracing.blame import shape_error
-from graphc.value import Value, ValueLike, describe
+from graphc.value import Value, ValueLike, apply, describe
 
 _PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_SPACE, _TAPS = "xyz", "uvw"
+"""The letters of up to three axes of space, and of their taps."""
 
 
 def convolve(
     x: Value,
     weight: Value,
     bias: Value | None,
-    along: Sequence[Window],
+    stencils: Sequence[Stencil],
     groups: int = 1,
     mode: str = "constant",
 ) -> Value:
-    """`[..., channels, *space]` by `[out_channels, channels / groups, *window]`."""
-    rank, (outputs, inputs, *sizes) = len(along), weight.shape
-    patches, taps = windows(channels_last(x, rank), along, mode=mode), math.prod(sizes)
-    places, kernel = patches.shape[: -1 - rank], channels_last(weight, rank)
-    if groups == 1:
-        y = linear(patches.reshape(*places, taps * inputs), kernel.reshape(outputs, -1))
-    else:
-        patches = patches.reshape(*places, taps, groups, inputs)
-        y = ops.einsum("...tgi,goti->...go", patches, kernel.reshape(groups, -1, taps, inputs))
-        y = y.reshape(*places, outputs)
-    return channels_first(y if bias is None else y + bias, rank)
+    """`[..., channels, *space]` by `[out_channels, channels / groups, *taps]`."""
+    space, taps = _SPACE[: len(stencils)], _TAPS[: len(stencils)]
+    x, weight, g = _grouped(x, weight, groups)
+    along: Along = last_axes(x, stencils)
+    x, along = (x, along) if mode == "constant" else padded(x, along, mode)
+    windows, order, kept = unfold(x, along)
+    own = "".join(taps[axis - x.ndim] for axis in order)
+    y = _product(f"{g}i{space}{own},{g}oi{taps}->{g}o{space}", windows, weight)
+    return _finished(y[kept], bias, len(stencils), groups)
 
 
 def convolve_transposed(
-    x: Value, weight: Value, bias: Value | None, along: Sequence[Window], groups: int = 1
+    x: Value, weight: Value, bias: Value | None, stencils: Sequence[Stencil], groups: int = 1
 ) -> Value:
-    """`[..., channels, *space]` by `[channels, out_channels / groups, *window]`.
+    """`[..., channels, *space]` by `[channels, out_channels / groups, *taps]`.
 
     Each position adds a window to the result, whose margins are cut off. A negative one is added.
     """
-    rank, (inputs, outputs, *sizes) = len(along), weight.shape
-    x, kernel = channels_last(x, rank), channels_last(weight, rank)
-    places, first = x.shape[:-1], x.ndim - 1 - rank
-    kernel = kernel.reshape(groups, inputs // groups, -1, outputs)
-    y = ops.einsum("...gi,gito->...tgo", x.reshape(*places, groups, inputs // groups), kernel)
-    y = y.reshape(*places, *sizes, groups * outputs)
-    for axis, window in enumerate(along, first):
-        order = [other for other in range(y.ndim) if other != first + rank]
-        y = ops.transpose(y, [*order[: axis + 1], first + rank, *order[axis + 1 :]])
-        rows = np.add.outer(
-            np.arange(y.shape[axis]) * window.stride, range(0, window.span, window.dilation)
+    space, taps = _SPACE[: len(stencils)], _TAPS[: len(stencils)]
+    if not all(isinstance(size, int) and size for size in x.shape[-len(stencils) :]):
+        raise shape_error(
+            f"a transposed convolution cannot enlarge {describe(x)}",
+            "Its axes of space must be fixed, and at least 1 long",
         )
-        end, lead = int(rows.max()) + 1, (slice(None),) * axis
-        blank = ops.zeros((*y.shape[:axis], end - min(window.after, 0), *y.shape[axis + 2 :]))
-        y = blank.at[*lead, rows].add(y)[*lead, window.before : end - window.after]
-    return channels_first(y if bias is None else y + bias, rank)
+    x, weight, g = _grouped(x, weight, groups)
+    windows = _product(f"{g}i{space},{g}io{taps}->{g}o{space}{taps}", x, weight)
+    y = apply(OverlapAdd(tuple(last_axes(x, stencils)), tuple(stencils)), windows)
+    return _finished(y, bias, len(stencils), groups)
+
+
+def _grouped(x: Value, weight: Value, groups: int) -> tuple[Value, Value, str]:
+    """Both with an axis of groups, and its letter, if there are several."""
+    if groups == 1:
+        return x, weight, ""
+    axis, (first, *rest) = x.ndim + 1 - weight.ndim, weight.shape
+    x = x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
+    return x, weight.reshape(groups, first // groups, *rest), "g"
+
+
+def _product(subscripts: str, x: Value, weight: Value) -> Value:
+    """An einsum that keeps the leading axes of `x`, and even axes of size 1 in one `Contract`."""
+    left, right, out = (list(map(ord, term)) for term in re.split(",|->", subscripts))
+    lead = range(x.ndim - len(left))
+    return apply(lambda a, b: contract(a, [*lead, *left], b, right, [*lead, *out]), x, weight)
+
+
+def _finished(y: Value, bias: Value | None, rank: int, groups: int) -> Value:
+    if groups > 1:
+        y = y.reshape(*y.shape[: -2 - rank], groups * y.shape[-1 - rank], *y.shape[-rank:])
+    return y if bias is None else y + bias.reshape(-1, *[1] * rank)
 
 
 class _Convolution(Layer):
@@ -114,8 +131,8 @@ class _Convolution(Layer):
         self.weight = self.parameter("weight", self._uniform(fan, *shape))
         self.bias = self.parameter("bias", self._uniform(fan, width)) if self._has_bias else None
 
-    def _windows(self) -> list[Window]:
-        bare = list(map(Window, self.kernel_size, self.stride, self.dilation))
+    def _stencils(self) -> list[Stencil]:
+        bare = list(map(Stencil, self.kernel_size, self.stride, self.dilation))
         if self.padding == "same":
             return [w._replace(before=(w.span - 1) // 2, after=w.span // 2) for w in bare]
         if isinstance(self.padding, str):
@@ -123,7 +140,7 @@ class _Convolution(Layer):
         return [w._replace(before=n, after=n) for w, n in zip(bare, self.padding, strict=True)]
 
     def forward(self, x: ValueLike) -> Value:
-        along, mode = self._windows(), _PAD_MODES[self.padding_mode]
+        along, mode = self._stencils(), _PAD_MODES[self.padding_mode]
         x = image(self, x, self._rank, self.in_channels, along)
         return convolve(x, self.weight, self.bias, along, self.groups, mode)
 
@@ -175,12 +192,11 @@ class ConvTranspose2d(_Convolution):
 
     def forward(self, x: ValueLike, output_size: Sequence[int] | None = None) -> Value:
         """`output_size`, a height and a width, takes the place of `output_padding`."""
-        x, along = image(self, x, self._rank, self.in_channels), self._windows()
+        x, along = image(self, x, self._rank, self.in_channels), self._stencils()
         problem = f"ConvTranspose2d `{self._added_as}` cannot enlarge {describe(x)}"
         if not all(isinstance(size, int) and size for size in x.shape[-2:]):
             raise shape_error(problem, "Its height and width must be fixed, and at least 1")
-        pairs = zip(x.shape[-2:], along, strict=True)
-        least = np.array([(n - 1) * w.stride + w.span - w.before - w.after for n, w in pairs])
+        least = np.array(list(map(Stencil.length, along, x.shape[-2:])))
         extra = np.array(self.output_padding)
         if output_size is not None:
             extra = per_axis("output_size", as_tuple(output_size)[-2:], self._rank) - least

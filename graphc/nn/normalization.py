@@ -11,7 +11,7 @@ from graphc import ops
 from graphc.arguments import whole, within
 from graphc.ir.example import Pool
 from graphc.nn.layer import Layer
-from graphc.nn.windows import channels_first, channels_last, image
+from graphc.nn.windows import image
 from graphc.ops.arguments import as_tuple
 from graphc.ops.reductions import centred, count
 from graphc.tracing.scopes import require_top_level
@@ -134,5 +134,7 @@ class BatchNorm2d(BatchNorm):
     """`BatchNorm` of each channel of `[..., num_features, height, width]`."""
 
     def forward(self, x: ValueLike) -> Value:
-        pixels = channels_last(image(self, x, 2, self.num_features), 2)
-        return channels_first(super().forward(pixels), 2)
+        x = image(self, x, 2, self.num_features)
+        *lead, channels, rows, columns = range(x.ndim)
+        y = super().forward(ops.transpose(x, [*lead, rows, columns, channels]))
+        return ops.transpose(y, [*lead, columns, channels, rows])

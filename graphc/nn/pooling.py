@@ -9,8 +9,9 @@ from typing import ClassVar
 from graphc import ops
 from graphc.arguments import whole
 from graphc.errors import InputError
+from graphc.ir.sliding import Stencil
 from graphc.nn.layer import Layer
-from graphc.nn.windows import Sizes, Window, channels_first, channels_last, image, per_axis, windows
+from graphc.nn.windows import Sizes, image, per_axis, pool
 from graphc.ops.arguments import as_tuple
 from graphc.value import Value, ValueLike
 
@@ -34,9 +35,9 @@ class _Pool(Layer):
         if any(2 * n > size for n, size in zip(self.padding, self.kernel_size, strict=True)):
             raise InputError(f"`padding` must be at most half of `kernel_size`, not {padding!r}.")
 
-    def _windows(self) -> list[Window]:
+    def _stencils(self) -> list[Stencil]:
         settings = self.kernel_size, self.stride, self.dilation, self.padding, self.padding
-        along = list(map(Window._make, zip(*settings, strict=True)))
+        along = list(map(Stencil._make, zip(*settings, strict=True)))
         if not self.ceil_mode:
             return along
         # The last window may overhang by less than a stride, but may not start in the margin.
@@ -61,16 +62,13 @@ class _MaxPool(_Pool):
         super().__init__(kernel_size, stride, padding, dilation, ceil_mode)
 
     def forward(self, x: ValueLike) -> Value:
-        along = self._windows()
-        x = image(self, x, self._rank, along=along)
-        y = windows(channels_last(x, self._rank), along, -math.inf)
-        for window in reversed(along):  # not `gx.max`, which shares the gradient among ties
-            is_first = ops.arange(window.size)[:, None] == ops.argmax(y, -2, keepdims=True)
-            y = ops.sum(ops.where(is_first, y, 0), -2)
+        along = self._stencils()
+        x = image(self, x, self._rank, stencils=along)
+        y = pool(x, along, "max")
         for size, window in zip(x.shape[-self._rank :], along, strict=True):
             if window.before and not isinstance(size, int):
                 y = ops.where(size > 0, y, 0)  # an empty example's window holds margins alone
-        return channels_first(y, self._rank)
+        return y
 
 
 class MaxPool1d(_MaxPool):
@@ -102,25 +100,20 @@ class _AvgPool(_Pool):
         )
 
     def forward(self, x: ValueLike) -> Value:
-        along = self._windows()
-        x = channels_last(image(self, x, self._rank, along=along), self._rank)
-        divisor = self.divisor_override or self._counts(x, along)
-        return channels_first(_sums(x, along) / divisor, self._rank)
+        along = self._stencils()
+        x = image(self, x, self._rank, stencils=along)
+        return pool(x, along, "sum") / (self.divisor_override or self._counts(x, along))
 
-    def _counts(self, x: Value, along: list[Window]) -> Value | int:
+    def _counts(self, x: Value, along: list[Stencil]) -> Value | int:
         """How many elements each window averages. What overhangs in `ceil_mode` never counts."""
         if not self.ceil_mode and (self.count_include_pad or not any(w.before for w in along)):
             return math.prod(w.size for w in along)
-        counted = ops.ones((*x.shape[-1 - self._rank : -1], 1))
+        counted = ops.ones(x.shape[-self._rank :])
         if self.count_include_pad:
-            margins = [*((w.before, w.before) for w in along), (0, 0)]
+            margins = [(w.before, w.before) for w in along]
             counted = ops.pad(counted, margins, constant_values=1)
             along = [w._replace(before=0, after=w.after - w.before) for w in along]
-        return ops.maximum(_sums(counted, along), 1)
-
-
-def _sums(x: Value, along: Sequence[Window]) -> Value:
-    return ops.sum(windows(x, along), range(-1 - len(along), -1))
+        return ops.maximum(pool(counted, along, "sum"), 1)
 
 
 class AvgPool1d(_AvgPool):
@@ -157,11 +150,12 @@ def _binned(x: Value, axis: int, bins: int) -> Value:
     size, rest = x.shape[axis], x.shape[axis + 1 :]
     if bins == 1:
         return ops.mean(x, axis, keepdims=True)
-    if isinstance(size, int) and size % bins == 0:
-        return ops.mean(x.reshape(*x.shape[:axis], bins, size // bins, *rest), axis + 1)
-    length, part = ops.length(x, axis), ops.arange(bins)[:, None]
+    if isinstance(size, int) and size >= bins and size % bins == 0:
+        part = size // bins
+        return pool(x, [Stencil(part, part), *[Stencil(1)] * len(rest)], "sum") / part
+    length, number = ops.length(x, axis), ops.arange(bins)[:, None]
     rows = ops.arange(length)
-    inside = ((rows + 1) * bins > part * length) & (rows * bins < (part + 1) * length)
+    inside = ((rows + 1) * bins > number * length) & (rows * bins < (number + 1) * length)
     inside = inside.reshape(bins, size, *[1] * len(rest))
     sums = ops.sum(ops.where(inside, ops.expand_dims(x, axis), 0), axis + 1)
     return sums / ops.maximum(ops.sum(inside, 1), 1)

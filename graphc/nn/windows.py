@@ -1,13 +1,15 @@
-"""The sliding windows of convolution and pooling.
+"""The sliding windows of convolution and pooling, on values shaped `[..., channels, *space]`.
 
-Users' values have PyTorch's layout, `[..., channels, *space]`. Windows are taken with channels
-last, where a window's elements lie in long runs and a convolution is one matrix product.
+The IR slides along fixed axes, and along one ragged axis if that keeps its length. Any other
+windows on a ragged axis are gathered.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+import math
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any, TypeAlias
 
 from graphc import ops
 from graphc.arguments import whole
@@ -15,8 +17,9 @@ from graphc.errors import InputError
 from graphc.ir import arrays
 from graphc.ir.elementwise import floordiv
 from graphc.ir.leaves import iota
-from graphc.ir.node import Dim, Node
+from graphc.ir.node import Node
 from graphc.ir.rows import gather
+from graphc.ir.sliding import LONGEST_SPAN, ReduceWindow, Stencil, Unfold
 from graphc.nn.layer import Layer
 from graphc.ops.arguments import as_tuple
 from graphc.ops.slicing import moved
@@ -26,72 +29,76 @@ from graphc.tracing.sizes import shortened
 from graphc.value import Value, ValueLike, apply, describe, promoted
 
 Sizes: TypeAlias = int | Sequence[int]
-
-_MOST_SLICES = 16
-"""A longer window is gathered, as its slices would take long to compile."""
+Along: TypeAlias = Mapping[int, Stencil]
 
 
-class Window(NamedTuple):
-    """How a window slides along one axis, which has margins `before` and `after` it."""
-
-    size: int
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
-    after: int = 0
-
-    @property
-    def span(self) -> int:
-        return (self.size - 1) * self.dilation + 1
-
-    def positions(self, padded: Dim) -> Dim:
-        """How many fit along an axis that has its margins. It is the axis of a like slice."""
-        if isinstance(padded, int):
-            return len(range(0, padded - self.span + 1, self.stride))
-        starts = shortened(padded, self.span - 1)
-        return starts if self.stride == 1 else floordiv(starts + (self.stride - 1), self.stride)
+def last_axes(x: Value, stencils: Sequence[Stencil]) -> dict[int, Stencil]:
+    return dict(enumerate(stencils, x.ndim - len(stencils)))
 
 
-def windows(x: Value, along: Sequence[Window], fill: float = 0, mode: str = "constant") -> Value:
-    """`[..., *space, channels]` to `[..., *positions, *window, channels]`, which is stored.
+def padded(x: Value, along: Along, mode: str = "constant", fill: float = 0) -> tuple[Value, Along]:
+    """`x` with its margins filled as by `gx.pad`, and the stencils that then need none."""
+    margins = [along[axis][-2:] if axis in along else (0, 0) for axis in range(x.ndim)]
+    bare = {axis: stencil._replace(before=0, after=0) for axis, stencil in along.items()}
+    return ops.pad(x, margins, mode, constant_values=fill), bare
 
-    The margins are filled as by `gx.pad`. A ragged example that is too short has no positions.
+
+def unfold(x: Value, along: Along) -> tuple[Value, list[int], tuple[slice, ...]]:
+    """The windows of `x`; the axis that each new last axis has the taps of; the positions to keep.
+
+    It is cheaper to drop positions from a product of windows than from the windows.
     """
-    first = x.ndim - 1 - len(along)
-    margins = [*[(0, 0)] * first, *((w.before, w.after) for w in along), (0, 0)]
-    x = ops.pad(x, margins, mode, constant_values=fill)
+    ragged = [axis for axis in along if not isinstance(x.shape[axis], int)]
+    stretched = [axis for axis in ragged if along[axis].stride == 1][-1:]
+    gathered = [axis for axis in ragged if axis not in stretched]
+    native = {axis: stencil for axis, stencil in along.items() if axis not in gathered}
+    kept = [slice(None)] * x.ndim
+    for axis in stretched:
+        stencil = along[axis]
+        before = min(stencil.before, stencil.span - 1)
+        after = stencil.span - 1 - before
+        native[axis] = stencil._replace(before=before, after=after)
+        excess = Stencil(1, before=stencil.before - before, after=max(stencil.after - after, 0))
+        x, _ = padded(x, {axis: excess})
+        kept[axis] = slice(min(stencil.after - after, 0) or None)
+    for axis in gathered:
+        x = _gathered(x, axis, along[axis])
+    if native:
+        x = apply(Unfold(tuple(native), tuple(native.values())), x)
+    return x, [*gathered, *native], tuple(kept)
+
+
+def _gathered(x: Value, axis: int, stencil: Stencil, fill: float = 0) -> Value:
+    """An `Unfold` along one ragged axis. An example that is too short has no positions."""
+    x, _ = padded(x, {axis: stencil}, fill=fill)
 
     def build(node: Node) -> Node:
-        for axis, window in reversed(list(enumerate(along, first))):
-            node = _slid(node, axis, window, first + len(along))
-        return node
+        length, (size, stride, dilation, *_) = node.shape[axis], stencil
+        assert isinstance(length, Node)
+        count = shortened(length, stencil.span - 1)
+        count = count if stride == 1 else floordiv(count + (stride - 1), stride)
+        rows = arrays.reshape(iota(count), [count, 1]) * stride + iota(size) * dilation
+        taken = gather(moved(node, axis, 0), captured(rows))
+        return moved(moved(taken, 1, node.rank), 0, axis)
 
     return apply(build, x)
 
 
-def _slid(x: Node, axis: int, window: Window, target: int) -> Node:
-    """`x` with the window's positions along `axis`, and its elements along a new axis `target`."""
-    count, (size, stride, dilation, *_) = window.positions(x.shape[axis]), window
-    if isinstance(count, int) and size == stride == window.span:
-        tiled = [*x.shape[:axis], count, size, *x.shape[axis + 1 :]]
-        tiles = arrays.reshape(arrays.slice_axis(x, axis, 0, count * size), tiled)
-        return moved(tiles, axis + 1, target)
-    if isinstance(count, int) and stride == 1 and size <= _MOST_SLICES:
-        x = arrays.reshape(x, [*x.shape[:target], 1, *x.shape[target:]])
-        starts = range(0, window.span, dilation)
-        return arrays.concat([arrays.slice_axis(x, axis, i, i + count) for i in starts], target)
-    rows = arrays.reshape(iota(count), [count, 1]) * stride + iota(size) * dilation
-    return moved(moved(gather(moved(x, axis, 0), captured(rows)), 0, axis, 2), axis + 1, target)
-
-
-def channels_last(x: Value, rank: int) -> Value:
-    """`[..., channels, *space]`, with `rank` axes of space, to `[..., *space, channels]`."""
-    return apply(lambda node: moved(node, node.rank - 1 - rank, node.rank - 1), x)
-
-
-def channels_first(x: Value, rank: int) -> Value:
-    """Undoes `channels_last`."""
-    return apply(lambda node: moved(node, node.rank - 1, node.rank - 1 - rank), x)
+def pool(x: Value, stencils: Sequence[Stencil], kind: arrays.Reduction) -> Value:
+    """The sum or the maximum of each window. Margins count for nothing."""
+    along, fill = last_axes(x, stencils), arrays.identity(kind, "float")
+    # From the last axis, so that the first of equal maxima is the first in row-major order.
+    fixed = {axis: isinstance(x.shape[axis], int) for axis in along}
+    for is_fixed, run in groupby(reversed(along), fixed.get):
+        part: Along = {axis: along[axis] for axis in sorted(run)}
+        if is_fixed:
+            x, part = padded(x, part, fill=fill) if kind == "max" else (x, part)
+            x = apply(ReduceWindow(tuple(part), tuple(part.values()), kind), x)
+            continue
+        for axis, stencil in reversed(list(part.items())):
+            over_taps = ReduceWindow((x.ndim,), (Stencil(stencil.size),), kind)
+            x = apply(over_taps, _gathered(x, axis, stencil, fill))[..., 0]
+    return x
 
 
 def per_axis(name: str, given: Any, rank: int, least: int = 1) -> tuple[int, ...]:
@@ -99,11 +106,17 @@ def per_axis(name: str, given: Any, rank: int, least: int = 1) -> tuple[int, ...
     sizes = tuple(whole(name, size, least) for size in as_tuple(given))
     if len(sizes) not in (1, rank):
         raise InputError(f"`{name}` is an int or a tuple of {rank}, not {given!r}.")
+    if math.prod(sizes) > LONGEST_SPAN:
+        raise InputError(f"`{name}` is {given!r}, above the limit of {LONGEST_SPAN:,} elements.")
     return sizes * (rank // len(sizes))
 
 
 def image(
-    layer: Layer, x: ValueLike, rank: int, channels: int | None = None, along: Sequence[Window] = ()
+    layer: Layer,
+    x: ValueLike,
+    rank: int,
+    channels: int | None = None,
+    stencils: Sequence[Stencil] = (),
 ) -> Value:
     """A layer's input as floats, `[..., channels, *space]`. Each window must fit a fixed axis."""
     (x,) = promoted(x, at_least="float")
@@ -114,10 +127,10 @@ def image(
             f"{who} takes [..., {channels or 'channels'}, {space}], not {describe(x)}",
             "Channels come first, as in PyTorch; transpose the value, or add one with `x[None]`",
         )
-    for size, window in zip(x.shape[-rank:], along, strict=False):
-        if isinstance(size, int) and not window.positions(window.before + size + window.after):
+    for size, stencil in zip(x.shape[-rank:], stencils, strict=False):
+        if stencil.span > LONGEST_SPAN or (isinstance(size, int) and not stencil.positions(size)):
             raise shape_error(
-                f"the window of {who} spans {window.span}, which does not fit {describe(x)}",
+                f"the window of {who} spans {stencil.span}, which does not fit {describe(x)}",
                 "Give a smaller `kernel_size`, more `padding` or a larger input",
             )
     return x

@@ -15,6 +15,7 @@ from graphc.ir.verifier import verify_program
 from graphc.passes import autodiff
 from graphc.passes.autodiff import reached, upstream
 from graphc.passes.batch import Batcher
+from graphc.passes.convolutions import expose_convolutions
 from graphc.passes.fission import fission
 from graphc.passes.lift import lift, prune
 from graphc.passes.merge import merge_loops
@@ -28,7 +29,7 @@ __all__ = ["Batcher", "fuse_updates", "merge_loops", "prepare", "reached", "spec
 
 Pass = Callable[[Sequence[Node]], Sequence[Node]]
 
-RECOGNIZE: tuple[Pass, ...] = (simplify, find_products)
+RECOGNIZE: tuple[Pass, ...] = (simplify, find_products, expose_convolutions)
 OPTIMIZE: tuple[Pass, ...] = (simplify, prune, lift, fission, simplify)
 DIFFERENTIATE: tuple[Pass, ...] = (autodiff.differentiate, trim, *OPTIMIZE)
 

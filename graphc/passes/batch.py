@@ -51,7 +51,8 @@ from graphc.ir.leaves import (
 )
 from graphc.ir.node import Dim, Node, Shape, is_float, require
 from graphc.ir.rows import Gather, gather, scatter
-from graphc.passes import batch_control, batch_derivatives, batch_indexed
+from graphc.ir.sliding import OverlapAdd, ReduceWindow, Unfold
+from graphc.passes import batch_control, batch_derivatives, batch_indexed, batch_sliding
 from graphc.passes.frames import Batched, Frame, align, expand, fixed, ragged, source_rows, spread
 from graphc.passes.spaces import Examples, widen
 
@@ -274,6 +275,9 @@ RULES: dict[type, Callable[[Frame, Node, Any], Batched | list[Batched]]] = {
     Put: batch_indexed.put,
     Cumsum: batch_indexed.along,
     Argsort: batch_indexed.along,
+    Unfold: batch_sliding.sliding,
+    OverlapAdd: batch_sliding.sliding,
+    ReduceWindow: batch_sliding.sliding,
     example.Checked: _checked,
     example.Pool: _pool,
     example.Capture: _capture,

@@ -30,6 +30,7 @@ from graphc.ir.leaves import iota
 from graphc.ir.loops import Final, Loop, Table, changes, final, loop, table, terms, with_changes
 from graphc.ir.node import Node, Op, is_float
 from graphc.ir.rows import Gather, Window, gather, scatter
+from graphc.ir.sliding import Unfold
 
 ROW_WISE = Elementwise | Cast | Broadcast | Reshape | Transpose | Slice | Concat | Reduce | Contract
 
@@ -137,6 +138,8 @@ class _Body:
         if isinstance(term.op, Reshape):
             return not any(x.free for x in term.operands[1:]) and self._sums_rows(term.operands[0])
         if not all(self._has_rows(operand) for operand in term.operands):
+            return False
+        if any(isinstance(operand.op, Unfold) for operand in term.operands):  # never stored
             return False
         if isinstance(term.op, Contract):
             return term.op.left[0] == term.op.right[0] and term.op.left[0] in term.op.summed

@@ -19,10 +19,11 @@ from graphc.errors import GraphcError, InputError
 from graphc.ir.node import Array, IRError
 
 FORMAT = "graphc"
-VERSION = 3
+VERSION = 4
 _MIGRATIONS: dict[int, Callable[[Any], Any]] = {
     1: lambda old: {"columns": {}, **old},
     2: lambda old: old,
+    3: lambda old: old,
 }
 """By version: turns a description into one of the next version."""
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit

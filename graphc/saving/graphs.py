@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphc.errors import InputError
-from graphc.ir import along, arrays, derivatives, example, indexed
+from graphc.ir import along, arrays, derivatives, example, indexed, sliding
 from graphc.ir.elementwise import Cast, Elementwise
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant, Iota, Placeholder, constant, numpy_dtype
@@ -44,9 +44,14 @@ def _list_of(check: Check) -> Check:
     return lambda x: type(x) is list and all(map(check, x))
 
 
+def _is_stencil(x: Any) -> bool:
+    return type(x) is list and [type(n) for n in x] == [int] * len(sliding.Stencil._fields)
+
+
 _dtype = _one_of(*DTYPES)
 _counts = _list_of(is_count)
 _template = _list_of(lambda x: x is None or is_count(x))
+_windows = {"axes": _counts, "stencils": _list_of(_is_stencil)}
 _role = _one_of("data", "variable", "step", "size")
 
 _OPS: dict[str, tuple[type[Op], dict[str, Check]]] = {
@@ -68,6 +73,9 @@ _OPS: dict[str, tuple[type[Op], dict[str, Check]]] = {
     "put": (indexed.Put, {"kind": _one_of("sum", "max", "min")}),
     "cumsum": (along.Cumsum, {"axis": is_count, "reverse": is_flag}),
     "argsort": (along.Argsort, {"axis": is_count, "reverse": is_flag}),
+    "unfold": (sliding.Unfold, _windows),
+    "overlap_add": (sliding.OverlapAdd, _windows),
+    "reduce_window": (sliding.ReduceWindow, _windows | {"kind": _one_of("sum", "max")}),
     "checked": (example.Checked, {"what": is_text, "wrap": is_flag}),
     "named": (example.Named, {"name": is_text}),
     "pool": (example.Pool, {}),
@@ -139,6 +147,8 @@ def decode_graph(entries: Sequence[Any], tensors: Mapping[str, Array]) -> list[N
             fits = fits and all(check(attributes[field]) for field, check in checks.items())
             require(fits, f"op {place}, a {name}, has wrong attributes")
             fields = {key: tuple(x) if type(x) is list else x for key, x in attributes.items()}
+            if "stencils" in fields:
+                fields["stencils"] = tuple(map(sliding.Stencil._make, fields["stencils"]))
             node = kind(**fields)(*operands)
         check_size(node.shape)
         check_nesting(len(node.free))

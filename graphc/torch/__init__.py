@@ -23,6 +23,7 @@ from graphc.passes import merge_loops, prepare
 from graphc.torch.compiler import require_compiler
 from graphc.torch.devices import find_device, require_float64
 from graphc.torch.session import TorchProgram
+from graphc.torch.sliding import find_convolutions
 
 __all__ = ["compile_program"]
 
@@ -37,4 +38,4 @@ def compile_program(
     if compiled:
         require_compiler(found)
     prepared = prepare(program, differentiate=False, own=(merge_loops,))
-    return TorchProgram(prepared, compiled=compiled, device=found)
+    return TorchProgram(prepared.transformed(find_convolutions), compiled=compiled, device=found)

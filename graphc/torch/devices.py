@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -57,7 +58,22 @@ def plain_settings(device: torch.device) -> Iterator[None]:
         stack.enter_context(np.errstate(all="ignore"))
         if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":
+            stack.enter_context(_convolutions_as_products())
         yield
+
+
+@contextmanager
+def _convolutions_as_products() -> Iterator[None]:
+    """By default cuDNN alone rounds float32 to 10 bits. It may only where matrix products may."""
+    settings: Any = torch.backends.cudnn
+    before = settings.conv.fp32_precision
+    is_rough = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    settings.conv.fp32_precision = "tf32" if is_rough else "ieee"
+    try:
+        yield
+    finally:
+        settings.conv.fp32_precision = before
 
 
 def upload(array: Array, device: torch.device) -> Tensor:

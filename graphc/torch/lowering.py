@@ -14,7 +14,8 @@ from graphc.ir.elementwise import Cast, Elementwise, is_a
 from graphc.ir.leaves import Constant, Iota, Placeholder, as_dim, split_shape
 from graphc.ir.node import Dim, DType, Node, Op, is_float
 from graphc.ir.program import Fma
-from graphc.torch import along, kernels
+from graphc.ir.sliding import OverlapAdd, ReduceWindow, Stencil, Unfold
+from graphc.torch import along, kernels, sliding
 
 DTYPES: dict[DType, torch.dtype] = {
     "bool": torch.bool,
@@ -95,6 +96,15 @@ def _contract(op: arrays.Contract, node: Node, a: Node, b: Node) -> Call:
     return Call(kernels.contract, a, left, b, right, order)
 
 
+def _plain(stencils: tuple[Stencil, ...]) -> sliding.Stencils:
+    return tuple(map(tuple, stencils))
+
+
+def _convolve(op: sliding.Convolve, node: Node, x: Node, kernel: Node) -> Call:
+    function = sliding.convolve_transposed if op.transposed else sliding.convolve
+    return Call(function, x, kernel, _plain(op.stencils), op.groups)
+
+
 def _is_float32_by_segment(node: Node, index: Node) -> bool:
     return node.dtype == "float32" and isinstance(index.op, rows.Owners)
 
@@ -143,6 +153,12 @@ LOWERINGS: dict[type[Op], Callable[..., Call]] = {
     arrays.Contract: _contract,
     Cumsum: lambda op, node, x, *cuts: Call(along.cumsum, x, op.axis, op.reverse, *cuts),
     Argsort: lambda op, node, x, *cuts: Call(along.argsort, x, op.axis, op.reverse, *cuts),
+    Unfold: lambda op, node, x: Call(sliding.unfold, x, op.axes, _plain(op.stencils)),
+    OverlapAdd: lambda op, node, x: Call(sliding.overlap_add, x, op.axes, _plain(op.stencils)),
+    ReduceWindow: lambda op, node, x: Call(
+        sliding.reduce_window, x, op.axes, _plain(op.stencils), op.kind
+    ),
+    sliding.Convolve: _convolve,
     rows.Gather: _gather,
     rows.Scatter: _scatter,
     rows.Window: lambda op, node, bounds, part, _: Call(

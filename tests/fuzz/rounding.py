@@ -13,6 +13,7 @@ from graphc.ir.along import Cumsum
 from graphc.ir.arrays import Contract, Reduce
 from graphc.ir.elementwise import Elementwise
 from graphc.ir.rows import Scatter
+from graphc.ir.sliding import OverlapAdd
 
 ULPS = 4
 _ROUNDED = {"add", "sub", "mul", "div", "pow", "sqrt", "exp", "log", "log1p"}
@@ -45,6 +46,6 @@ def _disturbed(evaluate, salt):
 @contextmanager
 def other_rounding(salt):
     with ExitStack() as stack:
-        for op in (Elementwise, Contract, Reduce, Scatter, Cumsum):
+        for op in (Elementwise, Contract, Reduce, Scatter, Cumsum, OverlapAdd):
             stack.enter_context(mock.patch.object(op, "evaluate", _disturbed(op.evaluate, salt)))
         yield

@@ -11,6 +11,7 @@ from tests.fuzz.operands import (
     new_input,
     partner,
 )
+from tests.fuzz.windows import convolution, pooling
 from tests.fuzz.writer import Unsuitable, is_ragged
 
 UNARY = [
@@ -375,6 +376,6 @@ RULES = [
     *[given, product, normalized, joined, sliced, indexed, layer, transposed, by_position] * 2,
     *(pairwise, integer, boolean, masked, left_weight, from_weights, attention, outer, reshaped),
     *(unit_axis, repeated, differences, looked_up, positions, noisy, detached, not_finite),
-    *(other_precision, factored),
+    *(other_precision, factored, convolution, convolution, pooling),
     *(along, along, lengthened, by_segment, by_segment, updated, summed_product),
 ]

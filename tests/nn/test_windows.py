@@ -41,8 +41,9 @@ def called(layer, x):
         (lambda nn: nn.AdaptiveAvgPool2d((9, 4)), IMAGE),
     ],
 )
-def test_layers_are_torchs(make, shape):
-    check("numpy", *both(called), shape, build=pair(make))
+@pytest.mark.parametrize("mode", ["numpy", "llvm", "torch-eager"])
+def test_layers_are_torchs(make, shape, mode):
+    check(mode, *both(called), shape, build=pair(make))
 
 
 def test_pools_over_their_arguments_on_fixed_and_ragged_lengths():

@@ -9,9 +9,11 @@ from graphc.ir.interpreter import InterpretedProgram
 from graphc.ir.leaves import EXAMPLES, Placeholder, axis_size, constant, iota, placeholder
 from graphc.ir.node import Op
 from graphc.ir.program import Block, Column, Fma, Gradient, Output, Program
+from graphc.ir.sliding import Sliding
 from graphc.passes import prepare
 from graphc.torch import compile_program
 from graphc.torch.lowering import ELEMENTWISE, LOWERINGS
+from graphc.torch.sliding import Convolve
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 N = axis_size(EXAMPLES)
@@ -29,10 +31,11 @@ def subclasses(kind):
 
 def test_every_op_has_a_lowering_or_a_stage():
     staged = {Placeholder, Gradient, rows.Depths}
-    absent = {rows.Indices, along.Along, Fma}  # base classes, and what only LLVM mode forms
+    absent = {rows.Indices, along.Along, Sliding, Fma}  # base classes, and LLVM mode's own
     elsewhere = (derivatives.__name__, example.__name__, indexed.__name__, loops.__name__)
     ops = {op for op in subclasses(Op) if op.__module__.startswith("graphc.ir")}
-    assert {op for op in ops if op.__module__ not in elsewhere} == {*LOWERINGS, *staged, *absent}
+    batched = {op for op in ops if op.__module__ not in elsewhere}
+    assert {*batched, Convolve} == {*LOWERINGS, *staged, *absent}
     assert set(ELEMENTWISE) == set(ew.RULES)
 
 

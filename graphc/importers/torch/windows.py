@@ -7,8 +7,9 @@ from typing import Any
 
 from graphc import nn
 from graphc.importers.torch.examples import Site
+from graphc.ir.sliding import Stencil
 from graphc.nn.convolution import convolve, convolve_transposed
-from graphc.nn.windows import Window, per_axis
+from graphc.nn.windows import per_axis
 from graphc.value import Value
 
 
@@ -30,7 +31,7 @@ def _convolution(
     settings = stride, dilation, padding, output_padding if transposed else 0
     columns = (per_axis(str(site), setting, x.ndim - 2, 0) for setting in settings)
     along = [
-        Window(size, step, gap, margin, margin - extra)
+        Stencil(size, step, gap, margin, margin - extra)
         for size, step, gap, margin, extra in zip(weight.shape[2:], *columns, strict=True)
     ]
     return (convolve_transposed if transposed else convolve)(x, weight, bias, along, groups)

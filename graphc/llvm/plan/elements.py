@@ -10,7 +10,9 @@ from graphc.ir.leaves import Constant, Iota, as_node, constant
 from graphc.ir.node import Dim, Node
 from graphc.ir.program import Fma
 from graphc.ir.rows import Gather, PairCount, Window
-from graphc.llvm.plan.formulas import ZERO, Buffer, Load, Repack, axes_for, plus, row_major
+from graphc.ir.sliding import Sliding, Unfold
+from graphc.llvm.plan.convolutions import Flip
+from graphc.llvm.plan.formulas import ZERO, Buffer, Load, Repack, axes_for, plus, row_major, times
 from graphc.llvm.plan.inlining import keeps_long_axes, keeps_rows
 from graphc.llvm.plan.sums import summed_dims
 
@@ -66,6 +68,12 @@ class Elements:
                 return self.at(operands[0], [index[op.axes.index(a)] for a in range(node.rank)])
             case Slice():
                 return self.at(operands[0], shifted(index, op.axis, op.start))
+            case Unfold():
+                return self.at(operands[0], tapped(op, index))
+            case Flip():
+                sizes = enumerate(zip(index, node.shape, strict=True))
+                flipped = [plus(times(i, -1), n - 1) if a in op.axes else i for a, (i, n) in sizes]
+                return self.at(operands[0], flipped)
             case Gather():
                 x, rows = operands
                 return self.at(x, [self.at(rows, index[: rows.rank]), *index[rows.rank :]])
@@ -97,3 +105,12 @@ class Elements:
 
 def shifted(index: Index, axis: int, amount: int) -> list[Node]:
     return [plus(position, amount if i == axis else 0) for i, position in enumerate(index)]
+
+
+def tapped(op: Sliding, index: Index) -> list[Node]:
+    """The element that a window's tap stands for, in an array that includes the margins."""
+    element, taps = list(index[: -len(op.axes)]), index[-len(op.axes) :]
+    for tap, (axis, stencil) in zip(taps, op.along.items(), strict=True):
+        start = plus(times(element[axis], stencil.stride), max(-stencil.before, 0))
+        element[axis] = plus(start, times(tap, stencil.dilation))
+    return element

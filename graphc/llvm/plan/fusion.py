@@ -1,6 +1,6 @@
 """Merges kernels, so that a value goes from one to the next in a register.
 
-A kernel is *open* until another statement reads what it writes. A new kernel absorbs the open
+A kernel is *open* until another statement touches what it writes. A new kernel absorbs the open
 kernels over the same domain that feed it element by element, and open reductions over the same
 data. Nothing depends on an open kernel, so running it later, as part of the new one, is safe.
 Failing that, a reduction runs earlier, as part of a closed one over the same data.
@@ -46,7 +46,7 @@ class Fuser:
                 for sweep in _sweeps(statement):
                     self._reductions[sweep].append(place)
         self._statements[place] = statement
-        for buffer in needs(statement):
+        for buffer in needs(statement) + statement.writes:
             for writer in self._writers[buffer]:
                 self._open.pop(writer, None)
         for buffer in statement.writes:

@@ -21,12 +21,14 @@ from graphc.ir.leaves import Constant, Iota
 from graphc.ir.node import Node
 from graphc.ir.program import Fma, Program
 from graphc.ir.rows import Gather, Indices, PairCount, Scatter, Window
+from graphc.ir.sliding import Unfold
+from graphc.llvm.plan.convolutions import Flip
 from graphc.llvm.plan.cost import is_long_chain, op_cost
 from graphc.llvm.plan.formulas import Repack
 from graphc.llvm.plan.sizes import Sizes
 from graphc.llvm.plan.sums import summed_dims
 
-_VIEWS = Broadcast | Reshape | Transpose | Slice | Gather
+_VIEWS = Broadcast | Reshape | Transpose | Slice | Gather | Unfold | Flip
 _INLINABLE = Elementwise | Cast | Fma | Iota | Window | PairCount | _VIEWS
 
 _BEYOND_CACHE = 1 << 20
@@ -148,6 +150,8 @@ def _rereads(user: Node, node: Node, sizes: Sizes) -> bool:
     if isinstance(user.op, Contract):
         terms = sizes.elements([*user.shape, *summed_dims(user)])
         return terms >= 2 * max(sizes.elements(node.shape), 1)
+    if isinstance(user.op, Unfold):
+        return any(stencil.overlaps for stencil in user.op.stencils)
     if isinstance(user.op, Gather):
         return node is user.operands[0] or user.shape != node.shape
     if isinstance(user.op, Scatter):

@@ -23,8 +23,10 @@ from graphc.ir.loops import Final, Iterate, Live, Loop, Round, changes, final, t
 from graphc.ir.node import Dim, DType, Node, Shape, is_float
 from graphc.ir.program import Program
 from graphc.ir.rows import Depths, Indices, Owners, Ranks, Scatter, Window
+from graphc.ir.sliding import OverlapAdd
 from graphc.llvm.plan.backward_updates import fuse_into_backward
-from graphc.llvm.plan.elements import Elements, Index, shifted
+from graphc.llvm.plan.convolutions import Margined, Margins, margins
+from graphc.llvm.plan.elements import Elements, Index, shifted, tapped
 from graphc.llvm.plan.formulas import (
     AXES,
     REDUCED_AXES,
@@ -127,8 +129,8 @@ class _Scheduler:
         self.count += 1
         return Buffer(f"{name}{self.count}", dtype, tuple(map(self.elements.size, shape)))
 
-    def buffer_for(self, node: Node) -> Buffer:
-        buffer = self.new_buffer(node.op.label, node.dtype, node.shape)
+    def buffer_for(self, node: Node, shape: Shape | None = None) -> Buffer:
+        buffer = self.new_buffer(node.op.label, node.dtype, shape or node.shape)
         buffer.panels, buffer.is_often_zero = self.layouts.get(node), node in self.often_zero
         is_callers = isinstance(node.op, Placeholder) and node.op.role != "variable"
         can_pad = is_float(node.dtype) and not is_callers and node not in self.reshaped
@@ -187,6 +189,15 @@ class _Scheduler:
                         buffer[shifted(index, op.axis, start)], self.elements.at(part, index)
                     )
                     self.fuser.add(Kernel(self.ranges(part.shape), (), [store]))
+            case Margined():
+                buffer = self.with_margins(node, op.margins)
+                inner = _inside(op.margins)
+                self.each(
+                    node.shape,
+                    lambda i: Store(buffer[inner(i)], self.elements.at(node.operands[0], i)),
+                )
+            case OverlapAdd():
+                self.overlap_add(node, op, buffer)
             case Along():
                 buffer = self.along(node, op)
             case Indices() if not isinstance(op, Window):
@@ -239,6 +250,27 @@ class _Scheduler:
         place = buffer[[self.elements.at(rows, index[: rows.rank]), *index[rows.rank :]]]
         collides = not is_run(rows)
         self.each(values.shape, lambda i: Store(place, self.elements.at(values, i), kind, collides))
+
+    def with_margins(self, node: Node, widths: Margins) -> Buffer:
+        """Zeros, with room for the node and these margins."""
+        shape = tuple(
+            n + (b + a) if b + a else n for n, (b, a) in zip(node.shape, widths, strict=True)
+        )
+        buffer = self.buffer_for(node, shape)
+        self.each(shape, lambda i: Store(buffer[i], constant(0, node.dtype)))
+        return buffer
+
+    def overlap_add(self, node: Node, op: OverlapAdd, buffer: Buffer) -> None:
+        (windows,), widths = node.operands, margins(op, node.rank)
+        collides = any(stencil.overlaps for stencil in op.stencils)
+        is_tiled = all(s == (s.size, s.size, 1, 0, 0) for s in op.stencils)
+        total = buffer if is_tiled else self.with_margins(node, widths)
+        index = axes_for(windows.shape)
+        place, value = total[tapped(op, index)], self.elements.at(windows, index)
+        store = Store(place, value, "sum" if collides else None, collides)
+        self.fuser.add(Kernel(self.ranges(windows.shape), (), [store]))
+        if total is not buffer:
+            self.each(node.shape, lambda i: Store(buffer[i], total[_inside(widths)(i)]))
 
     def add_term(self, term: Node, buffer: Buffer) -> None:
         if term.op == Scatter("sum"):
@@ -363,6 +395,10 @@ class _Scheduler:
         computing, committing = self.fuser.finish(kept, commits)
         live = [self.buffers[Live()(remaining)], self.buffers[remaining]]
         return [*computing, *committing, Routine("compact", [flags], live, [])]
+
+
+def _inside(widths: Margins) -> Callable[[Index], Index]:
+    return lambda index: [plus(i, before) for i, (before, _) in zip(index, widths, strict=True)]
 
 
 def _is_heavy(node: Node) -> bool:

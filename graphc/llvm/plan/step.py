@@ -9,6 +9,7 @@ from graphc.ir.graph import walk
 from graphc.ir.leaves import EXAMPLES, numpy_dtype
 from graphc.ir.node import Node
 from graphc.ir.program import Program
+from graphc.llvm.plan.convolutions import lower_windows
 from graphc.llvm.plan.formulas import buffer_of
 from graphc.llvm.plan.layouts import choose_layouts, stored_by_columns
 from graphc.llvm.plan.machine import Core, Machine, Target
@@ -50,7 +51,8 @@ class StepPlan:
             return join_siblings(roots, sizes, machine)
 
         program = prepare(fuse_updates(program), differentiate=True, own=(joining_siblings,))
-        roots = regroup_sums(program.roots, sizes, stored_by_columns(program.roots, sizes, machine))
+        roots = lower_windows(program.roots)
+        roots = regroup_sums(roots, sizes, stored_by_columns(roots, sizes, machine))
         roots, layouts = choose_layouts(roots, sizes, machine)
         self.schedule = make_schedule(program.transformed(lambda _: roots), sizes, layouts, machine)
         self.memory = MemoryPlan(self.schedule)

@@ -26,6 +26,7 @@ from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant, Iota, Placeholder, placeholder
 from graphc.ir.node import Node, Op
 from graphc.ir.program import Fma, Output, Program
+from graphc.ir.sliding import OverlapAdd, ReduceWindow, Unfold
 from graphc.ir.verifier import verify_program
 from graphc.passes import fuse_updates, merge_loops, prepare
 from graphc.passes.simplify import simplify
@@ -141,6 +142,9 @@ RULES: dict[type[Op], rows.Rule] = {
     array_ops.Contract: arrays.contract,
     Cumsum: along.along,
     Argsort: along.along,
+    Unfold: along.sliding,
+    OverlapAdd: along.sliding,
+    ReduceWindow: along.sliding,
     row_ops.Gather: rows.gather,
     row_ops.Scatter: rows.scatter,
     row_ops.Window: rows.window,

@@ -24,6 +24,7 @@ from graphc.torch.cotangents import Cotangents, active_nodes
 from graphc.torch.devices import download, plain_settings
 from graphc.torch.lowering import Host, copy_of
 from graphc.torch.pipeline import Pipeline
+from graphc.torch.sliding import find_convolutions
 from graphc.torch.stages import Values, reverse_all
 
 Places: TypeAlias = tuple[int, ...]
@@ -32,7 +33,7 @@ Places: TypeAlias = tuple[int, ...]
 def prepared(roots: Sequence[Node]) -> list[Node]:
     """Ready for a pipeline. No result may be an argument, or a constant that later calls need."""
     program = Program({str(place): Output(root) for place, root in enumerate(roots)})
-    results = prepare(program, differentiate=False).roots
+    results = find_convolutions(prepare(program, differentiate=False).roots)
     return [copy_of(x) if isinstance(x.op, Placeholder | Constant) else x for x in results]
 
 

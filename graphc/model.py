@@ -61,11 +61,14 @@ class Variable:
         *,
         trainable: bool = False,
         resets: bool = False,
+        is_transient: bool = False,
         bounds: Bounds | None = None,
     ) -> None:
         self.trainable, self.bounds = trainable, bounds
         self.initial = array if resets else None
         """What `reset_state` restores, if it touches this variable."""
+        self.is_transient = is_transient
+        """Whether it is a state that lasts only for one call of `run` or `learn`."""
         self.assign(array)
 
     @property
@@ -84,13 +87,18 @@ class Variable:
         self._fetch = fetch
         self.version = Variable.latest = next(Variable._versions)
 
+    def end_call(self) -> None:
+        """A call that may have changed it is over."""
+        if self.is_transient and self.initial is not None:
+            self.assign(self.initial)
+
     def __getstate__(self) -> dict[str, Any]:
         fixed = {"trainable": self.trainable, "initial": self.initial, "bounds": self.bounds}
-        return {"array": self.array, **fixed}
+        return {"array": self.array, "is_transient": self.is_transient, **fixed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.trainable, self.initial = state["trainable"], state["initial"]
-        self.bounds = state.get("bounds")
+        self.bounds, self.is_transient = state.get("bounds"), state.get("is_transient", False)
         self.assign(state["array"])
 
 

@@ -260,6 +260,7 @@ class Population(Strict):
                 with Variable.lock:
                     members.variables.update(states)
                     members.position["runs"] = runs
+                    members.end_call(self._model)
 
             finishing(assign)
         return results

@@ -136,8 +136,9 @@ class Builder:
         variable = Variable(array, trainable=trainable, bounds=checked_bounds(name, bounds, array))
         return Value(self.register(name, variable), self.model)
 
-    def state(self, name: str, array: Any, *, resets: bool) -> Value:
-        variable = Variable(self._own_copy(name, array, floats=False), resets=resets)
+    def state(self, name: str, array: Any, *, resets: bool, is_transient: bool = False) -> Value:
+        first = self._own_copy(name, array, floats=False)
+        variable = Variable(first, resets=resets, is_transient=is_transient)
         return Value(stop_gradient(self.register(name, variable)), self.model)
 
     def register(self, name: str, variable: Variable) -> Node:

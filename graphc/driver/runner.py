@@ -69,8 +69,12 @@ class Runner:
             raise BackendError(STEP_TOO_LARGE) from error
 
     def store(self, variables: Mapping[str, Variable]) -> None:
-        """Read back what the steps changed."""
-        self.assign(variables, self.session.read(self._updated))
+        """Read back what the steps of a whole call changed."""
+        arrays = self.session.read(self._updated)
+        with Variable.lock:
+            self.assign(variables, arrays)
+            for name in arrays:
+                variables[name].end_call()
 
     def held(self, variables: Mapping[str, Variable]) -> list[str]:
         """Those that the steps change, except for any that was assigned since it was loaded."""

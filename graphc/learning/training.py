@@ -60,7 +60,7 @@ class Training:
         return steps if steps.stop - steps.start == steps.sampler.length else None
 
     def run(self) -> History:
-        ensuring(self._learn, self._stepper.close)
+        ensuring(self._learn, self._close)
         self._stepper.raise_failure()
         if self._options.restore_best:
             self._best.restore(self._model)
@@ -83,6 +83,11 @@ class Training:
             self._recorder = Recorder(options, sampler.epoch_steps)
             with Progress(options.progress, sampler.length) as self._bar:
                 self._follow(sampler)
+
+    def _close(self) -> None:
+        self._stepper.close()
+        for variable in self.learner.updated.values() if self._stepper.steps else ():
+            variable.end_call()
 
     def _follow_stream(self, stream: Stream) -> None:
         first_epoch, seed = self._model.epochs, self._model.seed

@@ -91,5 +91,6 @@ class BestEpoch:
             with Variable.lock:
                 for name in arrays.keys() & model.variables:
                     model.variables[name].assign(arrays[name])
+                    model.variables[name].end_call()
 
         finishing(assign)

@@ -44,5 +44,5 @@ def report(has_diverged: Array, cause: str) -> None:
             f"member{'s' * (len(members) > 1)} {listed}{more} diverged, and stopped at the "
             f"last good step, as `histories.diverged` says. {cause}",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=6,
         )

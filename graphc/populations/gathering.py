@@ -29,7 +29,7 @@ def traits(model: Model) -> dict[str, object]:
         shape, bounds = variable.array.shape, variable.bounds
         found[f"the variable {names[0]!r}"] = (
             (shape, variable.array.dtype, names),
-            (model.learns(variable), variable.initial is None),
+            (model.learns(variable), variable.initial is None, variable.is_transient),
             bounds and [x.tobytes() for x in bounds.dense(shape)],
         )
     found["the updates of states"] = [[numbered[node] for node in update] for update in updates]
@@ -82,6 +82,9 @@ def gather(models: Sequence[Model], optimizers: Sequence[Optimizer]) -> Members:
         for kind in dict.fromkeys(kind for slot in slots if slot for kind in slot.moments):
             moments = [slot.moments.get(kind) if slot else None for slot in slots]
             members.memory.moments[name, kind] = _stacked_moments(f"{kind!r} for {name!r}", moments)
+        lacking = [not (slot and slot.moments) for slot in slots]
+        if any(lacking) and not all(lacking):
+            members.memory.lacking[name] = np.array(lacking)
     members.position["seed"] = np.array([model.seed for model in models], np.uint64)
     for counter in "epochs", "runs":
         members.position[counter] = np.array([getattr(x, counter) for x in models], np.int64)
@@ -106,7 +109,9 @@ def remember(optimizer: Optimizer, model: Model, memory: Memory, member: int) ->
     for name, counts in memory.counts.items():
         optimizer._slot(name, model.variables[name]).steps = int(counts[member])
     for (name, kind), array in memory.moments.items():
-        if optimizer._may_have(kind):
+        if optimizer._may_have(kind) and not (
+            name in memory.lacking and memory.lacking[name][member]
+        ):
             slot = optimizer._slots[model.variables[name]]
             slot.moments[kind] = Variable(np.array(array[member, ...]))
 

@@ -44,19 +44,17 @@ class MemberLearner:
         step = batched(task.query, task.size, differentiable=True)
         require_gradient(model, task.query, step, task.objective.names)
         self._parameters = list(step.parameters)
-        for name in self._parameters:
-            has_moments = any((name, kind) in memory.moments for kind in optimizer._moments)
-            if name not in memory.counts or (
-                optimizer._counts_from_its_moments and not has_moments
-            ):
-                if np.any(memory.counts.get(name, 0)):
-                    optimizer._check_restart()
-                memory.counts[name] = np.zeros(size, np.int64)
+        self._keeps, restarts = self._momentum()
+        lacking = {name: self._start_count(name, restarts) for name in self._parameters}
         self._descent = descent = descent_of(optimizer, model, step.parameters, memory, size)
         program = compiled_step(MemberProgram, step, descent, options)
         self._moments = descent.moments(set(program.updated))
         for key in self._moments.values():
             memory.moments[key] = descent.ready(*key, task.members.variables[key[0]])
+        for name, _ in self._moments.values():
+            memory.lacking.pop(name, None)
+            if (still := lacking[name] & ~self._keeps).any():
+                memory.lacking[name] = still
         stacks = self._stacks()
         self._watched = [
             name
@@ -70,11 +68,30 @@ class MemberLearner:
         step_bytes = task.query.working_set.step_bytes(task.data, max(most, task.size))
         self.runner = MemberRunner(program, stacks, size, step_bytes, team)
 
+    def _momentum(self) -> tuple[Array, Array]:
+        """By member: whether steps make moments, and whether the first of them is counted as 0."""
+        own, shape = self.optimizer._marked(lambda x: x.values), len(self._task.members)
+        return np.full(shape, own._keeps_moments), np.full(shape, own._counts_from_its_moments)
+
+    def _start_count(self, parameter: str, restarts: Array) -> Array:
+        """Set the count of steps from which each member goes on. Returns who has no moments."""
+        memory, kinds = self._memory, self.optimizer._moments
+        has_any = any((parameter, kind) in memory.moments for kind in kinds)
+        lacks = memory.lacking.get(parameter, np.full(len(restarts), not has_any))
+        counts = memory.counts.setdefault(parameter, np.zeros(len(restarts), np.int64))
+        if counts[restarts := restarts & lacks].any():
+            self.optimizer._check_restart()
+            memory.counts[parameter] = np.where(restarts, 0, counts)
+        return lacks
+
     @property
     def is_current(self) -> bool:
         """False once a change to the optimizer or to the loss needs another program."""
         self.optimizer._check_size(len(self._task.members))
-        return self.query is self._task.query and self._descent.is_current
+        is_same = self.query is self._task.query and self._descent.is_current
+        if is_same and self._memory.lacking:  # a member may have been given a momentum
+            return np.array_equal(self._keeps, self._momentum()[0])
+        return is_same
 
     @property
     def counts(self) -> Array:

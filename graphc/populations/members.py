@@ -94,9 +94,11 @@ class Memory:
     """The steps taken, by parameter."""
     moments: Stacks[tuple[str, str]] = field(default_factory=Stacks)
     """By parameter and kind."""
+    lacking: Stacks[str] = field(default_factory=Stacks)
+    """By parameter, where only some members have its moments: the others, whose rows hold zeros."""
 
     def map(self, function: Callable[[Array], Array]) -> Memory:
-        return Memory(self.counts.map(function), self.moments.map(function))
+        return Memory(*(part.map(function) for part in vars(self).values()))
 
     def steps(self, parameter: str) -> Array:
         return self.counts[parameter]
@@ -139,7 +141,14 @@ class Members:
     def restore(self, snapshot: Members) -> None:
         """Go back to a snapshot that was taken under the present optimizer."""
         self.variables, self.position = snapshot.variables, snapshot.position
-        self.memory.counts, self.memory.moments = snapshot.memory.counts, snapshot.memory.moments
+        vars(self.memory).update(vars(snapshot.memory))
+
+    def end_call(self, model: Model) -> None:
+        """As `Variable.end_call`, for all the variables of the members' model."""
+        with Variable.lock:
+            for name, first in self.initial.items():
+                if model.variables[name].is_transient:
+                    self.variables[name] = _frozen(first)
 
     def select(self, chosen: Array) -> Members:
         def pick(array: Array) -> Array:

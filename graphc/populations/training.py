@@ -14,6 +14,7 @@ from graphc.data.sampler import Sampler
 from graphc.driver.compiled import FAULT
 from graphc.driver.progress import Progress
 from graphc.errors import InputError
+from graphc.interrupts import ensuring
 from graphc.ir.node import Array
 from graphc.learning.optimizers import Optimizer
 from graphc.learning.options import BEFORE_MINIBATCH
@@ -91,6 +92,13 @@ class MemberTraining:
         self._earlier = owner._optimizers, task.members.memory
 
     def run(self) -> Histories:
+        ensuring(self._learn, lambda: self._members.end_call(self._task.cache.model))
+        divergence.report(self._diverged, self._cause)
+        self._recorder.close(Scale.EPOCH, ~self._diverged)
+        self._arrive(Scale.RUN, ~self._diverged)
+        return self._recorder.histories
+
+    def _learn(self) -> None:
         task, options, members = self._task, self._options, self._members
         self._owner.optimizer = self._learner.optimizer
         self._within_epochs, self._by_step, self._by_epoch = self._team.any(self._pauses())
@@ -106,10 +114,6 @@ class MemberTraining:
             with Progress(options.progress, steps) as self._bar:
                 self._follow_epochs(sampler)
         self._best_epochs.restore(~self._diverged)
-        divergence.report(self._diverged, self._cause)
-        self._recorder.close(Scale.EPOCH, ~self._diverged)
-        self._arrive(Scale.RUN, ~self._diverged)
-        return self._recorder.histories
 
     def _pauses(self) -> Array:
         """Whether something needs Python after each minibatch, each step, and each epoch."""

@@ -59,6 +59,7 @@ def describe(
         "layers": list(saved.builder.layers),
         "variables": {name: {"trainable": model.learns(v)} for name, v in model.variables.items()},
         "tied": {name: first[v] for name, v in model.variables.items() if first[v] != name},
+        "transient": [name for name, v in model.variables.items() if v.is_transient],
         "updates": [
             {
                 "states": [places[state] for state in update.states],
@@ -110,6 +111,9 @@ def _model(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> Mode
         name: _variable(name, entry["trainable"], dtype, tensors)
         for name, entry in description["variables"].items()
     }
+    for name in description.get("transient", ()):
+        require(variables[name].initial is not None, f"{name!r} is no state")
+        variables[name].is_transient = True
     variables |= {name: variables[first] for name, first in description.get("tied", {}).items()}
     model = Model(
         dtype,

@@ -30,6 +30,7 @@ def describe(
         "position": members.position,
         "steps": members.memory.counts,
         "moment": moments,
+        "lacking": members.memory.lacking,
     }
     tensors = {
         f"{_PREFIX}{group}:{name}": array[:1] if is_shared(array) else array
@@ -81,6 +82,9 @@ def decode(
         if any(x._is_traced for x in optimizers):  # its rule says what it needs, once it learns
             like = tensors[f"{_PREFIX}moment:{key}"][0, ...]
         members.memory.moments[name, kind] = read(f"moment:{key}", like)
+    for name in names("lacking"):
+        require(name in members.memory.counts, f"{name!r} has no count of steps")
+        members.memory.lacking[name] = read(f"lacking:{name}", np.zeros((), bool))
     counters = *members.position.values(), *members.memory.counts.values()
     require(all(x.min() >= 0 for x in counters), "a counter is out of range")
     return members, optimizers

@@ -118,7 +118,7 @@ def _on_clock(scale: Component, compare: Rule) -> Rule:
 
 
 def _on_runs(compare: Rule) -> Rule:
-    return lambda view, n: compare(view.sim.get(slots.Elapsed(view.comp, RUN, LIFE)), n)
+    return lambda view, n: compare(view.sim.elapsed(view.comp, RUN, LIFE), n)
 
 
 def _on_calls(compare: Rule) -> Rule:

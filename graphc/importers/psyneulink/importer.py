@@ -29,7 +29,7 @@ from graphc.importers.psyneulink.machine import Plan, Slot
 from graphc.importers.psyneulink.memory import ImportedMemory, recall
 from graphc.importers.psyneulink.scheduler import run_trial
 from graphc.importers.psyneulink.simulation import Simulation
-from graphc.importers.psyneulink.slots import RUN, Held, Passes
+from graphc.importers.psyneulink.slots import RUN, Held, Passes, starts_with_each_run
 from graphc.importers.psyneulink.traced import (
     Signal,
     Traced,
@@ -139,8 +139,9 @@ class _Trace:
     def _state(self, slot: Slot, vectors: list[Signal]) -> list[Value]:
         self._lasting.append(slot)
         ends = [f":{i}" for i in range(len(vectors))] if len(vectors) > 1 else [""]
+        state, restarts = self.net._builder.state, starts_with_each_run(slot, self._circuit.comp)
         return [
-            self.net.state(self._unused(f"{slot}{end}"), x)
+            state(self._unused(f"{slot}{end}"), x, resets=True, is_transient=restarts)
             for end, x in zip(ends, vectors, strict=True)
         ]
 

@@ -118,10 +118,10 @@ class Machine:
     def set(self, slot: Slot, value: Any) -> None:
         self._slots[slot] = value
 
-    def increment(self, slot: Slot) -> None:
+    def increment(self, slot: Slot, by: Callable[[], Signal] = lambda: 1) -> None:
         """A count that nothing reads costs nothing."""
         if not isinstance(count := self.entry(slot), _Dropped):
-            self.set(slot, count + 1)
+            self.set(slot, count + by())
 
     def decided(self, condition: Signal) -> Signal:
         """A `bool` wherever the enclosing loops and branches settle it."""

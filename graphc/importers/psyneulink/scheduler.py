@@ -65,6 +65,8 @@ class _Trial:
 
     def run(self, data: Mapping[Component, Signal] | None) -> None:
         sim, comp = self._sim, self._comp
+        if comp is sim.circuit.comp:
+            sim.increment(slots.RunsBegun(comp), lambda: np.where(self._begins_run(), 1, 0))
         self._restart_executions(TRIAL)
         for node in comp.nodes:
             if isinstance(node, pnl.Mechanism) and sim.base(node, "has_initializers"):
@@ -74,8 +76,7 @@ class _Trial:
         if comp.is_nested:
             mechanisms.execute(sim, comp.parameter_CIM)
         if comp.controller is not None and comp.controller_time_scale == RUN:
-            is_first = sim.get(slots.Elapsed(comp, TRIAL, RUN)) == 0
-            sim.when(is_first, lambda: self._control(pnl.BEFORE, RUN))
+            sim.when(self._begins_run(), lambda: self._control(pnl.BEFORE, RUN))
         self._control(pnl.BEFORE, TRIAL)
         self._control(pnl.BEFORE, PASS)
         self._start_scheduler()
@@ -85,6 +86,9 @@ class _Trial:
         self._control(pnl.AFTER, TRIAL)
         sim.set(slots.Passes(comp), sim.entry(slots.Elapsed(comp, PASS, TRIAL)))
         self._advance(TRIAL)
+
+    def _begins_run(self) -> Signal:
+        return self._sim.get(slots.Elapsed(self._comp, TRIAL, RUN)) == 0
 
     def _start_scheduler(self) -> None:
         sim = self._sim

@@ -12,7 +12,15 @@ from graphc.errors import ShapeError
 from graphc.importers.psyneulink.circuit import Circuit
 from graphc.importers.psyneulink.components import Blocker, Component, Unsupported, source
 from graphc.importers.psyneulink.machine import Machine, Plan, Slot
-from graphc.importers.psyneulink.slots import SCALE_NAMES, Executions, Held
+from graphc.importers.psyneulink.slots import (
+    LIFE,
+    RUN,
+    SCALE_NAMES,
+    Elapsed,
+    Executions,
+    Held,
+    RunsBegun,
+)
 from graphc.importers.psyneulink.traced import Signal, array
 
 _FOLLOWED = {
@@ -65,6 +73,12 @@ class Simulation(Machine):
         owner, name = source(part, name)
         port = getattr(owner.parameters, name).port
         return self.get(Held(owner, name) if port is None else Held(port, "value"))
+
+    def elapsed(self, comp: Component, scale: Component, within: Component) -> Signal:
+        """What a scheduler's clock says. Only the outermost composition's counts runs."""
+        if (scale, within) == (RUN, LIFE) and comp is self.circuit.comp:
+            return self.get(RunsBegun(comp)) - 1
+        return self.get(Elapsed(comp, scale, within))
 
     def lookup(self, part: Component, name: str) -> Any:
         """Any parameter that a user may name in a port's variable, a condition or a function."""

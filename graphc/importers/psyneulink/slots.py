@@ -95,6 +95,19 @@ class Elapsed:
 
 
 @dataclass(frozen=True)
+class RunsBegun:
+    """Unlike the runs that have ended, a trial can count these."""
+
+    comp: Component
+
+    def __str__(self) -> str:
+        return f"{self.comp.name}.runs"
+
+    def first(self, settings: Settings) -> Any:
+        return Elapsed(self.comp, RUN, LIFE).first(settings)
+
+
+@dataclass(frozen=True)
 class AbsoluteTime:
     """In units of `tick`, the length of a time step."""
 
@@ -140,6 +153,16 @@ class HasRun(Calls):
 
     def first(self, settings: Settings) -> Any:
         return bool(super().first(settings))
+
+
+def starts_with_each_run(slot: Any, comp: Component) -> bool:
+    """Whether `comp.run` restarts this count. Within nested compositions it restarts none."""
+    match slot:
+        case Elapsed() | Calls():
+            return bool(slot.within == RUN and slot.comp is comp)
+        case Executions():
+            return bool(slot.within == RUN and slot.mechanism in comp.nodes)
+    return False
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ import psyneulink as pnl
 
 from graphc.importers.psyneulink.components import Component, Unsupported
 from graphc.importers.psyneulink.simulation import Simulation, Times
-from graphc.importers.psyneulink.slots import LIFE, SCALES, Elapsed, Executions, Previous
+from graphc.importers.psyneulink.slots import LIFE, SCALES, Executions, Previous
 from graphc.importers.psyneulink.traced import (
     ASSUMED,
     Signal,
@@ -239,7 +239,7 @@ def _previous(sim: Simulation, parameter: Component, context: Any = None, **opti
 
 def _clock(sim: Simulation, scheduler: Component, *args: Any, **options: Any) -> Any:
     def total(scale: Component, within: Component) -> Signal:
-        return sim.get(Elapsed(scheduler.composition, scale, within))
+        return sim.elapsed(scheduler.composition, scale, within)
 
     time = Times(lambda scale: total(scale, SCALES[SCALES.index(scale) + 1]))
     return types.SimpleNamespace(time=time, simple_time=time, get_total_times_relative=total)

@@ -182,7 +182,12 @@ class Optimizer(Strict):
         return self._is_traced or moment in self._moments
 
     @property
-    def _counts_from_its_moments(self) -> bool:
+    def _keeps_moments(self) -> bool | Array:
+        """Whether a step makes moments. Where settings are arrays by member, so may this be."""
+        return True
+
+    @property
+    def _counts_from_its_moments(self) -> bool | Array:
         """Whether a parameter's count of steps starts again when its moments are first made."""
         return False
 

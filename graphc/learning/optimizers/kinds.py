@@ -13,7 +13,7 @@ import numpy as np
 
 from graphc import ops
 from graphc.errors import InputError
-from graphc.ir.elementwise import maximum, sqrt
+from graphc.ir.elementwise import maximum, sqrt, where
 from graphc.ir.node import Array, Node
 from graphc.learning.optimizers.base import Coefficients, Decay, Lookup, Optimizer
 from graphc.marks import map_each
@@ -59,12 +59,16 @@ class SGD(Optimizer):
                 raise InputError(f"{where}`nesterov` needs a momentum and no dampening.")
 
     @property
-    def _counts_from_its_moments(self) -> bool:
+    def _keeps_moments(self) -> bool | Array:
+        return self._is_traced or self.momentum != 0
+
+    @property
+    def _counts_from_its_moments(self) -> bool | Array:
         """The step that starts the momentum is not dampened, however late."""
-        return bool(self.momentum and self.dampening) and not self._is_traced
+        return not self._is_traced and (self.momentum != 0) & (self.dampening != 0)
 
     def _constants(self) -> Coefficients:
-        is_kept = 1.0 * (self.momentum != 0)  # a member without momentum must not gather one
+        is_kept = 1.0 * self._keeps_moments
         return super()._constants() | {"momentum": self.momentum, "is kept": is_kept}
 
     def _coefficients(self, lr: float, taken: int | Array, steps: int) -> Coefficients:
@@ -80,10 +84,12 @@ class SGD(Optimizer):
         if not self._uses("momentum"):
             return weight - coefficient("rate") * gradient, {}
         push = coefficient("gain") * gradient if self._uses("dampening") else gradient
-        velocity = coefficient("momentum") * moment("momentum_buffer") + push
+        old = moment("momentum_buffer")
+        velocity = coefficient("momentum") * old + push
         direction = gradient + coefficient("momentum") * velocity if self.nesterov else velocity
-        kept = coefficient("is kept") * velocity if np.ndim(self.momentum) else velocity
-        return weight - coefficient("rate") * direction, {"momentum_buffer": kept}
+        if np.ndim(self.momentum):  # a member without momentum leaves its buffer as it is
+            velocity = where(coefficient("is kept") > 0, velocity, old)
+        return weight - coefficient("rate") * direction, {"momentum_buffer": velocity}
 
 
 class Adam(Optimizer):
@@ -205,9 +211,9 @@ class RMSprop(Optimizer):
             square = square - state["grad_avg"] * state["grad_avg"]
         direction = gradient / (ops.sqrt(square) + self.eps)
         if self._uses("momentum"):
-            direction = state["momentum_buffer"] = (
-                self.momentum * state["momentum_buffer"] + direction
-            )
+            old = state["momentum_buffer"]
+            direction = self.momentum * old + direction
+            state["momentum_buffer"] = ops.where(self.momentum != 0, direction, old)
         return weight - lr * direction, state
 
 

@@ -100,7 +100,8 @@ class CompositionModule(nn.Module):
         results, states = forward(variables, inputs, named)
         if self.update_state:
             for name, value in states.items():
-                variables[name].copy_(value.detach())
+                if name not in self._graphs.transient:
+                    variables[name].copy_(value.detach())
         return results
 
     def reset_state(self) -> None:

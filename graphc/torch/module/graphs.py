@@ -49,12 +49,16 @@ class Graphs:
             model,
             inputs=dict(model.inputs),
             nodes=dict(model.nodes),
-            variables={name: Variable(x.array) for name, x in model.variables.items()},
+            variables={
+                name: Variable(x.array, resets=x.is_transient, is_transient=x.is_transient)
+                for name, x in model.variables.items()
+            },
             updates=list(model.updates),
         )
         self.inputs = list(model.inputs)
         self.outputs = list(outputs)
         self.updated = {name_of(state) for update in model.updates for state in update.states}
+        self.transient = {name for name, x in model.variables.items() if x.is_transient}
         self._lowered: dict[tuple[str, bool], Forward] = {}
 
     def forward(self, precision: str, training: bool) -> Forward:

@@ -11,7 +11,7 @@ from graphc.attributes import SettingError, is_graphcs
 from graphc.composing.builder import Builder, is_role, name_of
 from graphc.composing.freezing import learned_reads, values_in
 from graphc.composing.twins import generator
-from graphc.errors import InputError
+from graphc.errors import InputError, ShapeError
 from graphc.ir.graph import walk
 from graphc.model import Draw, Origin
 from graphc.tracing.blame import shape_error, trace_error
@@ -172,7 +172,15 @@ class Layer:
 
     def _features(self, x: ValueLike, *sizes: int) -> Value:
         """`x`, whose last axes must have these sizes."""
-        x = asarray(x)
+        try:
+            x = asarray(x)
+        except ShapeError:
+            if not isinstance(x, tuple):
+                raise
+            raise shape_error(
+                f"{type(self).__name__} `{self._added_as}` takes one value, not a tuple",
+                "A recurrent layer returns `(outputs, state)`; take `[0]` of that",
+            ) from None
         if x._node.shape[x.ndim - len(sizes) :] != sizes:
             wanted = ", ".join(map(str, sizes))
             raise shape_error(

@@ -12,6 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Generic, TypeVar
 
 K = TypeVar("K")
@@ -62,19 +63,23 @@ def ensuring(work: Callable[[], V], cleanup: Callable[[], object]) -> V:
 
 
 class WeakKeys(Generic[K, V]):
-    """A few methods of `weakref.WeakKeyDictionary`, with a callback that is not Python code."""
+    """A few methods of `weakref.WeakKeyDictionary`, with a callback that is not Python code.
+
+    Keys go by identity, since a user's class may define equality, as a dataclass does.
+    """
 
     def __init__(self) -> None:
-        self._values: dict[weakref.ref[K], V] = {}
+        self._values: dict[int, tuple[weakref.ref[K], V]] = {}
 
     def __contains__(self, key: K) -> bool:
-        return weakref.ref(key) in self._values
+        return id(key) in self._values
 
     def __getitem__(self, key: K) -> V:
-        return self._values[weakref.ref(key)]
+        return self._values[id(key)][1]
 
     def setdefault(self, key: K, value: V) -> V:
-        return self._values.setdefault(weakref.ref(key, self._values.pop), value)
+        forget = partial(self._values.pop, id(key))
+        return self._values.setdefault(id(key), (weakref.ref(key, forget), value))[1]
 
     def clear(self) -> None:
         self._values.clear()

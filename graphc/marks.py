@@ -23,6 +23,8 @@ class Each:
         return f"each({len(self.values)} values)"
 
     def __mul__(self, factor: Any) -> Each:
+        if callable(factor):  # a schedule scales itself
+            return NotImplemented
         return Each(np.multiply(self.values, map_each(factor, lambda x: x.values)))
 
     __rmul__ = __mul__

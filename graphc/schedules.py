@@ -27,14 +27,20 @@ _LOW = 256
 """A count is split into a multiple of this and the rest, so that costly functions see few."""
 
 
-class Schedule(NamedTuple):
-    """What the functions of `gx.schedules` return. Call it with a count, or an array of them.
-
-    If one of its numbers is a `gx.each`, the result has members on axis 0.
-    """
-
+class _Formula(NamedTuple):
     kind: str
     arguments: tuple[Any, ...]
+
+
+class Schedule(_Formula):
+    """What the functions of `gx.schedules` return. Call it with a count, or an array of them.
+
+    If one of its numbers is a `gx.each`, the result has members on axis 0. It can be scaled as a
+    number can, so `optimizer.lr /= 2` halves all the rates to come.
+    """
+
+    __slots__ = ()
+    __array_ufunc__ = None  # so that a NumPy number leaves its product with this to `__rmul__`
 
     def __call__(self, step: Any) -> Any:
         members = [len(mark.values) for mark in marks_in(self)[:1]]
@@ -42,6 +48,16 @@ class Schedule(NamedTuple):
         found = values(map_each(self, lambda x: x.values[:, None]), counts, "the schedule")
         found = found.reshape((*members, *np.shape(step)))
         return found if found.ndim else found.item()
+
+    def __mul__(self, factor: Any) -> Schedule:
+        factor, places = _finite("factor", factor), _HEIGHTS[self.kind]
+        scaled = (_scaled(x, factor) if i in places else x for i, x in enumerate(self.arguments))
+        return BY_NAME[self.kind](*scaled)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> Schedule:
+        return self.__mul__(_each(lambda x: 1 / finite("`divisor`", x), divisor))
 
     def __repr__(self) -> str:
         return f"{self.kind}({', '.join(map(repr, self.arguments))})"
@@ -75,10 +91,19 @@ def warmup(steps: int, then: Rate) -> Schedule:
 BY_NAME: dict[str, Callable[..., Schedule]] = {
     x.__name__: x for x in (linear, cosine, exponential, warmup)
 }
+_HEIGHTS = {"linear": (0, 1), "cosine": (0, 2), "exponential": (0,), "warmup": (1,)}
+"""The places of the arguments to which a schedule is proportional."""
+
+
+def _scaled(height: Any, factor: Any) -> Any:
+    parts = height.values if isinstance(height, Each) else [height]
+    if any(callable(x) and not isinstance(x, Schedule) for x in parts):
+        raise InputError("a function of your own cannot be scaled. Write the factor into it.")
+    return height * factor
 
 
 def finite(label: str, number: Any, least: float = -math.inf) -> float:
-    if getattr(number, "ndim", 1) == 0:  # as `np.where` gives
+    if getattr(number, "ndim", 1) == 0 and hasattr(number, "item"):  # as `np.where` gives
         number = number.item()
     if not (isinstance(number, numbers.Real) and math.isfinite(number) and float(number) >= least):
         limit = f" of at least {least}" * (least > -math.inf)

@@ -101,6 +101,7 @@ class Value:
 
     astype = _method("astype")
     clip = _method("clip")
+    round = __round__ = _method("round")
     squeeze = _method("squeeze")
     sum = _method("sum")
     mean = _method("mean")

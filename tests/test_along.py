@@ -131,3 +131,20 @@ def test_top_k_names_an_example_that_is_too_short(mode):
 def test_refusals(fn, message):
     with pytest.raises(gx.GraphcError, match=message):
         fn(gx.Composition().input("x", ("n", 3)))
+
+
+def test_values_stand_in_pairs_of_fills_and_results_have_names():
+    def padded(m, x):
+        return m.pad(x, (1, 2), constant_values=(x.sum(), x.max()))
+
+    cases = [padded, (lambda x: gx.top_k(x, 1).indices, lambda x: [x.argmax()])]
+    cases += [lambda m, x: x.round(1), (round, np.round)]
+    check_values("numpy", cases, x=(("t",), [[1.26, 3.5], [2.5]]))
+
+
+def test_what_pad_refuses():
+    x = gx.Composition().input("x", ("t",), "int64")
+    with pytest.raises(gx.ShapeError, match=r"cannot pad i64\[t\] with -inf"):
+        gx.pad(x, 1, constant_values=-np.inf)
+    with pytest.raises(gx.ShapeError, match="For `n` rows of a ragged vector"):
+        gx.pad(x, (0, 5 - gx.length(x)))

@@ -14,6 +14,7 @@ from graphc.data.dataset import Dataset
 from graphc.data.statistics import Statistics
 from graphc.errors import InputError
 from graphc.learning.options import LearnOptions
+from graphc.marks import Each
 from graphc.model import Model
 from graphc.ragged import Ragged
 
@@ -110,10 +111,10 @@ def is_stream(model: Model, inputs: Any, targets: Any, minimize: object) -> bool
 
 
 def _rank(data: Any) -> float:
-    """How deep its first number lies. Data by name counts as deeper than any array."""
+    """How deep its first number lies. Data by name or by member counts as deeper than any array."""
     if isinstance(data, list | tuple | Ragged):
         return 1 + (_rank(data[0]) if len(data) else 0)
-    return math.inf if isinstance(data, Mapping) else getattr(data, "ndim", 0)
+    return math.inf if isinstance(data, Mapping | Each) else getattr(data, "ndim", 0)
 
 
 def _is_data(source: Any) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from graphc.ir.arrays import replaced
 from graphc.ir.elementwise import maximum, minimum, mod
 from graphc.ir.indexed import put, take
 from graphc.ir.leaves import as_node, iota
-from graphc.ir.node import Dim, Node
+from graphc.ir.node import Array, Dim, Node
 from graphc.ir.rows import gather
 from graphc.ops.arguments import common_shape, is_integer, listed, parse_axis
 from graphc.ops.indexing import checked, integers
@@ -50,7 +51,12 @@ def sort(x: ValueLike, axis: int | None = -1, *, descending: bool = False) -> Va
     return apply(lambda node, index: _taken(node, index, along), x, order)
 
 
-def top_k(x: ValueLike, k: int, axis: int = -1) -> tuple[Value, Value]:
+class TopK(NamedTuple):
+    values: Value
+    indices: Value
+
+
+def top_k(x: ValueLike, k: int, axis: int = -1) -> TopK:
     """The `k` largest elements, largest first, and their positions. Of a tie the first comes first.
 
     A ragged axis becomes a fixed one, so every example needs `k` rows.
@@ -71,7 +77,7 @@ def top_k(x: ValueLike, k: int, axis: int = -1) -> tuple[Value, Value]:
         return moved(gather(moved(order, along, 0), ranks), 0, along)
 
     indices = apply(best, argsort(x, along, descending=True))
-    return apply(lambda node, index: _taken(node, index, along), x, indices), indices
+    return TopK(apply(lambda node, index: _taken(node, index, along), x, indices), indices)
 
 
 def take_along_axis(x: ValueLike, indices: ValueLike, axis: int | None = -1) -> Value:
@@ -121,7 +127,11 @@ def pad(x: ValueLike, pad_width: Any, mode: str = "constant", *, constant_values
         raise InputError(f"the `mode` of `pad` is one of {choices}, not {mode!r}.")
     widths, fills = _pairs("pad_width", pad_width, x), _pairs("constant_values", constant_values, x)
     if not all(is_integer(width) and width >= 0 for pair in widths for width in pair):
-        raise shape_error(f"cannot pad by {pad_width!r}", "Give ints of 0 or more; slice to cut")
+        raise shape_error(
+            f"cannot pad by {pad_width!r}",
+            "Give ints of 0 or more, and slice to cut. For `n` rows of a ragged vector, write "
+            "`gx.pad(x, (0, n))[gx.arange(n)]`",
+        )
     if mode != "constant" and not all(_is_zero(fill) for pair in fills for fill in pair):
         raise InputError(f'`constant_values` is for the mode "constant", not {mode!r}.')
     for axis, (before, after) in enumerate(widths):
@@ -136,16 +146,23 @@ def _is_zero(fill: object) -> bool:
 
 def _pairs(name: str, given: Any, x: Value) -> list[list[Any]]:
     """What stands before and after each axis."""
-    if isinstance(given, Value):
-        return [[given, given]] * x.ndim
     try:
-        pairs: list[list[Any]] = np.broadcast_to(np.array(given, object), (x.ndim, 2)).tolist()
+        pairs: list[list[Any]] = np.broadcast_to(_objects(given), (x.ndim, 2)).tolist()
     except ValueError:
         raise shape_error(
             f"`{name}` is {given!r}, which does not fit {describe(x)}",
             "Give one number, one pair `(before, after)`, or a pair for each axis",
         ) from None
     return pairs
+
+
+def _objects(given: Any) -> Array:
+    """As `np.array(given, object)`, which would try to read a value's elements."""
+    if isinstance(given, list | tuple) and given:
+        return np.stack([_objects(part) for part in given])
+    if isinstance(given, Value):
+        return np.fromiter([given], object).reshape(())
+    return np.array(given, object)
 
 
 def _padded(x: Value, axis: int, widths: tuple[int, int], mode: str, fills: list[Any]) -> Value:
@@ -162,6 +179,10 @@ def _padded(x: Value, axis: int, widths: tuple[int, int], mode: str, fills: list
         return moved(put(moved(node, axis, 0), [captured(iota(size)) + before], [length]), 0, axis)
 
     def margin(width: int, fill: Any) -> Value:
+        if x.dtype.kind == "i" and isinstance(fill, float) and not math.isfinite(fill):
+            raise shape_error(
+                f"cannot pad {describe(x)} with {fill}", "Give an int, or `gx.astype(x, float)`"
+            )
         value = retyped(asarray(fill), x._node.dtype)
         if value.ndim:
             raise shape_error(f"cannot pad with {describe(value)}", "Give a scalar")

@@ -48,6 +48,8 @@ class Graph(NamedTuple):
     bounds: tuple[tuple[str, tuple[Node | None, ...]], ...]
     """In training, the lowest and the highest value of each weight that has either."""
     ratios: tuple[Ratio, ...] = ()
+    order: int = 1
+    """Of the highest derivative that will be taken of the loss, if there is one."""
 
     @property
     def roots(self) -> list[Node]:
@@ -109,7 +111,8 @@ class Query:
 
     def specialized(self, roots: Sequence[Node]) -> list[Node]:
         """Nodes of the graph, in this query's precision, phase and axes."""
-        return specialize(substitute(roots, self._axes), self.graph.dtype, self.graph.training)
+        graph, roots = self.graph, substitute(roots, self._axes)
+        return specialize(roots, graph.dtype, graph.training, graph.order if graph.loss else 0)
 
 
 def query_for(

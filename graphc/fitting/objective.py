@@ -70,7 +70,9 @@ class Likelihood(NamedTuple):
         results = ("total", self.total), ("observations", self.observations)
         is_training = loss is not None  # which only tells the working set of a gradient
         own = () if is_training else results
-        graph = Graph("float64", is_training, trainable, self.inputs, (), own, loss, (), ())
+        graph = Graph(
+            "float64", is_training, trainable, self.inputs, (), own, loss, (), (), order=2
+        )
         roots = substitute(graph.roots, {TRAINING: constant(False, "bool")})
         return shared_query(graph.with_roots(roots))
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from graphc import ops
+from graphc import ops, random
 from graphc.arguments import unknown, whole, within
 from graphc.errors import InputError
 from graphc.nn.basic import Dropout, Linear
 from graphc.nn.layer import Layer
 from graphc.nn.normalization import LayerNorm
-from graphc.ops.attention import attention_shares, causal_mask
+from graphc.ops.attention import attend, attention_weights
 from graphc.ops.products import linear
 from graphc.tracing.blame import shape_error
 from graphc.tracing.sizes import check_size
@@ -108,7 +109,7 @@ class MultiheadAttention(Layer):
         extras = [(self.bias_k[0], self.bias_v[0])] if self._has_bias_kv else []
         extras += [(ops.zeros((1, self.embed_dim)),) * 2] if self.add_zero_attn else []
         if extras and is_causal:  # every query sees the extra keys, although they come last
-            masks, is_causal = [*masks, ops.where(causal_mask(q, k), 0, -math.inf)], False
+            masks, is_causal = [*masks, ops.where(_is_later(q, k), -math.inf, 0)], False
         mask = sum(masks[1:], masks[0]) if masks else None
         for extra_key, extra_value in extras:
             k, v = ops.concat([k, extra_key]), ops.concat([v, extra_value])
@@ -118,12 +119,12 @@ class MultiheadAttention(Layer):
             x.reshape(x.shape[0], self.num_heads, self.head_dim).transpose(1, 0, 2)
             for x in (q, k, v)
         )
-        mixed = ops.scaled_dot_product_attention(q, k, v, mask, is_causal)
-        weights = Dropout(self.dropout)(ops.divide(*attention_shares(q, k, mask, is_causal)))
-        mixed = weights @ v if self.dropout else mixed
+        factor = _dropout(self.dropout, self.num_heads, queries, k.shape[1])
+        mixed = attend(q, k, v, mask, is_causal, factor=factor)
         output = self.out_proj(mixed.transpose(1, 0, 2).reshape(queries, self.embed_dim))
         if not need_weights:
             return output, None
+        weights = attention_weights(q, k, mask, is_causal) * factor
         return output, ops.mean(weights, 0) if average_attn_weights else weights
 
     def _projected(self, *given: ValueLike) -> list[Value]:
@@ -138,6 +139,26 @@ class MultiheadAttention(Layer):
             y = linear(_sequence(self, x, weight.shape[1]), weight)
             projected.append(y if bias is None else y + bias[third])
         return projected
+
+
+def _is_later(q: Value, k: Value) -> Value:
+    return ops.arange(ops.length(q))[:, None] < ops.arange(ops.length(k))
+
+
+def _dropout(p: float, heads: int, queries: Any, keys: Any) -> ValueLike:
+    """What each weight is multiplied by.
+
+    A pair's draw is the product of its query's and its key's, modulo 2^32. That is multiply-shift
+    hashing, and takes a tenth of the time of a draw of its own.
+    """
+    if p == 0:
+        return 1
+    low = 2**32 - 1
+    by_query, by_key = (
+        Value(random._bits(x), None) & low for x in ((heads, queries, 1), (heads, 1, keys))
+    )
+    is_kept = (by_query * (by_key | 1)) & low < round((1 - p) * 2**32)
+    return ops.where(ops.training(), ops.where(is_kept, 1 / (1 - p) if p < 1 else 0.0, 0.0), 1.0)
 
 
 def _sequence(layer: Layer, x: ValueLike, width: int) -> Value:

@@ -13,6 +13,7 @@ from graphc.ir.node import DType, IRError, Node
 from graphc.ir.program import Program
 from graphc.ir.verifier import verify_program
 from graphc.passes import autodiff
+from graphc.passes.attention import lower_attention
 from graphc.passes.autodiff import reached, upstream
 from graphc.passes.batch import Batcher
 from graphc.passes.convolutions import expose_convolutions
@@ -34,10 +35,13 @@ OPTIMIZE: tuple[Pass, ...] = (simplify, prune, lift, fission, simplify)
 DIFFERENTIATE: tuple[Pass, ...] = (autodiff.differentiate, trim, *OPTIMIZE)
 
 
-def specialize(roots: Sequence[Node], dtype: DType, training: bool) -> list[Node]:
+def specialize(
+    roots: Sequence[Node], dtype: DType, training: bool, derivatives: int = 2
+) -> list[Node]:
     """Fix the precision and the training flag of a per-example graph, and drop its names.
 
     Its derivatives become regions first, while names still tell equal values apart.
+    `derivatives` is the most times that the batched graph will be differentiated.
     """
 
     def rule(node: Node, operands: list[Node]) -> Node:
@@ -54,7 +58,7 @@ def specialize(roots: Sequence[Node], dtype: DType, training: bool) -> list[Node
 
     roots = simplify(rewrite(perturb(roots), rule))
     require_uncoupled(roots)
-    return roots
+    return lower_attention(roots, derivatives)
 
 
 def prepare(program: Program, *, differentiate: bool, own: tuple[Pass, ...] = ()) -> Program:

@@ -38,6 +38,7 @@ from graphc.ir.elementwise import (
     stop_gradient,
     where,
 )
+from graphc.ir.fused_attention import FusedAttention
 from graphc.ir.indexed import Put, Take
 from graphc.ir.leaves import (
     EXAMPLES,
@@ -52,7 +53,13 @@ from graphc.ir.leaves import (
 from graphc.ir.node import Dim, Node, Shape, is_float, require
 from graphc.ir.rows import Gather, gather, scatter
 from graphc.ir.sliding import OverlapAdd, ReduceWindow, Unfold
-from graphc.passes import batch_control, batch_derivatives, batch_indexed, batch_sliding
+from graphc.passes import (
+    batch_attention,
+    batch_control,
+    batch_derivatives,
+    batch_indexed,
+    batch_sliding,
+)
 from graphc.passes.frames import Batched, Frame, align, expand, fixed, ragged, source_rows, spread
 from graphc.passes.spaces import Examples, widen
 
@@ -278,6 +285,7 @@ RULES: dict[type, Callable[[Frame, Node, Any], Batched | list[Batched]]] = {
     Unfold: batch_sliding.sliding,
     OverlapAdd: batch_sliding.sliding,
     ReduceWindow: batch_sliding.sliding,
+    FusedAttention: batch_attention.attention,
     example.Checked: _checked,
     example.Pool: _pool,
     example.Capture: _capture,

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphc.errors import InputError
-from graphc.ir import along, arrays, derivatives, example, indexed, sliding
+from graphc.ir import along, arrays, attention, derivatives, example, indexed, sliding
 from graphc.ir.elementwise import Cast, Elementwise
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant, Iota, Placeholder, constant, numpy_dtype
@@ -76,6 +76,7 @@ _OPS: dict[str, tuple[type[Op], dict[str, Check]]] = {
     "unfold": (sliding.Unfold, _windows),
     "overlap_add": (sliding.OverlapAdd, _windows),
     "reduce_window": (sliding.ReduceWindow, _windows | {"kind": _one_of("sum", "max")}),
+    "attention": (attention.Attention, {"is_causal": is_flag}),
     "checked": (example.Checked, {"what": is_text, "wrap": is_flag}),
     "named": (example.Named, {"name": is_text}),
     "pool": (example.Pool, {}),

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from graphc.errors import BackendError
 from graphc.interrupts import keeping_interrupts
 from graphc.ir.node import Node
-from graphc.torch.lowering import Host, Key
+from graphc.torch.lowering import Key, is_size, node_of
 
 Module: TypeAlias = Callable[..., Sequence[Tensor]]
 
@@ -105,12 +105,11 @@ class CompiledModule:
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Key], differentiates: bool) -> None:
         self._module = module
         self._differentiates = differentiates
-        self._sizes = [i for i, key in enumerate(inputs) if isinstance(key, Host)]
+        self._sizes = [i for i, key in enumerate(inputs) if is_size(key)]
         self._open_axes = [
             (i, axis)
             for i, key in enumerate(inputs)
-            if isinstance(key, Node)
-            for axis, dim in enumerate(key.shape)
+            for axis, dim in enumerate(node_of(key).shape)
             if isinstance(dim, Node)
         ]
         self._function = self._compile()

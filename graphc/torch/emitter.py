@@ -15,7 +15,7 @@ from graphc.ir.elementwise import is_a
 from graphc.ir.graph import walk
 from graphc.ir.node import Node, is_float
 from graphc.torch.kernels import as_size
-from graphc.torch.lowering import DEVICE, Host, Key, lower
+from graphc.torch.lowering import DEVICE, Call, Host, Key, is_size, lower
 
 
 def calls_until(roots: Iterable[Key], is_known: Callable[[Key], bool]) -> list[Key]:
@@ -31,9 +31,10 @@ class Emitter:
         self._device = self._graph.placeholder("device_")
         self._inputs = set(inputs)
         self._values = {key: self._graph.placeholder(f"x{i}") for i, key in enumerate(inputs)}
+        self._shared: dict[str, fx.Node] = {}
         self.extra = [self._graph.placeholder(f"extra{i}") for i in range(extra)]
         for key, value in self._values.items():
-            if isinstance(key, Host):
+            if is_size(key):
                 self._values[key] = self._graph.call_function(as_size, (value,))
 
     def emit(self, roots: Sequence[Key]) -> list[fx.Node]:
@@ -47,6 +48,11 @@ class Emitter:
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, list):
             return [self._argument(item) for item in argument]
+        if isinstance(argument, Call):
+            arguments = tuple(map(self._argument, argument.arguments))
+            if (text := f"{argument.function}{arguments}") not in self._shared:
+                self._shared[text] = self._graph.call_function(argument.function, arguments)
+            return self._shared[text]
         if isinstance(argument, Node | Host):
             return self._values[argument]
         return self._device if argument is DEVICE else argument

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -11,11 +11,13 @@ import torch
 from graphc.ir import arrays, rows
 from graphc.ir.along import Argsort, Cumsum
 from graphc.ir.elementwise import Cast, Elementwise, is_a
+from graphc.ir.fused_attention import AttentionGradient, FusedAttention, Mask
+from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant, Iota, Placeholder, as_dim, split_shape
 from graphc.ir.node import Dim, DType, Node, Op, is_float
 from graphc.ir.program import Fma
 from graphc.ir.sliding import OverlapAdd, ReduceWindow, Stencil, Unfold
-from graphc.torch import along, kernels, sliding
+from graphc.torch import along, attention, kernels, sliding
 
 DTYPES: dict[DType, torch.dtype] = {
     "bool": torch.bool,
@@ -43,7 +45,10 @@ def node_of(key: Key) -> Node:
 
 
 class Call:
-    """A function and its arguments. A `Key` among them, or in a list, stands for its value."""
+    """A function and its arguments. A `Key` among them, or in a list, stands for its value.
+
+    A `Call` among them stands for its result, which equal calls share.
+    """
 
     def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
         self.function = function
@@ -52,7 +57,8 @@ class Call:
     @property
     def keys(self) -> list[Key]:
         flat = (x for xs in self.arguments for x in (xs if isinstance(xs, list) else [xs]))
-        return [x for x in flat if isinstance(x, Node | Host)]
+        nested = (key for x in flat for key in (x.keys if isinstance(x, Call) else [x]))
+        return [x for x in nested if isinstance(x, Node | Host)]
 
 
 def _size(dim: Dim) -> int | Host:
@@ -121,6 +127,39 @@ def _scatter(op: rows.Scatter, node: Node, values: Node, index: Node, size: Node
     return Call(kernels.scatter, values, index, _shape(node)[0], op.kind, identity)
 
 
+def _mask_name(mask: Mask) -> str:
+    """Its key in `attention.MASKS`."""
+    leaves, formulas = mask.by_query + mask.by_key, mask.formulas
+
+    def evaluate(device: torch.device, features: Sequence[torch.Tensor]) -> dict[str, Any]:
+        values: dict[object, Any] = {DEVICE: device, **dict(zip(leaves, features, strict=True))}
+        for node in walk(formulas.values()):
+            if node not in values:
+                call = lower(node)
+                values[node] = call.function(*(values.get(x, x) for x in call.arguments))
+        return {name: values[x] for name, x in formulas.items()}
+
+    found = attention.TensorMask(len(mask.by_query), mask.factor is not None, evaluate)
+    attention.MASKS.setdefault(name := repr(mask), found)
+    return name
+
+
+def _segmented(op: FusedAttention, *operands: Node) -> tuple[object, ...]:
+    *arrays, segments = operands
+    return arrays, segments, Host(segments), op.is_causal, _mask_name(op.mask)
+
+
+def _attention(op: FusedAttention, node: Node, *operands: Node) -> Call:
+    if op.lengths and not op.mask.formulas:
+        return Call(attention.dense, *operands[:3], *op.lengths, op.is_causal)
+    return Call(attention.segmented, *_segmented(op, *operands))
+
+
+def _attention_gradient(op: AttentionGradient, node: Node, cotangent: Node, *rest: Node) -> Call:
+    all_three = Call(attention.gradients, cotangent, *_segmented(op.attention, *rest))
+    return Call(operator.getitem, all_three, op.position)
+
+
 # fmt: off
 ELEMENTWISE: dict[str, Callable[..., torch.Tensor]] = {
     "neg": torch.neg, "add": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torch.div,
@@ -159,6 +198,8 @@ LOWERINGS: dict[type[Op], Callable[..., Call]] = {
         sliding.reduce_window, x, op.axes, _plain(op.stencils), op.kind
     ),
     sliding.Convolve: _convolve,
+    FusedAttention: _attention,
+    AttentionGradient: _attention_gradient,
     rows.Gather: _gather,
     rows.Scatter: _scatter,
     rows.Window: lambda op, node, bounds, part, _: Call(
@@ -184,6 +225,11 @@ def copy_of(node: Node) -> Node:
     """The same value, which a module will compute and store in memory of its own."""
     template, sizes = split_shape(node.shape)
     return arrays.Broadcast(template)(node, *sizes)
+
+
+def is_size(key: Key) -> bool:
+    """Whether a module takes it as an int. The host's arrays are tensors on the CPU."""
+    return isinstance(key, Host) and not key.node.shape
 
 
 def is_size_placeholder(node: Node) -> bool:

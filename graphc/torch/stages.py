@@ -170,7 +170,11 @@ class Region(Stage):
 
 
 def _arguments(inputs: Sequence[Key], values: Values) -> list[Any]:
-    return [int(values[key]) if type(key) is Host else values[key] for key in inputs]
+    return [_from_host(values[key]) if type(key) is Host else values[key] for key in inputs]
+
+
+def _from_host(value: Any) -> int | torch.Tensor:
+    return torch.tensor(value, device="cpu") if getattr(value, "ndim", 0) else int(value)
 
 
 def has_arithmetic(nodes: Sequence[Node]) -> bool:

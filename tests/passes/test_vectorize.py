@@ -22,7 +22,7 @@ from graphc.passes.vectorize import RULES, Lanes, vectorize
 from tests.fuzz.campaign import Campaign, case_at
 from tests.fuzz.members import NUMPY, Members, Recording, joined, members_of, promised
 
-BEFORE_BATCHING = {"derivatives", "example", "indexed"}
+BEFORE_BATCHING = {"attention", "derivatives", "example", "indexed"}
 OWN_LENGTHS = (3, 0, 5, 1, 2), (6, 2, 2), (1, 1, 2, 4)
 
 
@@ -71,6 +71,17 @@ def attention(net, lengths, rng):
     return *_sequences(lengths, rng), "mse"
 
 
+def fused(net, lengths, rng):
+    x = _cell(net)(net.input("x", ("t", 2)))
+
+    def step(h, _):
+        h = gx.sum(gx.scaled_dot_product_attention(x + h, x, x, ~(x[:, 0] > 0.5), True), 0)
+        return h, h
+
+    net.node("y", gx.scan(step, gx.sum(gx.scaled_dot_product_attention(x, x, x), 0), x)[0])
+    return *_sequences(lengths, rng), "mse"
+
+
 def ordered(net, lengths, rng):
     x = _cell(net)(net.input("x", ("t", 2)))
     net.node("y", gx.sum(gx.sort(x, 0) * gx.cumsum(x, 0), 0))
@@ -96,7 +107,7 @@ def settling(net, lengths, rng):
     return *rng.standard_normal((2, len(lengths), 2)), "mse"
 
 
-MODELS = classifier, recurrent, attention, ordered, tree, settling
+MODELS = classifier, recurrent, attention, fused, ordered, tree, settling
 
 
 def recorded(model, lengths, seed, size=3):
@@ -127,7 +138,7 @@ def test_members_that_differ_in_everything(model):
     assert members.expected[2, "completed"] == 1
     members.in_mode("numpy")
     members.in_mode("torch-eager")
-    if model in (ordered, tree):  # other tests have the rest, which take long to compile
+    if model in (fused, ordered, tree):  # other tests have the rest, which take long to compile
         members.in_lanes(Lanes(2))
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from graphc.ir import along, arrays, derivatives, example, indexed, loops, rows
+from graphc.ir import along, arrays, attention, derivatives, example, indexed, loops, rows
 from graphc.ir import elementwise as ew
 from graphc.ir.interpreter import InterpretedProgram
 from graphc.ir.leaves import EXAMPLES, Placeholder, axis_size, constant, iota, placeholder
@@ -33,6 +33,7 @@ def test_every_op_has_a_lowering_or_a_stage():
     staged = {Placeholder, Gradient, rows.Depths}
     absent = {rows.Indices, along.Along, Sliding, Fma}  # base classes, and LLVM mode's own
     elsewhere = (derivatives.__name__, example.__name__, indexed.__name__, loops.__name__)
+    elsewhere += (attention.__name__,)
     ops = {op for op in subclasses(Op) if op.__module__.startswith("graphc.ir")}
     batched = {op for op in ops if op.__module__ not in elsewhere}
     assert {*batched, Convolve} == {*LOWERINGS, *staged, *absent}

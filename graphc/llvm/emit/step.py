@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from graphc.llvm.emit.attention import attention_cycles, attention_function
 from graphc.llvm.emit.builder import Count, Function, Module, Value
 from graphc.llvm.emit.evaluate import Evaluator
 from graphc.llvm.emit.functions import LONGEST_FUNCTION, KernelFunctions, emitter_for
@@ -12,6 +13,7 @@ from graphc.llvm.emit.pool import flushing_subnormals
 from graphc.llvm.emit.routines import ROUTINES
 from graphc.llvm.emit.skipping import SkippingEmitter
 from graphc.llvm.emit.small_loops import burst_function, recurrence_function
+from graphc.llvm.plan.attention import Attend
 from graphc.llvm.plan.cost import TASK_CYCLES
 from graphc.llvm.plan.formulas import Buffer
 from graphc.llvm.plan.machine import LINE_BYTES
@@ -169,6 +171,8 @@ class _Emitter:
         match statement:
             case Kernel():
                 self.kernel(statement)
+            case Attend():
+                self.attend(statement)
             case Routine():
                 pointers = [self.pointer(buffer) for buffer in statement.inputs + statement.writes]
                 sizes = [self.evaluator().count(size) for size in statement.sizes]
@@ -213,6 +217,17 @@ class _Emitter:
             self.fn.call(name, [self.block, 0, 1])
         ticks = self.pointer(loop.queue.rounds).load("i64") * loop.cycles // _CYCLES_PER_TICK
         self.set(Word.COUNTDOWN, self.get(Word.COUNTDOWN) - ticks)
+
+    def attend(self, statement: Attend) -> None:
+        task = _Emitter(self.kernels, ["i64", "i64"], "void")
+        name, (segments,) = attention_function(self.module, statement), statement.sizes
+        arguments = [*map(task.pointer, statement.buffers), task.evaluator().count(segments)]
+        task.fn.call(name, [*arguments, *task.fn.parameters[1:]])
+        count, queries = map(self.evaluator().count, (segments, statement.inputs[0].shape[0]))
+        tasks = attention_cycles(statement, self.pointer(statement.segments), count) // TASK_CYCLES
+        is_shared = (tasks > 1) & (self.get(Word.THREADS) > 1)
+        units = queries * statement.heads + 1
+        self.run_task(self.module.define(task.fn, "task"), is_shared, units, tasks)
 
     def length(self, loop: Repeat) -> Count:
         assert loop.count is not None

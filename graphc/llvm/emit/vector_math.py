@@ -135,6 +135,11 @@ def exp(x: Value) -> Value:
     return p.fma(scale, scale) * _power_of_two(n - half, x.kind)
 
 
+def exp_of_negative(x: Value) -> Value:
+    """For x <= 0. What would be subnormal is 0."""
+    return _exp_plus(x.at_least(-_FORMATS[x.kind].bias * _LN2), -0.0)
+
+
 def expm1(x: Value) -> Value:
     form = _FORMATS[x.kind]
     low, high = -(form.mantissa + 4) * _LN2, (form.bias + 2) * _LN2

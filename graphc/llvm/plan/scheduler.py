@@ -17,6 +17,7 @@ from graphc.ir.arrays import (
     identity,
 )
 from graphc.ir.elementwise import minimum
+from graphc.ir.fused_attention import AttentionGradient, FusedAttention
 from graphc.ir.graph import dependencies, schedule, walk
 from graphc.ir.leaves import Constant, Placeholder, as_node, constant
 from graphc.ir.loops import Final, Iterate, Live, Loop, Round, changes, final, terms
@@ -24,6 +25,7 @@ from graphc.ir.node import Dim, DType, Node, Shape, is_float
 from graphc.ir.program import Program
 from graphc.ir.rows import Depths, Indices, Owners, Ranks, Scatter, Window
 from graphc.ir.sliding import OverlapAdd
+from graphc.llvm.plan.attention import plan_attention
 from graphc.llvm.plan.backward_updates import fuse_into_backward
 from graphc.llvm.plan.convolutions import Margined, Margins, margins
 from graphc.llvm.plan.elements import Elements, Index, shifted, tapped
@@ -198,6 +200,8 @@ class _Scheduler:
                 )
             case OverlapAdd():
                 self.overlap_add(node, op, buffer)
+            case FusedAttention() | AttentionGradient():
+                plan_attention(self, node, buffer)
             case Along():
                 buffer = self.along(node, op)
             case Indices() if not isinstance(op, Window):

@@ -9,7 +9,9 @@ from graphc.ir.graph import walk
 from graphc.ir.leaves import EXAMPLES, numpy_dtype
 from graphc.ir.node import Node
 from graphc.ir.program import Program
+from graphc.llvm.plan.attention import Attend
 from graphc.llvm.plan.convolutions import lower_windows
+from graphc.llvm.plan.cost import TASK_CYCLES
 from graphc.llvm.plan.formulas import buffer_of
 from graphc.llvm.plan.layouts import choose_layouts, stored_by_columns
 from graphc.llvm.plan.machine import Core, Machine, Target
@@ -80,12 +82,16 @@ class StepPlan:
         self.cycles = sum(nest.cycles + 10 for nest in dense.values())  # a call takes 10
         self.cycles += sum(x.cycles for x in statements if isinstance(x, Recurrence))
         shares_rows = any(isinstance(x, Burst) and x.is_shared for x in statements)
+        passes = [x for x in statements if isinstance(x, Attend)]
+        self.cycles += sum(x.cycles for x in passes)
+        on_open_pairs = bool(on_pairs) or any(x.op.lengths is None for x in passes)
+        shares_rows |= any(x.op.lengths is None or x.cycles >= 2 * TASK_CYCLES for x in passes)
         self.uses_threads = is_long or shares_rows or any(self.threadings.values())
         self.has_small_loops = any(isinstance(x, SmallLoop) for x in statements)
         self.has_loops = any(isinstance(statement, Repeat) for statement in statements)
         self.is_open_ended = self.has_loops or bool(self.memory.bounds.keys() - {EXAMPLES})
         """Whether the data decides how long a step takes."""
-        self.is_linear = not (self.has_loops or on_pairs)
+        self.is_linear = not (self.has_loops or on_open_pairs)
         """Whether that time is in proportion to the step's rows."""
         wide = (factors(k, x.simd)[1] for k, choices in self.nests.items() for x in choices[1:])
         self.trusted_weights = {fixed[buffer] for buffer in map(buffer_of, wide) if buffer in fixed}

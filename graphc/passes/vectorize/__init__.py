@@ -22,6 +22,7 @@ from graphc.ir import rows as row_ops
 from graphc.ir.along import Argsort, Cumsum
 from graphc.ir.arrays import reduce, reshape
 from graphc.ir.elementwise import Cast, Elementwise, cast, where
+from graphc.ir.fused_attention import AttentionGradient, FusedAttention
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant, Iota, Placeholder, placeholder
 from graphc.ir.node import Node, Op
@@ -30,7 +31,7 @@ from graphc.ir.sliding import OverlapAdd, ReduceWindow, Unfold
 from graphc.ir.verifier import verify_program
 from graphc.passes import fuse_updates, merge_loops, prepare
 from graphc.passes.simplify import simplify
-from graphc.passes.vectorize import along, arrays, loops, rows
+from graphc.passes.vectorize import along, arrays, attention, loops, rows
 from graphc.passes.vectorize.frame import Frame
 from graphc.passes.vectorize.layout import Lanes, Rows, Value
 
@@ -145,6 +146,8 @@ RULES: dict[type[Op], rows.Rule] = {
     Unfold: along.sliding,
     OverlapAdd: along.sliding,
     ReduceWindow: along.sliding,
+    FusedAttention: attention.attention,
+    AttentionGradient: attention.attention,
     row_ops.Gather: rows.gather,
     row_ops.Scatter: rows.scatter,
     row_ops.Window: rows.window,

@@ -71,7 +71,7 @@ def fit(
     with Progress(progress, len(groups) * restarts, "start") as bar:
         optima = search(objectives, seed, bar.show)
     try:
-        sums = _confirmed(objectives, optima.points)
+        sums = objectives.sums(_best_or_first(objectives, optima.points))
     except InputError as error:
         raise groups.explained(error, groups.data) from None
     _warn_of_failures(objectives, groups, optima.points)
@@ -80,16 +80,6 @@ def fit(
 
 def _best_or_first(objectives: Objectives, points: Points) -> Array:
     return np.where(points.is_finite[:, None], points.weights, objectives.weights.first)
-
-
-def _confirmed(objectives: Objectives, points: Points) -> list[Array]:
-    """The node's sums at the optima. A group fails if a stand-in for NaN counted in its total."""
-    weights = _best_or_first(objectives, points)
-    totals, observations = objectives.sums(weights)
-    failed = ~objectives.are_faithful(weights, totals)
-    points.objective[failed], points.gradient[failed] = totals[failed], np.nan
-    points.converged[failed] = False
-    return [totals, observations]
 
 
 def _result(
@@ -150,6 +140,8 @@ def _cause(objectives: Objectives, groups: Groups, points: Points, group: int) -
         return "The search found no minimum. Try other starts, tighter bounds or a prior."
     what = "gradient" if np.isfinite(points.objective[group]) else "objective"
     cause = f"The {what} was not finite at any start"
+    if what == "gradient":
+        return f"{cause}. Keep the arguments of `gx.sqrt` and the like off 0, or mask those terms."
     terms = objectives.terms(_best_or_first(objectives, points))[group]
     is_scanned = len(terms) < groups.data.member(group).count  # states made its examples one
     if place := groups.first_impossible(group, terms[0] if is_scanned else terms):
@@ -160,11 +152,6 @@ def _cause(objectives: Objectives, groups: Groups, points: Points, group: int) -
     if missing := groups.first_missing(group):
         return (
             f"{cause}: {missing}. Drop such trials, or skip them in the model, as with "
-            "`gx.where(gx.isnan(x), 0, term)`, and keep them out of any carry."
-        )
-    if what == "gradient":
-        return (
-            f"{cause}. If `gx.where` masks a term such as `gx.log(0)`, replace that term's "
-            "argument too."
+            "`gx.where(gx.isnan(x), 0, term)`, and leave any carry as it was."
         )
     return f"{cause}. Start the weights where the node and any prior are finite."

@@ -65,9 +65,9 @@ class Hessians:
 
     def escapes(self) -> Array:
         """A short step downhill from each saddle, and zeros for the other points."""
-        steepest = self._vectors[:, :, 0] * self._scales
-        stride = (abs(steepest) / self._magnitudes).max(axis=1, keepdims=True)
-        return np.where(self._values[:, :1] < _SADDLE, _NUDGE * steepest / stride, 0)
+        downhill = dot(self._vectors, (self._values < _SADDLE)[:, None]) * self._scales
+        stride = (abs(downhill) / self._magnitudes).max(axis=1, keepdims=True)
+        return np.where(stride > 0, _NUDGE * downhill / stride, 0)
 
     def distances(self, steps: Array) -> Array:
         """The squared lengths of steps, as shares of the objective that they might change."""

@@ -22,7 +22,7 @@ from graphc.driver.gradients import GRADIENT, gradient_program
 from graphc.driver.query import Graph, NamedNodes, Query, shared_query
 from graphc.driver.running import RunOptions
 from graphc.errors import InputError
-from graphc.fitting.missing import stand_ins, with_stand_ins
+from graphc.fitting.missing import masking, masking_only, without_traces
 from graphc.fitting.weights import Weights
 from graphc.ir import arrays
 from graphc.ir.example import TRAINING
@@ -31,7 +31,7 @@ from graphc.ir.leaves import constant, placeholder
 from graphc.ir.node import Array, Node
 from graphc.ir.program import Gradient, Output, Program, placeholders
 from graphc.model import Model
-from graphc.passes.autodiff import pull_back
+from graphc.passes.autodiff import Rule, own_rule, pull_back
 from graphc.populations import running
 from graphc.populations.data import MemberData
 from graphc.populations.members import Members, Memory, Stacks, repeated
@@ -150,24 +150,14 @@ class Objectives:
         fixed = {x: y.astype(np.float64) if y.dtype.kind == "f" else y for x, y in values.items()}
         self._fixed = {name: x[np.newaxis] for name, x in fixed.items()}
         self._gradients = self._derivatives(restarts, gradient_program, "")
-        self._filled: Likelihood | None = None
-        if (variables := stand_ins(data)) and self._has_nan_slopes():
-            total = with_stand_ins(self._likelihood.total, variables)
-            self._filled = self._likelihood._replace(total=total, observations=total)
-            self._query, self._fixed = self._query_of(self._filled), self._fixed | variables
-            self._gradients = self._derivatives(restarts, gradient_program, "")
+        self._masks = False
+        """Whether a masked value has made a derivative NaN, so that slower programs are needed."""
 
     def _query_of(self, likelihood: Likelihood) -> Query:
         loss = likelihood.total
         if self._prior is not None:  # each example bears its share
             loss -= self._prior * placeholder("variable", _SHARE, "float")
         return likelihood.query(self._trainable, loss)
-
-    def _has_nan_slopes(self) -> bool:
-        """Whether some group's first gradient is NaN, though its objective is not."""
-        firsts = self.restarts * np.arange(self.groups)
-        objective, gradient = self(firsts, repeated(self.weights.inside(), self.groups))
-        return bool(np.isnan(gradient[~np.isnan(objective)]).any())
 
     @property
     def degrees_of_freedom(self) -> int:
@@ -206,14 +196,26 @@ class Objectives:
 
     def __call__(self, members: Array, weights: Array) -> tuple[Array, Array]:
         found = self._gradients(members, weights)
-        return found[LOSS], self.weights.joined(found, GRADIENT)
+        objective, gradient = found[LOSS], self.weights.joined(found, GRADIENT)
+        if self._masks:
+            return objective, without_traces(gradient)
+        if not np.isnan(gradient[np.isfinite(objective)]).any():
+            return objective, gradient
+        self._start_masking()
+        return self(members, weights)
+
+    def _start_masking(self) -> None:
+        self._masks = True
+        self._gradients = self._derivatives(self.restarts, _masking_gradient_program, "")
+        vars(self).pop("_products", None)
 
     @cached_property
     def _products(self) -> tuple[int, Callable[..., dict[str, Array]]]:
         """How many rows of each group's Hessian a call gives, and that call."""
         size = len(self.weights)
         rows = min(size, max(1, _MOST_DIRECTION_BYTES // (8 * size * self.groups)))
-        return rows, self._derivatives(rows, _hessian_program, "", _DIRECTION)
+        program = _masking_hessian_program if self._masks else _hessian_program
+        return rows, self._derivatives(rows, program, "", _DIRECTION)
 
     def hessians(self, groups: Array, weights: Array) -> Array:
         """Exact. Each row is a member, which multiplies its group's Hessian by a unit vector."""
@@ -226,29 +228,23 @@ class Objectives:
             found = products(members, np.repeat(weights, count, axis=0), directions)
             rows = self.weights.joined(found, GRADIENT)
             hessians[:, first : first + count] = rows.reshape(len(groups), count, size)
-        return hessians
+        if self._masks or not np.isnan(hessians).any():
+            return hessians
+        self._start_masking()
+        return self.hessians(groups, weights)
 
     def sums(self, weights: Array) -> list[Array]:
         """By group: the node's total, without the prior, and the count of its elements but 0.
 
         Only this raises for a failed check, such as of an index. Elsewhere that gives NaN.
         """
-        return self._sums(self._likelihood, weights)
-
-    def are_faithful(self, weights: Array, totals: Array) -> Array:
-        """By group: whether stand-ins for NaN, if any, leave the node's `totals` as they are."""
-        if self._filled is None:
-            return np.ones(self.groups, bool)
-        return np.isclose(self._sums(self._filled, weights)[0], totals, rtol=1e-9, atol=1e-12)
+        results = self._run(self._likelihood, weights)
+        with np.errstate(all="ignore"):
+            return [np.array([own.sum() for own in x]) for x in results]
 
     def terms(self, weights: Array) -> Any:
         """The node itself, by group and then by example."""
         return self._run(self._likelihood._replace(total=self._likelihood.terms), weights)[0]
-
-    def _sums(self, likelihood: Likelihood, weights: Array) -> list[Array]:
-        results = self._run(likelihood, weights)
-        with np.errstate(all="ignore"):
-            return [np.array([own.sum() for own in x]) for x in results]
 
     def _run(self, likelihood: Likelihood, weights: Array) -> list[Any]:
         members = self._members(self.groups, self._fixed | self.weights.split(weights))
@@ -256,14 +252,34 @@ class Objectives:
         return list(ran.results.values())
 
 
-def _hessian_program(step: BatchedQuery, reduction: str) -> Program:
-    """The gradient of the loss's slope along a direction."""
-    loss, parameters = step.loss(reduction), step.parameters
-    slopes = pull_back([(loss, arrays.full((), 1, loss.dtype))], list(parameters.values()))
+def _slopes(y: Node, step: BatchedQuery, rule: Rule) -> dict[str, Node]:
+    found = pull_back([(y, arrays.full((), 1, y.dtype))], list(step.parameters.values()), rule)
+    return dict(zip(step.parameters, found, strict=True))
+
+
+def _along_direction(step: BatchedQuery, reduction: str, rule: Rule) -> Node:
+    """The loss's slope along a direction."""
     terms = (
         arrays.reduce(slope * placeholder("variable", _DIRECTION + name, *slope.type), "sum")
-        for name, slope in zip(parameters, slopes, strict=True)
+        for name, slope in _slopes(step.loss(reduction), step, rule).items()
     )
-    along = reduce(add, terms)
-    products = {GRADIENT + name: Output(Gradient()(along, x)) for name, x in parameters.items()}
-    return step.program(products, {})
+    return reduce(add, terms)
+
+
+def _outputs(slopes: Mapping[str, Node]) -> dict[str, Output]:
+    return {GRADIENT + name: Output(x) for name, x in slopes.items()}
+
+
+def _hessian_program(step: BatchedQuery, reduction: str) -> Program:
+    along = _along_direction(step, reduction, own_rule)
+    return step.program(_outputs({x: Gradient()(along, y) for x, y in step.parameters.items()}), {})
+
+
+def _masking_gradient_program(step: BatchedQuery, reduction: str) -> Program:
+    loss = step.loss(reduction)
+    return step.program(_outputs(_slopes(loss, step, masking_only)) | {LOSS: Output(loss)}, {})
+
+
+def _masking_hessian_program(step: BatchedQuery, reduction: str) -> Program:
+    along = _along_direction(step, reduction, masking)
+    return step.program(_outputs(_slopes(along, step, masking)), {})

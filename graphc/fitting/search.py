@@ -25,6 +25,8 @@ _MOST_HESSIANS = 6
 _UNMOVED = 1e-16
 """After a step so short, as `Hessians.distances` has it, the Hessian is still that of the point."""
 _TIE = 1e-9
+_NUDGE = 0.01
+"""The most by which a weight moves off a suspected saddle, in its own size."""
 _HESSIAN_BYTES = 1 << 27
 """Of the groups whose Hessians are taken together."""
 
@@ -37,17 +39,14 @@ class Optima(NamedTuple):
 
 def search(objectives: Objectives, seed: int, show: Show) -> Optima:
     weights, points = objectives.weights, _starts(objectives, seed)
-    count, size = points.weights.shape
-    is_dense = size <= MOST_DENSE
-    curvature: Curvature = (
-        Dense(np.empty((count, size, size))) if is_dense else Limited(count, size)
-    )
-    curvature.forget(np.arange(count), np.maximum(abs(points.weights), weights.sizes))
-    descent = Descent(
-        objectives, points, weights.sizes, curvature, _ROUGH if is_dense else _LIMITED
-    )
-    descent.run(_dense_rounds(size) if is_dense else _LIMITED_ROUNDS, show)
+    size, starts = len(weights), points.weights.copy()
+    _descend(objectives, points, show)
     best, errors = _best(points, objectives.restarts), None
+    # Hessians find a saddle among few weights, unless it is level, as that of `a * b * c` at 0 is.
+    has_stayed = (best.weights == starts[best.members]) & (weights.low < best.weights)
+    is_suspect = (has_stayed & (best.weights < weights.high)).any(axis=1) | (size > MOST_DENSE)
+    if len(suspects := np.flatnonzero(best.converged & is_suspect)):
+        _leave_saddles(objectives, best, suspects, seed)
     with np.errstate(all="ignore"):
         if size <= MOST_FOR_ERRORS:
             errors, found = np.full_like(best.weights, np.nan), np.flatnonzero(best.is_finite)
@@ -59,6 +58,36 @@ def search(objectives: Objectives, seed: int, show: Show) -> Optima:
         gaps += np.where(best.weights == best.high, weights.high - best.high, 0)
         best.converged &= abs(best.gradient * gaps).sum(axis=1) <= 1e-6 * best.scale
     return Optima(best, errors)
+
+
+def _descend(objectives: Objectives, points: Points, show: Show = lambda *_: None) -> None:
+    (count, size), sizes = points.weights.shape, objectives.weights.sizes
+    is_dense = size <= MOST_DENSE
+    curvature: Curvature = (
+        Dense(np.empty((count, size, size))) if is_dense else Limited(count, size)
+    )
+    curvature.forget(np.arange(count), np.maximum(abs(points.weights), sizes))
+    descent = Descent(objectives, points, sizes, curvature, _ROUGH if is_dense else _LIMITED)
+    descent.run(_dense_rounds(size) if is_dense else _LIMITED_ROUNDS, show)
+
+
+def _leave_saddles(objectives: Objectives, best: Points, groups: Array, seed: int) -> None:
+    """Some groups descend again from a random point close by, and keep that if it ends lower.
+
+    A descent ends on a saddle only from a start that is symmetric, as zeros are.
+    """
+    old, new, sizes = best[groups], best[groups], objectives.weights.sizes
+    nudge = _NUDGE * np.random.default_rng(seed).uniform(-1, 1, len(sizes))
+    nudged = np.clip(old.weights + nudge * np.maximum(abs(old.weights), sizes), old.low, old.high)
+    new.weights[:] = nudged
+    new.objective[:], new.gradient[:] = objectives(new.members, nudged)
+    _descend(objectives, new)
+    # A weight that has no effect keeps its value.
+    is_idle = (new.weights == nudged) & (new.gradient == 0)
+    new.weights[is_idle] = old.weights[is_idle]
+    new.objective[:], new.gradient[:] = objectives(new.members, new.weights)
+    is_lower = new.is_finite & (new.objective < old.objective - _TIE * old.scale)
+    best[groups[is_lower]] = new[is_lower]
 
 
 def _dense_rounds(size: int) -> int:

@@ -7,7 +7,7 @@ Assumes that only a `Loop` is differentiated, never an `Iterate`. Guarantees a g
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from graphc.ir.arrays import filled_with, full, sum_to
 from graphc.ir.elementwise import COMPARISONS, is_a
@@ -17,6 +17,13 @@ from graphc.ir.loops import Final, Loop, Round, changes, final, loop, table, ter
 from graphc.ir.node import Node, is_float, require
 from graphc.ir.program import Gradient
 from graphc.ir.rows import Scatter, Window, gather
+
+Rule = Callable[[Node, Node, int], Node | None]
+"""From a node and its cotangent to that of the operand at a position."""
+
+
+def own_rule(node: Node, cotangent: Node, position: int) -> Node | None:
+    return node.op.pull_back(node, cotangent, position)
 
 
 def differentiate(roots: Sequence[Node]) -> list[Node]:
@@ -34,12 +41,14 @@ def differentiate(roots: Sequence[Node]) -> list[Node]:
     )
 
 
-def pull_back(seeds: Iterable[tuple[Node, Node]], leaves: Sequence[Node]) -> list[Node]:
+def pull_back(
+    seeds: Iterable[tuple[Node, Node]], leaves: Sequence[Node], rule: Rule = own_rule
+) -> list[Node]:
     """The cotangents of some placeholders, given those of some results.
 
     Each `stop_gradient` stays, so what this returns can be differentiated again.
     """
-    found = _backward(seeds, None, set(leaves))
+    found = _backward(seeds, None, set(leaves), rule)
     return [found.get(leaf) or _zeros_like(leaf) for leaf in leaves]
 
 
@@ -81,7 +90,7 @@ def _may_tie(node: Node) -> bool:
 
 
 def _backward(
-    seeds: Iterable[tuple[Node, Node]], binder: Node | None, active: set[Node]
+    seeds: Iterable[tuple[Node, Node]], binder: Node | None, active: set[Node], rule: Rule
 ) -> dict[Node, Node]:
     """The cotangents of the `active` values that the top level, or a loop's body, starts from."""
     seeds = list(seeds)
@@ -102,7 +111,7 @@ def _backward(
         send(node, cotangent)
     for node in reversed(steps):
         if node in of_tables:
-            for source, cotangent in _backward_loop(node, of_tables.pop(node), active):
+            for source, cotangent in _backward_loop(node, of_tables.pop(node), active, rule):
                 send(source, cotangent)
         elif node not in cotangents or isinstance(node.op, Placeholder):
             continue
@@ -113,7 +122,7 @@ def _backward(
             cotangent = _total(cotangents.pop(node))
             for position, operand in enumerate(node.operands):
                 if operand in active:
-                    send(operand, node.op.pull_back(node, cotangent, position))
+                    send(operand, rule(node, cotangent, position))
     return {node: _total(received) for node, received in cotangents.items()}
 
 
@@ -136,7 +145,7 @@ def _seeds(increment: Node, adjoint: Node) -> Iterable[tuple[Node, Node]]:
 
 
 def _backward_loop(
-    forward: Node, of_tables: dict[Node, Node], active: set[Node]
+    forward: Node, of_tables: dict[Node, Node], active: set[Node], rule: Rule
 ) -> list[tuple[Node, Node]]:
     """Run the rounds in the opposite order, each recomputing its body from the final tables."""
     old_round = forward.operands[0]
@@ -151,7 +160,7 @@ def _backward_loop(
     adjoints = [table(round_, of_tables.get(t) or _zeros_like(t)) for t in floats]
     inner_active = active | {finals[stored] for stored in floats}
     seeds = [seed for pair in zip(replayed, adjoints, strict=True) for seed in _seeds(*pair)]
-    found = _backward(seeds, round_, inner_active)
+    found = _backward(seeds, round_, inner_active, rule)
     for stored, increment in zip(floats, replayed, strict=True):
         whole = inner_active.intersection(x for x in terms(increment) if x.op != Scatter("sum"))
         require(not whole or finals[stored] not in found, "a table that is read is added to whole")

@@ -43,9 +43,9 @@ def test_an_impossible_example_is_named():
         fitted(waiting(), gx.each([[1.0], [1.0, 2, -1]]))
 
 
-def test_a_masked_term_that_spoils_the_gradient_gets_a_remedy():
-    net = of_weights(lambda w: gx.where(np.arange(2) > 0, gx.log(w * np.arange(2)) ** 2, 0), 2.0)
-    with pytest.warns(RuntimeWarning, match="replace that term's argument"):
+def test_a_term_without_a_slope_gets_a_remedy():
+    net = of_weights(lambda w: gx.sqrt(w * np.arange(2)) + (w - 1) ** 2, 2.0)
+    with pytest.warns(RuntimeWarning, match="gradient was not finite.*mask those terms"):
         fitted(net)
 
 

@@ -15,6 +15,8 @@ _STEPS_AHEAD = 8
 """As long as a line takes to come from L2."""
 _LINES_AHEAD = 3
 """Along rows that each step reads a little of. They are too many for the CPU to follow."""
+_TILES_THAT_WAIT = 4
+"""So few tiles use a chunk of the wide factor in less time than it takes to come from memory."""
 
 
 def with_prefetches(kernel: Kernel, nest: LoopNest, machine: Machine) -> LoopNest:
@@ -39,10 +41,15 @@ def _prefetches(
     axes = AXES[nest.blocks.axis], AXES[nest.simd.axis], REDUCED_AXES[0]
     row, column, step = (stride(factor.operands[0], axis, 1) for axis in axes)
 
-    spanned = (step or 0) * summed.expected * machine.element_bytes
-    if step and spanned > UNCACHED_BYTES and 1 in (row, column) and not buffer.panels:
-        length = -(-(height if row else width) // line) * line  # of a far row at each step
-        yield Prefetch(position, length + _LINES_AHEAD * line, step, length)
+    if step and 1 in (row, column) and not buffer.panels:  # each step reads a little of one row
+        length = -(-(height if row else width) // line) * line
+        spanned = step * summed.expected * machine.element_bytes
+        is_chunk = summed.start != 0 and spanned * kernel.domain[0].expected > UNCACHED_BYTES
+        waits = kernel.domain[nest.blocks.axis].expected <= _TILES_THAT_WAIT * height
+        if spanned > UNCACHED_BYTES:
+            yield Prefetch(position, length + _LINES_AHEAD * line, step, length)
+        elif is_chunk and waits and column and step > width:
+            yield Prefetch(position, summed.expected * step, step, length)  # the next chunk
     if not isinstance(depth, int):
         return
     if depth < (_LONG_STREAMED_ROW if buffer.is_streamed else _LONG_ROW):

@@ -104,3 +104,14 @@ def test_a_block_fits_the_cache_and_its_totals_a_small_stack(cpu, columns, minib
     assert forward.abreast * forward.blocks.rows * forward.panel_width * 8 <= 64 << 10
     (update,) = (x[0] for k, x in plan.nests.items() if k.is_product and k.is_in_place)
     assert not update.blocks.panels_first
+
+
+def test_a_gradient_that_fetches_the_next_chunk_of_rows_reads_none_past_the_last(isa):
+    net, x, y = gx.Composition(dtype="float64"), normal(2500, 9), normal(2500, 128, seed=2)
+    net.node("y", net.input("x", 9) @ net.parameter("w", np.zeros((9, 128))))
+    plan = plan_of(net, loss="mse", minibatch_size=len(x))
+    assert any(x[0].prefetches for k, x in plan.nests.items() if k.writes[0].name[:7] == "partial")
+    net.learn(x, y, minibatch_size=len(x), optimizer=gx.SGD(1))
+    np.testing.assert_allclose(
+        net.state_dict()["w"], 2 * x.T.astype(float) @ y / y.size, atol=1e-12
+    )

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from graphc.composition import Composition
 from graphc.errors import InputError
+from graphc.importers.torch.blame import blaming, line_of_forward
 from graphc.importers.torch.capture import capture, example_inputs
 from graphc.importers.torch.comparison import compare
 from graphc.importers.torch.original import borrowed
@@ -34,7 +35,8 @@ def from_torch(module: nn.Module, example_batch: Mapping[str, Any] | Tensor) -> 
         raise InputError(f"`from_torch` takes a torch.nn.Module, not a {type(module).__name__}.")
     module = getattr(module, "_orig_mod", module)  # what `torch.compile` wrapped
     inputs = example_inputs(module, example_batch)
-    with borrowed(module, next(iter(inputs.values())).device) as original:
+    device = next(iter(inputs.values())).device
+    with blaming(line_of_forward(module)), borrowed(module, device) as original:
         screen(original, inputs)
         trace = capture(original, inputs)
         build = partial(translate, trace, original, inputs)

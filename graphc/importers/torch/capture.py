@@ -19,7 +19,7 @@ from graphc.importers.torch.blame import failure
 from graphc.importers.torch.decompositions import decompositions
 from graphc.importers.torch.examples import open_axes, per_example
 from graphc.importers.torch.original import Original
-from graphc.importers.torch.substitution import Substitution
+from graphc.importers.torch.substitution import substitution
 from graphc.importers.torch.watcher import tensors_in
 from graphc.importers.torch.weights import PLAIN_AVERAGE
 
@@ -103,7 +103,7 @@ def _export(original: Original, inputs: Mapping[str, Tensor], training: bool) ->
         for part in module.modules():
             if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.momentum is None:
                 part.momentum = PLAIN_AVERAGE  # or it would read its count in Python
-        with Substitution():
+        with substitution():
             return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=strict)
 
     program = export(strict=False)

@@ -151,11 +151,12 @@ class _Trial:
         """All that one call gives or changes, by a description of it."""
         training = self._twin.training
         given = {
-            name: x.clone().requires_grad_(training and x.is_floating_point())
-            for name, x in examples.items()
+            name: x.clone().requires_grad_(x.is_floating_point()) for name, x in examples.items()
         }
         with FixedNoise():  # type: ignore[no-untyped-call]
             results = call(given)
+        count = len(next(iter(examples.values())))  # a scalar result is given for each example
+        results = {name: x if x.dim() else x.expand(count) for name, x in results.items()}
         found = {f"the result {name!r}": x for name, x in results.items()}
         for name, x in self._original.weights.items():
             if not isinstance(x, nn.Parameter):

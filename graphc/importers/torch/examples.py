@@ -18,6 +18,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from graphc.errors import TraceError
+from graphc.importers.torch.blame import line_of
 from graphc.importers.torch.lengths import Lengths
 from graphc.value import Value
 
@@ -37,10 +38,15 @@ class Traced(NamedTuple):
     """None if it has no axis of examples, or is the same all along it."""
     counts_examples: bool = False
     """Whether it is `arange(examples)`, which may only pick each example's own row."""
+    pooled_by: Site | None = None
+    """If it is one value for the whole minibatch, the op that looked across the examples."""
+    share: Value | None = None
+    """If it is a sum over the examples, this example's term, give or take a shared constant."""
 
 
 def value_dtype(dtype: torch.dtype) -> str:
-    return "float" if dtype.is_floating_point else "bool" if dtype == torch.bool else "int64"
+    is_float = dtype.is_floating_point or dtype.is_complex
+    return "float" if is_float else "bool" if dtype == torch.bool else "int64"
 
 
 def size_at(size: int | torch.SymInt, examples: int) -> int:
@@ -101,10 +107,7 @@ class Site:
     def inner(self, operands: Sequence[tuple[Tensor, int | None]], *, reshapes: bool) -> int | None:
         """The result's `inner`, given each operand's. Raises if the examples do not stay apart."""
         if free_unbacked_symbols(self.result):
-            raise TraceError(
-                f"{self} has a shape that depends on values, as a selection by a mask does. Index "
-                "with integers, or keep the shape with `torch.where`."
-            )
+            raise self.depends_on_values()
         if self.lengths:
             return None
         axes, shape = open_axes(self.result), self.shape
@@ -133,8 +136,15 @@ class Site:
 
     def mixes(self) -> TraceError:
         return TraceError(
-            f"{self} mixes examples, or depends on their number. A composition describes one "
-            "example, so only batch norm may look across the minibatch."
+            f"{line_of(self.node)}{self} mixes examples, or depends on their number. A composition "
+            "describes one example, so only batch norm and a scalar result may look across the "
+            "minibatch."
+        )
+
+    def depends_on_values(self) -> TraceError:
+        return TraceError(
+            f"{self} has a shape that depends on values, as a selection by a mask does. Index "
+            "with integers, or keep the shape with `torch.where`."
         )
 
     def unsupported(self) -> TraceError:

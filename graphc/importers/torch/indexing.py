@@ -7,14 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from torch import fx
 
 from graphc import ops
 from graphc.importers.torch.examples import Site
 from graphc.importers.torch.shapes import at, positions, rows
+from graphc.ir.indexed import put
 from graphc.ir.rows import gather
 from graphc.ops.arguments import parse_dim
 from graphc.ops.indexing import checked
-from graphc.value import Value, apply
+from graphc.value import Value, apply, asarray
 
 
 def _key(indices: Sequence[Value | None]) -> tuple[Any, ...]:
@@ -24,12 +26,21 @@ def _key(indices: Sequence[Value | None]) -> tuple[Any, ...]:
 def _index_put(
     site: Site, x: Value, indices: Sequence[Value | None], value: Value, accumulate: bool = False
 ) -> Value:
-    mask, *others = indices
-    if mask is not None and mask.dtype == bool and not (others or value.ndim or accumulate):
-        return ops.where(mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim)), value, x)
-    has_mask = any(index is not None and index.dtype == bool for index in indices)
-    if has_mask or site.batch_axis(site.result) is not None:
-        raise site.unsupported()
+    given = {place: index for place, index in enumerate(indices) if index is not None}
+    masks = {place: index for place, index in given.items() if index.dtype == bool}
+    fakes: Any = fx.node.map_arg(site.node.args[1], lambda node: node.meta["val"])
+    axis = site.batch_axis(site.result)
+    if masks:
+        place, mask = next(iter(masks.items()))
+        rest = x.ndim - place - mask.ndim
+        if len(given) > 1 or any(size != 1 for size in value.shape[: max(value.ndim - rest, 0)]):
+            raise site.depends_on_values()
+        if (own := site.batch_axis(fakes[place])) is not None and place + own != axis:
+            raise site.mixes()
+        mask = mask.reshape(*mask.shape, *[1] * rest)
+        return ops.where(mask, x + value if accumulate else value, x).reshape(x.shape)
+    if axis not in given and any(site.batch_axis(fakes[place]) is not None for place in given):
+        raise site.mixes()
     selection = x.at[_key(indices)]
     return selection.add(value) if accumulate else selection.set(value)
 
@@ -103,6 +114,39 @@ def _scatter_add(site: Site, x: Value, dim: int, index: Value, source: Value) ->
     return x.at[_destinations(site, x, dim, index)].add(_cropped(source, index))
 
 
+def _scatter(site: Site, x: Value, dim: int, index: Value, source: Value | float) -> Value:
+    is_tensor = isinstance(source, Value) and source.ndim
+    _require_own_rows(site, dim, *((2, 3) if is_tensor else (2,)))
+    selection = x.at[_destinations(site, x, dim, index)]
+    return selection.set(_cropped(asarray(source), index) if is_tensor else source)
+
+
+def _scatter_reduce(
+    site: Site,
+    x: Value,
+    dim: int,
+    index: Value,
+    source: Value,
+    reduce: str,
+    include_self: bool = True,
+) -> Value:
+    if reduce == "prod":
+        raise site.unsupported()
+    zeros, source = ops.zeros_like(x), _cropped(source, index)
+    counts = _scatter_add(site, zeros, dim, index, ops.ones_like(source))
+    if reduce in ("sum", "mean"):
+        found = _scatter_add(site, x if include_self else zeros, dim, index, source)
+        divide = ops.divide if x.dtype.kind == "f" else ops.floor_divide
+        found = divide(found, ops.maximum(counts + include_self, 1)) if reduce == "mean" else found
+    else:
+        sign, places = 1 if reduce == "amax" else -1, [positions(index, i) for i in range(x.ndim)]
+        places[dim] = in_range(site, index, x.shape[dim])
+        sizes = x._node.shape
+        found = apply(lambda rows, *key: put(rows, key, sizes, "max"), source * sign, *places)
+        found = (ops.maximum(found, x * sign) if include_self else found) * sign
+    return ops.where(counts > 0, found, x)
+
+
 def _sort(
     site: Site, x: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None
 ) -> list[Value]:
@@ -143,6 +187,8 @@ INDEXING: dict[str, Callable[..., Any]] = {
     "gather": _gather,
     "index_add": _index_add,
     "scatter_add": _scatter_add,
+    "scatter": _scatter,
+    "scatter_reduce": _scatter_reduce,
     "sort": _sort,
     "topk": _top,
     "embedding": _embedding,

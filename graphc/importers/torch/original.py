@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 from graphc.errors import TraceError
+from graphc.importers.torch.derivatives import InputsAsLeaves
 from graphc.importers.torch.examples import DTYPES, HALF
 from graphc.importers.torch.snapshot import Snapshot, global_generators
 from graphc.importers.torch.stand_in import StandIn
@@ -112,6 +113,7 @@ class Original:
             torch.compiler.set_stance("force_eager"),
             sdpa_kernel(SDPBackend.MATH),  # fused kernels draw their dropout out of sight
             torch.backends.cudnn.flags(enabled=False),
+            InputsAsLeaves(),
         ):
             return named_results(self.module(*args, **kwargs))
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphc import ops
-from graphc.value import Value, ValueLike
+from graphc.value import Value, ValueLike, apply
 
 
 def _scaled(x: Any, factor: float) -> Any:
@@ -44,7 +44,23 @@ def _hardtanh(x: Value, lowest: float = -1, highest: float = 1) -> Value:
 
 
 def _same(x: Value) -> Value:
-    return x
+    """Another value all the same, since a derivative may be taken by one and not the other."""
+    return apply(lambda node: node, x)
+
+
+def _asinh(x: Value) -> Value:
+    sign = ops.where(x < 0, -1.0, 1.0)
+    size = x * sign
+    return sign * ops.log1p(size + size * (size / (1 + ops.sqrt(1 + size * size))))
+
+
+def _is_negative(x: ValueLike) -> Value:
+    """True for -0 too."""
+    return ops.less(x, 0) | (ops.divide(1, x) < 0)
+
+
+def _unless_nan(choose: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda x, y: ops.where(ops.isnan(y) | choose(x, y), x, y)
 
 
 _SAME_NAME = """abs bitwise_and bitwise_or bitwise_xor ceil cos erf exp expm1 floor floor_divide
@@ -71,6 +87,14 @@ POINTWISE: dict[str, Callable[..., Any]] = {
     "sinh": lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2,
     "cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
     "atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2,
+    "asinh": _asinh,
+    "acosh": lambda x: ops.log(x + ops.sqrt(x - 1) * ops.sqrt(x + 1)),
+    "erfc": lambda x: 2 * ops.exp(ops.log_ndtr(x * -math.sqrt(2))),
+    "hypot": lambda x, y: ops.sqrt(x * x + y * y),
+    "signbit": _is_negative,
+    "copysign": lambda x, y: ops.where(_is_negative(y), -ops.abs(x), ops.abs(x)),
+    "fmax": _unless_nan(operator.ge),
+    "fmin": _unless_nan(operator.le),
     "special_log_ndtr": ops.log_ndtr,
     "log_sigmoid": ops.log_sigmoid,
     "trunc": _trunc,

@@ -12,11 +12,12 @@ from typing import Any
 
 from graphc import linalg, ops
 from graphc.control import scan
-from graphc.importers.torch import noise
 from graphc.importers.torch.examples import Site, value_dtype
 from graphc.importers.torch.indexing import INDEXING
+from graphc.importers.torch.noise import RANDOM
 from graphc.importers.torch.norms import NORMS, affine
 from graphc.importers.torch.recurrent import recur
+from graphc.importers.torch.resampling import RESAMPLED
 from graphc.importers.torch.shapes import SHAPING, Dims, at, axes_of, positions
 from graphc.importers.torch.windows import WINDOWED
 from graphc.ops.products import linear
@@ -158,11 +159,9 @@ RULES: dict[str, Rule] = {
     **SHAPING,
     **INDEXING,
     **NORMS,
+    **RANDOM,
+    **RESAMPLED,
     "cumsum": _cumsum,
-    **dict.fromkeys(("rand", "rand_like"), lambda site, _: noise.uniform(site)),
-    **dict.fromkeys(("randn", "randn_like"), lambda site, _: noise.normal(site)),
-    "bernoulli": lambda site, x, p=None: noise.bernoulli(site, x if p is None else p),
-    "native_dropout": noise.dropout,
     "sum": _reduction(ops.sum),
     "mean": _reduction(ops.mean),
     "amax": _reduction(ops.max),

@@ -124,7 +124,7 @@ def _refuse_other_gradients(
         what = repr(names[tensor]) if tensor in names else f"{line}a tensor"
         if tensor._post_accumulate_grad_hooks or not _hooks_only_watch(tensor):
             raise _hooked(f"{what} has a hook on its gradient")
-        if line or tensor in weights or tensor in inputs:
+        if line or tensor._base in watcher.lines or tensor in weights or tensor in inputs:
             continue
         if tensor.is_leaf:
             raise TraceError(

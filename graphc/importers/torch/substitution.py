@@ -1,19 +1,99 @@
-"""Replaces the calls that export would trace badly, for as long as it traces."""
+"""Replaces the calls that export would trace badly, and explains those that it cannot trace."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+from unittest.mock import patch
 
+import torch
+from torch import Tensor
+from torch._functorch import eager_transforms
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
 
-from graphc.importers.torch import recurrent
+from graphc.errors import TraceError
+from graphc.importers.torch import derivatives, recurrent
+from graphc.importers.torch.bags import embedding_bag
+from graphc.importers.torch.blame import (
+    PYTHON_NUMBER,
+    current_line,
+    line_that_raised,
+    noting_the_line,
+    silence,
+)
 
-_SUBSTITUTES: dict[Any, Callable[..., Any]] = {**recurrent.SUBSTITUTES}
+
+def _refusal(message: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise TraceError(current_line() + message)
+
+    return refuse
 
 
-class Substitution(TorchFunctionMode):
+_SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    **recurrent.SUBSTITUTES,
+    torch.autograd.grad: derivatives.autograd_grad,
+    torch.nn.functional.embedding_bag: embedding_bag,
+    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
+    **dict.fromkeys(
+        (torch.autograd.backward, Tensor.backward),
+        _refusal(
+            "the module calls `backward`, which adds to the gradients of its weights. Use "
+            "`torch.autograd.grad`, which returns the derivative."
+        ),
+    ),
+    **dict.fromkeys(
+        (Tensor.numpy, Tensor.__array__),
+        _refusal(
+            "the module turns a tensor into a NumPy array, which a trace cannot follow. Compute "
+            "that part with torch's ops."
+        ),
+    ),
+    torch._pack_padded_sequence: _refusal(
+        "the module packs a padded batch, whose shape then depends on the lengths. Call the "
+        "recurrent layer on the tensor itself, and import the module with a list of unpadded "
+        "sequences, which gives it a ragged axis."
+    ),
+}
+
+
+class _Substitution(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        return _SUBSTITUTES.get(func, func)(*args, **kwargs or {})
+        try:
+            with noting_the_line():
+                return _SUBSTITUTES.get(func, func)(*args, **kwargs or {})
+        except GuardOnDataDependentSymNode:
+            if func is not Tensor.__bool__:
+                raise
+            raise TraceError(
+                f"{current_line()}the module branches in Python on a tensor's values, and a trace "
+                "would keep one branch for ever. Use `torch.where`, or write that part with "
+                "`gx.cond` or `gx.while_loop`."
+            ) from None
+
+
+def _is_declared_causal(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
+    """Torch's transformers look at their mask's values, only to choose a faster kernel."""
+    return is_causal is True
+
+
+@contextmanager
+def substitution() -> Iterator[None]:
+    """For as long as export traces. What is patched is what no `TorchFunctionMode` gets to see."""
+    try:
+        with (
+            silence(),
+            torch.fx.traceback.preserve_node_meta(),
+            patch.multiple(eager_transforms, **derivatives.TRANSFORMS),
+            patch.object(transformer, "_detect_is_causal_mask", _is_declared_causal),
+            patch.object(torch.distributions.Distribution, "_validate_args", False),
+            _Substitution(),
+        ):
+            yield
+    except GuardOnDataDependentSymNode as error:
+        raise TraceError(line_that_raised(error) + PYTHON_NUMBER) from None

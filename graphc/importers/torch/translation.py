@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from graphc import ops
 from graphc.composition import Composition
 from graphc.errors import TraceError
+from graphc.importers.torch.blame import line_of
 from graphc.importers.torch.capture import Trace
 from graphc.importers.torch.examples import Site, Traced, open_axes, per_example, value_dtype
 from graphc.importers.torch.original import Original, named_results
@@ -38,7 +39,7 @@ def translate(
         name: net.input(name, tuple(tensor.shape[1:]), value_dtype(tensor.dtype))
         for name, tensor in inputs.items()
     }
-    weights = Weights(net, original, [*_changed(trace.learning), *_changed(trace.running)])
+    weights = Weights(net, original, _changed(trace.learning) | _changed(trace.running))
     site = partial(Site, weights=weights, lengths=None, fixes_noise=fixes_noise)
 
     learned = ran = _outputs(trace.learning, given, weights, site)
@@ -57,10 +58,12 @@ def translate(
     return net
 
 
-def _changed(program: ExportedProgram) -> list[str]:
-    results = program.graph_signature.output_specs
+def _changed(program: ExportedProgram) -> dict[str, str]:
+    """The buffers that the module assigns to, each with the line that does."""
+    nodes, specs = program.graph.output_node().args[0], program.graph_signature.output_specs
     unnamed = (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)
-    return [result.target for result in results if result.kind not in unnamed and result.target]
+    pairs = zip(nodes, specs, strict=True)
+    return {x.target: line_of(node) for node, x in pairs if x.kind not in unnamed and x.target}
 
 
 def _outputs(
@@ -71,13 +74,19 @@ def _outputs(
 ) -> dict[str, Value]:
     results = _results(program)
     traced = replay(list(results.values()), _arguments(program, given, weights), site)
-    for name, node in results.items():
-        if open_axes(node.meta["val"]) != [0] or per_example(node.meta["val"])[0] != 1:
+    for (name, node), x in zip(results.items(), traced, strict=True):
+        fake = node.meta["val"]
+        if fake.dim() and x.pooled_by:
+            raise x.pooled_by.mixes()
+        if fake.dim() and (open_axes(fake) != [0] or per_example(fake)[0] != 1):
             raise TraceError(
-                f"the result {name!r} does not have one entry for each example on axis 0. "
-                "Reshape or transpose it so that it does."
+                f"{line_of(node)}the result {name!r} does not have one entry for each example on "
+                "axis 0. Reshape or transpose it so that it does."
             )
-    return {name: x.value[0] for name, x in zip(results, traced, strict=True)}
+    return {
+        name: x.value[0] if x.value.ndim else x.value
+        for name, x in zip(results, traced, strict=True)
+    }
 
 
 def _arguments(

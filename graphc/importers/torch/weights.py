@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from graphc import ops
 from graphc.composition import Composition
 from graphc.errors import TraceError
+from graphc.importers.torch.complex_numbers import Complex
 from graphc.importers.torch.original import Original
 from graphc.importers.torch.watcher import storage
 from graphc.nn import BatchNorm
@@ -31,8 +33,8 @@ class _BatchNormOf(BatchNorm):
 
 
 class Weights:
-    def __init__(self, net: Composition, original: Original, changed: Collection[str]) -> None:
-        """`changed` names the buffers that the module's `forward` assigns to."""
+    def __init__(self, net: Composition, original: Original, changed: Mapping[str, str]) -> None:
+        """`changed` names the buffers that the module's `forward` assigns to, with the lines."""
         self._net = net
         self._original = original
         tensors = original.weights
@@ -41,7 +43,9 @@ class Weights:
         first_names: dict[Tensor, str] = {}
         for name, tensor in tensors.items():
             first_names.setdefault(tensor, name)
-        self._awaiting_update = {first_names[tensors[x]] if x in tensors else x for x in changed}
+        self._awaiting_update = {
+            first_names[tensors[x]] if x in tensors else x: changed[x] for x in changed
+        }
         for name, tensor in tensors.items():
             first = first_names[tensor]
             if name != first:  # tied weights are one variable with two names
@@ -55,6 +59,8 @@ class Weights:
 
     def constant(self, tensor: Tensor) -> Value:
         """What a trace takes for a constant may be a weight, or a view of one, held elsewhere."""
+        if tensor.is_complex():
+            return cast(Value, Complex(self.constant(tensor.real), self.constant(tensor.imag)))
         for name, weight in self._original.weights.items():
             if storage(weight) is not storage(tensor) or weight.dtype != tensor.dtype:
                 continue
@@ -112,14 +118,16 @@ class Weights:
             )
         mean, variance = (self._names[value] for value in running)
         counter = mean.removesuffix("running_mean") + "num_batches_tracked"
-        self._awaiting_update -= {mean, variance, counter}
+        for name in mean, variance, counter:
+            self._awaiting_update.pop(name, None)
         return [self.values[counter]] if counter in self.values else []
 
     def require_updated(self) -> None:
         if self._awaiting_update:
+            names, line = sorted(self._awaiting_update), next(iter(self._awaiting_update.values()))
             raise TraceError(
-                f"the module changes {sorted(self._awaiting_update)} as it runs, which only batch "
-                "norm may do. Keep such memory in `net.state`, and change it with `net.update`."
+                f"{line}the module changes {names} as it runs, which only batch norm may do. Keep "
+                "such memory in `net.state`, and change it with `net.update`."
             )
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphc import nn
+from graphc import nn, ops
 from graphc.importers.torch.examples import Site
 from graphc.ir.sliding import Stencil
 from graphc.nn.convolution import convolve, convolve_transposed
@@ -63,9 +64,23 @@ def _adaptive_avg_pool(site: Site, x: Value, output_size: Sequence[int]) -> Any:
     return nn.AdaptiveAvgPool2d(output_size)(x)
 
 
+def _adaptive_max_pool(site: Site, x: Value, output_size: Sequence[int]) -> list[Value]:
+    """Without the positions. A row that a border cuts belongs to both parts."""
+    site.within_examples([-2, -1])
+    for bins in reversed(output_size):  # each turn pools the last axis and swaps the last two
+        length, part = ops.length(x, -1), ops.arange(bins)[:, None]
+        rows = ops.arange(length)
+        inside = ((rows + 1) * bins > part * length) & (rows * bins < (part + 1) * length)
+        parts = ops.where(inside, x[..., None, :], -math.inf)
+        x = ops.sum(ops.where(rows == ops.argmax(parts, -1, keepdims=True), parts, 0), -1)
+        x = ops.transpose(x, [*range(x.ndim - 2), -1, -2])
+    return [x]
+
+
 WINDOWED: dict[str, Callable[..., Any]] = {
     "convolution": _convolution,
     "max_pool2d_with_indices": _max_pool,
     "avg_pool2d": _avg_pool,
     "_adaptive_avg_pool2d": _adaptive_avg_pool,
+    "adaptive_max_pool2d": _adaptive_max_pool,
 }

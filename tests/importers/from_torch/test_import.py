@@ -300,7 +300,7 @@ class Reversed(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("inner", "complaint"),
     [
-        (nn.AdaptiveMaxPool1d(1), r"max_pool.*'body.1' \(AdaptiveMaxPool1d\) is not supported"),
+        (nn.FractionalMaxPool2d(1, 1), r"max_pool.*'body.1' \(Fractional.*\) is not supported"),
         (Module(lambda module, x: x.cumprod(1)), r"cumprod.*'body.1' \(Module\) is not supported"),
         (Module(lambda module, x: x if x.sum() > 0 else -x), "gx.cond"),
         (Module(lambda module, x: Reversed.apply(x)), "Reversed has a gradient of its own"),

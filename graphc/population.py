@@ -42,7 +42,6 @@ from graphc.populations.members import (
 )
 from graphc.populations.reading import one_example, read_members
 from graphc.populations.task import MemberTask, MemberValidation, numbers_of
-from graphc.populations.team import ALONE
 from graphc.populations.training import MemberTraining
 from graphc.runnable import Mode, Runnable, checked_noise, only_example
 
@@ -359,14 +358,8 @@ class Population(Strict):
         `distributed`, the processes of `torchrun` share out the members.
         """
         refuse_marks(locals(), but=["inputs", "targets", "validation", "optimizer"])
-        template, team = self._template, ALONE
-        given = {**locals(), "distributed": False}
-        options = checked_options(given, template._sync, template._retain)
-        if distributed:
-            from graphc.populations.distributed import join
-
-            options.backend, team = join(options.backend)
-            options.progress = progress if team.leads else False
+        template = self._template
+        options = checked_options(locals(), template._sync, template._retain, has_members=True)
         chosen = checked_optimizer(self.optimizer if optimizer is None else optimizer, len(self))
         data, objective, outputs = (inputs, targets), (loss, minimize), template._default_names
         task = MemberTask(self._cache, self._members, outputs, data, objective, options)
@@ -374,7 +367,7 @@ class Population(Strict):
 
         def learn() -> Histories:
             claims.claim(task, self._model.variables)
-            return MemberTraining(self, task, chosen, held_out, team).run()
+            return MemberTraining(self, task, chosen, held_out).run()
 
         return ensuring(learn, lambda: claims.give_up(task, self._model.variables.values()))
 

@@ -143,3 +143,19 @@ def value_and_slope(mode, fn, x, upstream=1.0):
 
     _, gradients = net.gradients([0.0], np.zeros_like(value), loss=loss, execution_mode=mode)
     return value[0], gradients["x"]
+
+
+def eager_while(cond, body, carry, max_steps):
+    """`gx.while_loop` for one example in plain PyTorch."""
+    steps = 0
+    while steps < max_steps and cond(carry):
+        carry, steps = body(carry), steps + 1
+    return carry, steps
+
+
+def eager_fold(fn, xs, children, empty):
+    """`gx.fold` for one example in plain PyTorch."""
+    states = []
+    for x, row in zip(xs, children, strict=True):
+        states.append(fn(x, torch.stack([states[i] if i >= 0 else empty for i in row])))
+    return torch.stack(states) if states else empty[None][:0]

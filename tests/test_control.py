@@ -9,7 +9,7 @@ import torch
 
 import graphc as gx
 from graphc.limits import MAX_NESTING
-from tests.helpers import check, close, value_and_slope
+from tests.helpers import check, close, eager_fold, eager_while, value_and_slope
 
 
 def eager_scan(fn, carry, xs, reverse=False):
@@ -27,20 +27,6 @@ def eager_scan(fn, carry, xs, reverse=False):
     for i in reversed(order) if reverse else order:
         carry, ys[i] = step(carry, [x[i] for x in parts])
     return carry, None if ys[0] is None else torch.stack([ys[i] for i in order])
-
-
-def eager_while(cond, body, carry, max_steps):
-    steps = 0
-    while steps < max_steps and cond(carry):
-        carry, steps = body(carry), steps + 1
-    return carry, steps
-
-
-def eager_fold(fn, xs, children, empty):
-    states = []
-    for x, row in zip(xs, children, strict=True):
-        states.append(fn(x, torch.stack([states[i] if i >= 0 else empty for i in row])))
-    return torch.stack(states) if states else empty[None][:0]
 
 
 EAGER = SimpleNamespace(

@@ -89,7 +89,7 @@ def test_there_is_no_cycle():
         ("llvmlite", ("llvm.emit", "llvm.runtime")),
         (
             "torch",
-            ("torch", "importers", "testing", "driver.distributed", "populations.distributed"),
+            ("torch", "importers", "testing", "driver.distributed"),
         ),
         ("psyneulink", ("importers.psyneulink",)),
     ],

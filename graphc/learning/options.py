@@ -13,7 +13,7 @@ from graphc.data.sampler import Sampler
 from graphc.driver.backends import Backend, ExecutionMode, checked_backend
 from graphc.driver.objective.metrics import Metrics
 from graphc.driver.team import ALONE, Team
-from graphc.errors import InputError
+from graphc.errors import BackendError, InputError
 
 
 class LearningScale(Choice):
@@ -144,10 +144,17 @@ class LearnOptions:
         )
 
 
-def checked_options(given: Mapping[str, Any], sync: Scales, retain: Scales) -> LearnOptions:
+def checked_options(
+    given: Mapping[str, Any], sync: Scales, retain: Scales, *, has_members: bool = False
+) -> LearnOptions:
     """From the arguments of `learn` by name, and the composition's own `sync` and `retain`."""
     backend, team = checked_backend(given["execution_mode"], given["device"]), ALONE
     if given["distributed"]:
+        if not (has_members or backend.mode._uses_torch):
+            raise BackendError(
+                f"`distributed=True` needs execution_mode 'torch' or 'torch-eager', not "
+                f"{backend.mode.value!r}."
+            )
         from graphc.driver.distributed import join
 
         backend, team = join(backend)

@@ -66,7 +66,10 @@ class Stepper:
         start = Snapshot(self.steps, arrays, self._model.epochs)
         self._journal = Journal(compiled, self._runner.session, learner.watched, start)
         self._is_open = True
-        self._team.require_same_start(compiled, arrays.values())
+        names = [*compiled.outputs, *compiled.variables, *compiled.scalars]
+        same = self._team.require_same
+        same("model, optimizer, `retain`, `sync` and callbacks by trial", names)
+        same("weights and state, as they do from one seed or one file", arrays.values())
 
     def switch_to(self, learner: Learner) -> None:
         """Go on with another program."""

@@ -44,7 +44,7 @@ class Training:
         self.learner = Learner(task, optimizer)
         require_gradient(self._model, task.query, self.learner.batched, task.objective.names)
         self._stepper = Stepper(task.cache, self.learner)
-        self._stopping = EarlyStopping(task.options.patience, task.options.min_delta)
+        self._stopping = EarlyStopping(task.options)
         self._stopped, self._best = False, BestEpoch()
         self._epoch = self._minibatch = 0
         """Where the next callback is told that learning stands."""
@@ -197,7 +197,8 @@ class Training:
                 {x: now[x] for x in self.learner.updated}.copy,
             )
         self._arrive(Scale.EPOCH)
-        self._stopped |= self._stopping.stops_after(watched)
+        if watched is not None and self._stopping.stops_after(watched):
+            self._stop()
 
     def _arrive(self, scale: Scale) -> None:
         """A span of this scale has ended: sync what is due, then call back."""

@@ -15,6 +15,7 @@ from graphc.errors import DivergenceError, InputError
 from graphc.interrupts import finishing
 from graphc.ir.node import Array
 from graphc.learning.divergence import bad_data, unmasked
+from graphc.learning.options import LearnOptions
 from graphc.learning.task import Task
 from graphc.model import Model, Variable
 
@@ -62,19 +63,21 @@ class Validation:
 
 
 class EarlyStopping:
-    def __init__(self, patience: int | None, min_delta: float) -> None:
-        self._patience, self._min_delta = patience, min_delta
-        self._best, self._stale_epochs = math.inf, 0
+    """For a composition, or for all members at once, whose losses are then an array."""
 
-    def stops_after(self, loss: float | None) -> bool:
+    def __init__(self, options: LearnOptions) -> None:
+        self._patience, self._min_delta = options.patience, options.min_delta
+        self._best: Any = math.inf
+        self._stale_epochs: Any = 0
+
+    def stops_after(self, loss: float | Array) -> Any:
         """Whether learning should end after an epoch with this loss."""
-        if self._patience is None or loss is None:
+        if self._patience is None:
             return False
-        if loss < self._best - self._min_delta:
-            self._best, self._stale_epochs = loss, 0
-            return False
-        self._stale_epochs += 1
-        return self._stale_epochs >= self._patience
+        is_stale = ~np.less(loss, self._best - self._min_delta)
+        self._best = np.where(is_stale, self._best, loss)[()]
+        self._stale_epochs = (self._stale_epochs + 1) * is_stale
+        return is_stale & (self._stale_epochs >= self._patience)
 
 
 class BestEpoch:

@@ -21,7 +21,6 @@ from graphc.populations.members import Memory, collapsed, rows
 from graphc.populations.runner import MemberProgram, MemberRunner
 from graphc.populations.sampler import MemberSampler, Part
 from graphc.populations.task import MemberTask
-from graphc.populations.team import Team
 
 
 class Taken(NamedTuple):
@@ -37,7 +36,7 @@ class Taken(NamedTuple):
 class MemberLearner:
     """Making it checks the optimizer, and changes only its `memory`, by adding moments."""
 
-    def __init__(self, task: MemberTask, optimizer: Optimizer, memory: Memory, team: Team) -> None:
+    def __init__(self, task: MemberTask, optimizer: Optimizer, memory: Memory) -> None:
         model, options, size = task.cache.model, task.options, len(task.members)
         self._task, self.optimizer, self._memory, self.query = task, optimizer, memory, task.query
         optimizer._check(model, size)
@@ -66,7 +65,7 @@ class MemberLearner:
         """For `restore_best`, the variables with which the latest part of several epochs began."""
         most = min(options.minibatch_size, int(task.data.counts.max()))
         step_bytes = task.query.working_set.step_bytes(task.data, max(most, task.size))
-        self.runner = MemberRunner(program, stacks, size, step_bytes, team)
+        self.runner = MemberRunner(program, stacks, size, step_bytes, options.team)
 
     def _momentum(self) -> tuple[Array, Array]:
         """By member: whether steps make moments, and whether the first of them is counted as 0."""

@@ -14,6 +14,7 @@ from graphc.driver.backends import Backend, ExecutionMode
 from graphc.driver.cache import Cache
 from graphc.driver.compiled import FAULT, Signature
 from graphc.driver.runner import STEP_TOO_LARGE
+from graphc.driver.team import ALONE, Team
 from graphc.errors import BackendError, InputError
 from graphc.ir.ensemble import Blocks, Outcome
 from graphc.ir.leaves import EXAMPLES
@@ -23,7 +24,6 @@ from graphc.limits import memory_limit
 from graphc.llvm.runtime.threads import get_num_threads
 from graphc.populations.members import rows
 from graphc.populations.sampler import MemberSampler, Part
-from graphc.populations.team import ALONE, Team
 
 BLOCK_SECONDS = 0.25
 """How long a block should last. That is what Ctrl-C undoes, and what the progress bar waits."""

@@ -17,6 +17,7 @@ from graphc.driver.objective.ratios import Figures, figures
 from graphc.driver.progress import Progress
 from graphc.driver.query import Query
 from graphc.driver.running import RunOptions, arranged, room_for, run_size, running_program
+from graphc.driver.team import ALONE, Team
 from graphc.ir.ensemble import Blocks, Outcome
 from graphc.ir.leaves import EXAMPLES
 from graphc.ir.node import Array
@@ -27,7 +28,6 @@ from graphc.populations.data import MemberData
 from graphc.populations.members import Members, rows
 from graphc.populations.runner import MemberProgram, MemberRunner
 from graphc.populations.sampler import MemberSampler, Part, even_cuts
-from graphc.populations.team import ALONE, Team
 from graphc.ragged import offsets_of, spans
 
 _ONCE = range(1)

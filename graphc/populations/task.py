@@ -26,7 +26,6 @@ from graphc.populations import running
 from graphc.populations.data import MemberData
 from graphc.populations.members import Members
 from graphc.populations.reading import MemberPair, read_members
-from graphc.populations.team import Team
 
 _ENDED = ...
 """Stands for the minibatch of a member whose iterable has ended. A copy of it is itself."""
@@ -113,14 +112,14 @@ class MemberValidation(Validation):
     _task: MemberTask
     _data: MemberData
 
-    def by_member(self, chosen: Array, taken: Array, team: Team) -> Figures:
+    def by_member(self, chosen: Array, taken: Array) -> Figures:
         """Those of each `chosen` member. `taken` has the steps of all members."""
         task = self._task
         if task.may_change:
             self._read()
         numbers, backend = numbers_of(self._objective, taken), task.options.backend
         return running.mean_figures(
-            self._query, task.members, chosen, self._data, backend, team, numbers
+            self._query, task.members, chosen, self._data, backend, task.options.team, numbers
         )
 
     @property

@@ -20,6 +20,7 @@ from graphc.learning.optimizers import Optimizer
 from graphc.learning.options import BEFORE_MINIBATCH
 from graphc.learning.options import LearningScale as Scale
 from graphc.learning.streams import Stream
+from graphc.learning.validation import EarlyStopping
 from graphc.marks import map_each
 from graphc.model import Variable
 from graphc.populations import divergence
@@ -31,7 +32,6 @@ from graphc.populations.members import Members, Memory
 from graphc.populations.recording import MemberRecorder
 from graphc.populations.sampler import MemberSampler, Part, even_cuts
 from graphc.populations.task import MemberTask, MemberValidation
-from graphc.populations.team import Team
 
 _SYNCED_WITH: dict[str, Scale] = {Scale.TRIAL: Scale.MINIBATCH, Scale.EPOCH: Scale.RUN}
 """A scale whose ends are not all announced, and one that ends with it."""
@@ -70,18 +70,18 @@ class MemberTraining:
         task: MemberTask,
         optimizer: Optimizer,
         validation: MemberValidation | None,
-        team: Team,
     ) -> None:
-        self._owner, self._task, self._validation, self._team = owner, task, validation, team
+        self._owner, self._task, self._validation = owner, task, validation
+        self._team = team = task.options.team
         self._options, self._members, size = task.options, task.members, len(task.members)
         beginning = _beginning(task, optimizer, validation is not None)
         team.require_same("population, optimizer, options and data", beginning)
-        self._learner = MemberLearner(task, optimizer, owner._memory_of(optimizer), team)
+        self._learner = MemberLearner(task, optimizer, owner._memory_of(optimizer))
         self._recorder = MemberRecorder(task)
         self._diverged = self._recorder.histories._diverged
         self._running, self._stopping = np.ones(size, bool), np.zeros(size, bool)
         """Who still learns, and who is to stop when the current minibatch ends."""
-        self._best, self._stale_epochs = np.full(size, np.inf), np.zeros(size, np.int64)
+        self._patience = EarlyStopping(task.options)
         self._best_epochs = BestEpochs(task.members)
         self._epoch = self._minibatch = self._steps = 0
         """Where the next callback is told that learning stands, and all members' steps so far."""
@@ -203,7 +203,7 @@ class MemberTraining:
         if task.may_change and not (
             self._learner.optimizer is optimizer and self._learner.is_current
         ):
-            self._learner = MemberLearner(task, optimizer, self._members.memory, self._team)
+            self._learner = MemberLearner(task, optimizer, self._members.memory)
             self._start = None
 
     def _take(self, sampler: MemberSampler, epochs: range, steps: range) -> None:
@@ -282,16 +282,14 @@ class MemberTraining:
             arrays = {name: stacks[name][members[is_best]] for name in updated}
             self._best_epochs.keep(members[is_best], watched[is_best], arrays)
         self._announce(Scale.EPOCH)
-        if options.patience is not None:
-            has_improved = watched < self._best[members] - options.min_delta
-            self._best[members[has_improved]] = watched[has_improved]
-            self._stale_epochs[members] = stale = (self._stale_epochs[members] + 1) * ~has_improved
-            self._stopping[members[~has_improved & (stale >= options.patience)]] = True
+        losses = np.full(len(self._members), np.inf)  # for those who have stopped already
+        losses[members] = watched
+        self._stopping |= self._patience.stops_after(losses)
         self._stop()
 
     def _validate(self, validation: MemberValidation, members: Array) -> tuple[Array, Array]:
         """Those of the members whose validation loss is finite, and that loss."""
-        found = validation.by_member(members, self._learner.counts, self._team)
+        found = validation.by_member(members, self._learner.counts)
         is_finite = np.isfinite(found.losses)
         for member in members[~is_finite][:1].tolist():
             data = validation.data.member(member)

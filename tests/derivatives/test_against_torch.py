@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import graphc as gx
-from tests.helpers import check
+from tests.helpers import check, eager_fold, eager_while
 
 
 class Torch:
@@ -14,6 +14,7 @@ class Torch:
         torch.sin, torch.tanh, torch.exp, torch.sum, torch.stack, torch.amax
     )  # fmt: skip
     stop_gradient, zeros_like = torch.detach, torch.zeros_like
+    while_loop, fold = eager_while, eager_fold
 
     def softmax(x):
         return torch.softmax(x, -1)
@@ -44,18 +45,6 @@ class Torch:
 
     def cond(pred, if_true, if_false):
         return if_true() if pred else if_false()
-
-    def while_loop(cond, body, carry, max_steps):
-        steps = 0
-        while steps < max_steps and cond(carry):
-            carry, steps = body(carry), steps + 1
-        return carry, steps
-
-    def fold(fn, xs, children, empty):
-        states = []
-        for x, row in zip(xs, children, strict=True):
-            states.append(fn(x, torch.stack([empty if i < 0 else states[i] for i in row])))
-        return torch.stack(states)
 
 
 def recurrent(m, w, xs, reverse=False):

@@ -32,7 +32,8 @@ class Convolution(NamedTuple):
     taps: Labels
 
 
-def _sides(product: Node) -> list[tuple[Factor, Factor]]:
+def sides(product: Node) -> list[tuple[Factor, Factor]]:
+    """The factors of a `Contract`, in both orders."""
     assert isinstance(product.op, Contract)
     a, b = map(Factor, product.operands, (product.op.left, product.op.right))
     return [(a, b), (b, a)]
@@ -42,7 +43,7 @@ def convolution(node: Node) -> Convolution | None:
     """The node as a convolution or a transposed one, if that is what it is."""
     found = []
     if isinstance(node.op, Contract):
-        for (windows, labels), kernel in _sides(node):
+        for (windows, labels), kernel in sides(node):
             if isinstance(op := windows.op, Unfold):
                 own, taps = labels[: -len(op.axes)], labels[-len(op.axes) :]
                 image, space = Factor(windows.operands[0], own), tuple(own[a] for a in op.axes)
@@ -51,7 +52,7 @@ def convolution(node: Node) -> Convolution | None:
         labels = node.operands[0].op.out
         out, taps = labels[: node.rank], labels[node.rank :]
         space = tuple(out[axis] for axis in op.axes)
-        found += [Convolution(op, *sides, out, space, taps) for sides in _sides(node.operands[0])]
+        found += [Convolution(op, *sides, out, space, taps) for sides in sides(node.operands[0])]
     return next(filter(_has_one_kernel, found), None)
 
 
@@ -83,7 +84,7 @@ def _term_by_term(op: OverlapAdd, x: Node) -> Node:
 
 def _before_gather(product: Node, op: Contract) -> Node | None:
     """Along a ragged axis, convolve the whole signal and then drop what lies between examples."""
-    for (rows, labels), kernel in _sides(product):
+    for (rows, labels), kernel in sides(product):
         if isinstance(rows.op, Gather) and op.out[:1] == labels[:1]:
             windows, places = rows.operands
             is_signal = isinstance(windows.op, Unfold) and 0 in windows.op.axes

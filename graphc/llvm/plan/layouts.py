@@ -22,17 +22,20 @@ from graphc.ir.arrays import (
 )
 from graphc.ir.elementwise import Cast, Elementwise
 from graphc.ir.graph import walk
-from graphc.ir.leaves import Placeholder, as_dim
+from graphc.ir.leaves import Constant, Placeholder, as_dim
 from graphc.ir.loops import Final, Loop, Table, changes
 from graphc.ir.node import Node
 from graphc.ir.program import Fma, placeholders
 from graphc.ir.rows import Gather, Scatter
+from graphc.llvm.plan.channels import channel_axes, product_of_windows
+from graphc.llvm.plan.convolutions import Margined
 from graphc.llvm.plan.formulas import Panels, Repack
 from graphc.llvm.plan.inlining import keeps_long_axes, keeps_rows
 from graphc.llvm.plan.machine import L1_BYTES, LINE_BYTES, Machine
 from graphc.llvm.plan.sizes import Sizes
-from graphc.llvm.plan.sums import summed_in_chunks
+from graphc.llvm.plan.sums import chunk_rows
 from graphc.llvm.plan.tiling import STEPS_IN_REGISTERS, register_tile
+from graphc.passes.convolutions import convolution
 from graphc.passes.fission import NARROW
 
 _USES_TO_TRANSPOSE = 6
@@ -47,6 +50,7 @@ _TERMS_TO_COMPACT = 1 << 17
 """For each row of the result. Fewer do not repay a copy of a transposed narrow factor."""
 _COLLIDING_ROW_BYTES = 1024
 """Rows that lie a multiple of this apart put a whole column into a few sets of the cache."""
+_GIVEN = Placeholder | Constant | Table | Final
 _IN_ANY_LAYOUT = (Elementwise | Cast | Fma | Reduce | Broadcast | Reshape | Transpose | Slice) | (
     Concat | Gather | Scatter | Table | Loop | Final
 )
@@ -57,7 +61,7 @@ def choose_layouts(
 ) -> tuple[list[Node], dict[Node, Panels]]:
     """The graph with `Repack`s put in, and the layout of each node that is not row-major."""
     nodes = walk(roots)
-    old_layouts = _weight_layouts(nodes, sizes, machine)
+    old_layouts = _image_layouts(nodes, machine) | _weight_layouts(nodes, sizes, machine)
     repacks = {
         node: _operand_layouts(node, node.op, old_layouts, sizes, machine)
         for node in nodes
@@ -67,7 +71,7 @@ def choose_layouts(
         node.operands[position]: panels
         for node, chosen in repacks.items()
         for position, panels in chosen.items()
-        if panels.axis == 1
+        if panels.axis == 1 == node.operands[position].rank - 1
     }
     new: dict[Node, Node] = {}
     layouts: dict[Node, Panels] = {}
@@ -83,9 +87,43 @@ def choose_layouts(
             if panels:
                 layouts[operands[position]] = panels
         new[node] = node.with_operands(operands)
+        if node in old_layouts and isinstance(node.op, Reshape) and not keeps_long_axes(node):
+            new[node] = Repack(old_layouts[node])(new[node])  # the view would lie as its operand
+        if isinstance(node.op, Margined) and node not in old_layouts and operands[0] in layouts:
+            layouts[new[node]] = layouts[operands[0]]
         if node in old_layouts:
             layouts[new[node]] = old_layouts[node]
     return [new[root] for root in roots], layouts
+
+
+def _image_layouts(nodes: list[Node], machine: Machine) -> dict[Node, Panels]:
+    """With its channels innermost, an image is a single panel."""
+    layouts = {}
+    for node, axis in channel_axes(nodes, machine).items():
+        size, is_computed = node.shape[axis], not isinstance(node.op, _GIVEN)
+        is_last = all(dim == 1 for dim in node.shape[axis + 1 :])
+        if isinstance(size, int) and size > 1 and is_computed and not is_last:
+            layouts[node] = Panels(axis, size + row_padding(size, machine))
+    return layouts
+
+
+def _kernel_panels(node: Node, sizes: Sizes, machine: Machine) -> tuple[Node, Panels] | None:
+    """If it is a convolution: its kernel, in panels of the channels that it makes."""
+    found, product = convolution(node), product_of_windows(node, machine)
+    if not found or not product or not {*found.out} & {*found.kernel.labels} & {product.channel}:
+        return None
+    kernel, labels = found.kernel
+    axis, rows = labels.index(product.channel), node.shape[found.out.index(found.space[-1])]
+    if not isinstance(columns := kernel.shape[axis], int):
+        return None
+    tile = register_tile(sizes(rows), machine.vectors(columns), machine)
+    return kernel, Panels(axis, tile.vectors * machine.lanes)
+
+
+def _untransposed(x: Node, panels: Panels) -> tuple[Node, Panels]:
+    if not isinstance(x.op, Transpose):
+        return x, panels
+    return x.operands[0], panels._replace(axis=x.op.axes[panels.axis])
 
 
 def _collide(row_size: int, machine: Machine) -> bool:
@@ -174,31 +212,39 @@ def _weight_layouts(nodes: list[Node], sizes: Sizes, machine: Machine) -> dict[N
     """A weight's first suitable product decides for all that is joined to it by elementwise ops."""
     neighbours: dict[Node, list[Node]] = defaultdict(list)
     for node in nodes:
-        if isinstance(node.op, Elementwise | Fma) and _is_matrix(node):
+        if isinstance(node.op, Elementwise | Fma) and (_is_matrix(node) or node.rank > 2):
             for operand in node.operands:
                 if operand.shape == node.shape:
                     neighbours[node].append(operand)
                     neighbours[operand].append(node)
 
+    def weights_joined_to(x: Node) -> list[Node]:
+        family = walk([x], lambda member: neighbours[member])
+        roles = {member.op.role for member in family if isinstance(member.op, Placeholder)}
+        return family if roles == {"variable"} else []
+
     layouts: dict[Node, Panels] = {}
     summed = _summed_axes(nodes)
     for node in nodes:
+        if kernel := _kernel_panels(node, sizes, machine):
+            weight, panels = _untransposed(*kernel)
+            if panels.axis == 0 and weight.rank > 2 and weight not in layouts:
+                layouts |= dict.fromkeys(weights_joined_to(weight), panels)
+            continue
         if not isinstance(node.op, Contract) or not node.op.out:
             continue
         for x, labels in zip(node.operands, (node.op.left, node.op.right), strict=True):
             column = node.op.out[-1]
             if x in layouts or not _is_matrix(x) or set(labels) - set(node.op.summed) != {column}:
                 continue
-            family = walk([x], lambda member: neighbours[member])
-            roles = {member.op.role for member in family if isinstance(member.op, Placeholder)}
-            if roles != {"variable"}:
+            if not (family := weights_joined_to(x)):
                 continue
             axis, rows = labels.index(column), sizes.elements(node.shape[:-1])
             if len(family) == 1:
                 tile = register_tile(rows, machine.vectors(sizes(node.shape[-1])), machine)
                 layouts[x] = Panels(axis, tile.vectors * machine.lanes)
-            elif panels := _learned_panels(x, axis, rows, (x, axis) in summed, machine):
-                layouts |= dict.fromkeys(family, panels)
+            elif learned := _learned_panels(x, axis, rows, (x, axis) in summed, machine):
+                layouts |= dict.fromkeys(family, learned)
     return layouts
 
 
@@ -219,6 +265,9 @@ def _operand_layouts(
         is_stack_of_columns = x.rank > 2 and x.shape[-1] == 1
         return x.rank - 1 - is_stack_of_columns
 
+    if kernel := _kernel_panels(node, sizes, machine):
+        weight, panels = _untransposed(*kernel)
+        return {} if layouts.get(weight) == panels else {node.operands.index(kernel[0]): kernel[1]}
     if node.rank < 2 or len(op.summed) != 1:
         return {}
     labels, dims = (op.left, op.right), op.sizes(*node.operands)
@@ -226,7 +275,7 @@ def _operand_layouts(
     wide = int(column in op.right)
     if column in labels[1 - wide] or dims[column] == 1:
         return {}
-    if not isinstance(dims[column], int) or summed_in_chunks(node, sizes):
+    if not isinstance(dims[column], int) or chunk_rows(node, sizes):
         return {}
     columns, depth = sizes(dims[column]), sizes(dims[op.summed[0]])
     rows = sizes.elements(dims[label] for label in op.out if label not in labels[wide])

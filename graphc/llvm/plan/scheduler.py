@@ -27,7 +27,7 @@ from graphc.ir.rows import Depths, Indices, Owners, Ranks, Scatter, Window
 from graphc.ir.sliding import OverlapAdd
 from graphc.llvm.plan.attention import plan_attention
 from graphc.llvm.plan.backward_updates import fuse_into_backward
-from graphc.llvm.plan.convolutions import Margined, Margins, margins
+from graphc.llvm.plan.convolutions import Margined, Margins, margins, without_margins
 from graphc.llvm.plan.elements import Elements, Index, shifted, tapped
 from graphc.llvm.plan.formulas import (
     AXES,
@@ -64,7 +64,7 @@ from graphc.llvm.plan.statements import (
     Statement,
     Store,
 )
-from graphc.llvm.plan.sums import CHUNK, summed_dims, summed_in_chunks
+from graphc.llvm.plan.sums import chunk_rows, summed_dims
 
 
 def make_schedule(
@@ -215,18 +215,19 @@ class _Scheduler:
         dims = summed_dims(node)
         domain, reduced = self.ranges(node.shape), self.ranges(dims) or (Range(0, 1, 1),)
         summed, index = axes_for(tuple(dims), REDUCED_AXES), axes_for(node.shape)
-        if not summed_in_chunks(node, self.sizes):
+        if not (size := chunk_rows(node, self.sizes)):
             total = Total(kind)(*self.elements.terms(node, index, summed))
+            reduced = without_margins(node, index, summed, reduced)
             return self.fuser.add(Kernel(domain, reduced, [Store(buffer[index], total)]))
 
         _, rows, expected, is_bounded = reduced[0]
-        count = -(-rows // CHUNK) if isinstance(rows, int) else Panel(CHUNK)(rows + (CHUNK - 1))
-        chunks = Range(0, count, -(-expected // CHUNK), is_bounded)
+        count = -(-rows // size) if isinstance(rows, int) else Panel(size)(rows + (size - 1))
+        chunks = Range(0, count, -(-expected // size), is_bounded)
         order = -1 if node.rank == 2 and buffer.innermost == 0 else 1  # to lie as the result does
         partial = self.new_buffer("partial", node.dtype, node.shape[::order])
         partial.shape = (count, *partial.shape)
-        start, inner = AXES[0] * CHUNK, axes_for(node.shape, AXES[1:])
-        chunk = Range(start, minimum(start + CHUNK, rows), min(expected, CHUNK))
+        start, inner = AXES[0] * size, axes_for(node.shape, AXES[1:])
+        chunk = Range(start, minimum(start + size, rows), min(expected, size))
         total = Total(kind)(*self.elements.terms(node, inner, summed))
         stores = [Store(partial[[AXES[0], *inner[::order]]], total)]
         self.fuser.add(Kernel((chunks, *domain), (chunk, *reduced[1:]), stores))

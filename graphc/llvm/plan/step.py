@@ -10,6 +10,7 @@ from graphc.ir.leaves import EXAMPLES, numpy_dtype
 from graphc.ir.node import Node
 from graphc.ir.program import Program
 from graphc.llvm.plan.attention import Attend
+from graphc.llvm.plan.channels import arrange_products
 from graphc.llvm.plan.convolutions import lower_windows
 from graphc.llvm.plan.cost import TASK_CYCLES
 from graphc.llvm.plan.formulas import buffer_of
@@ -53,7 +54,7 @@ class StepPlan:
             return join_siblings(roots, sizes, machine)
 
         program = prepare(fuse_updates(program), differentiate=True, own=(joining_siblings,))
-        roots = lower_windows(program.roots)
+        roots = arrange_products(lower_windows(program.roots), machine)
         roots = regroup_sums(roots, sizes, stored_by_columns(roots, sizes, machine))
         roots, layouts = choose_layouts(roots, sizes, machine)
         self.schedule = make_schedule(program.transformed(lambda _: roots), sizes, layouts, machine)

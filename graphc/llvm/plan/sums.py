@@ -19,7 +19,9 @@ from graphc.ir.elementwise import cast
 from graphc.ir.graph import rewrite
 from graphc.ir.node import Dim, Node
 from graphc.ir.rows import is_pooling
+from graphc.ir.sliding import Unfold
 from graphc.llvm.plan.sizes import Sizes
+from graphc.passes.convolutions import convolution
 
 CHUNK = 256
 """The rows of a long sum that are added up together. It fixes the order, whatever the threads."""
@@ -37,13 +39,19 @@ def summed_dims(node: Node) -> list[Dim]:
     return [node.operands[0].shape[axis] for axis in node.op.axes]
 
 
-def summed_in_chunks(node: Node, sizes: Sizes) -> bool:
-    """Whether a long reduction to a small result is shared out by rows."""
+def chunk_rows(node: Node, sizes: Sizes) -> int:
+    """If a long reduction to a small result is shared out by rows, those of a share. Else 0."""
     dims = [dim for dim in summed_dims(node) if dim != 1]
     if not dims or not all(isinstance(dim, int) for dim in node.shape):
-        return False
+        return 0
+    if isinstance(node.op, Contract) and any(isinstance(x.op, Unfold) for x in node.operands):
+        # A kernel's gradient reads each position again for each tap, so a share should stay cached.
+        # But all shares together must be well below the size of the windows.
+        positions = max(CHUNK, 2 * fixed_size(node.shape[-1:]))
+        rows = max(positions // max(sizes.elements(dims[1:]), 1), 1)
+        return rows if sizes(dims[0]) > rows and not convolution(node) else 0
     may_be_long = sizes(dims[0]) > 4 * CHUNK or not (sizes.is_bounded(dims[0]) or node.free)
-    return may_be_long and fixed_size(node.shape) <= CHUNK * CHUNK
+    return CHUNK if may_be_long and fixed_size(node.shape) <= CHUNK * CHUNK else 0
 
 
 def regroup_sums(roots: Sequence[Node], sizes: Sizes, by_columns: set[Node]) -> list[Node]:

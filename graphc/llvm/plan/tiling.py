@@ -21,6 +21,8 @@ STEPS_IN_REGISTERS = 3
 """So few steps of a wide factor stay in registers from one row to the next."""
 _COPIED_ROWS = 256
 """The block of a copy into panels. So many cache lines stay in L1 from one panel to the next."""
+_LONG_LINE = 4
+"""Points. Of the axes with so many, the last is nearest in memory."""
 _LONGEST_WHOLE_SUM = 2 * GROUP
 """Steps. With more, a block has too few rows to repay fetching each panel."""
 _GRAND_TOTALS = 8192
@@ -98,6 +100,9 @@ def _simds(kernel: Kernel, machine: Machine) -> Iterator[Simd]:
     first = 1 if kernel.is_by_example else 0  # no vector runs across examples of unequal extents
     cuts = _panel_cuts(kernel.places) if kernel.is_product else {}
     along_panels = [axis for axis in range(len(kernel.domain)) if AXES[axis] in cuts]
+    if kernel.is_product and kernel.writes_panels and len(kernel.domain) > 2 and not cuts:
+        offset = kernel.places[0].operands[0]  # of an image, whose channels are its one panel
+        along_panels = [a for a in range(len(kernel.domain)) if stride(offset, AXES[a], 1) == 1]
     for axis in along_panels or reversed(range(first, len(kernel.spans))):
         lanes = 1 if AXES[axis] in _bounding_axes(kernel) else machine.lanes
         yield Simd(axis, lanes)
@@ -182,6 +187,10 @@ def _row_by_row(kernel: Kernel, simd: Simd, machine: Machine) -> LoopNest:
         width -= width % stored  # or each vector would have to work out its panel
     fills_panels = len(others) == 1 and AXES[simd.axis] in _panel_cuts(kernel.places)
     blocks = Blocks(others[0], _COPIED_ROWS, panels_first=True) if fills_panels else None
+    if len(others) > 2 and vectors <= width and not _bounding_axes(kernel):
+        # To find a point's coordinates takes divisions, which a loop along a line of them saves.
+        line = max(reversed(others), key=lambda axis: min(kernel.domain[axis].expected, _LONG_LINE))
+        blocks = Blocks(line, max(kernel.domain[line].expected, 1))
     return LoopNest(simd, Tile(1, width), blocks)
 
 

@@ -76,21 +76,22 @@ class View:
             self._native: Array = flat[: fixed_size(padded)].reshape(padded)[unpadded]
         else:
             axis, width = self._panels
-            self._native = flat.reshape(-1, self._shape[1 - axis], width).transpose(0, 2, 1)
-            if len(self._native) == 1:  # NumPy can see a lone panel as the matrix itself
-                matrix = self._native[0, : self._shape[axis]]
-                self._native, self._panels = matrix.T if axis else matrix, None
+            others = self._shape[:axis] + self._shape[axis + 1 :]
+            self._native = np.moveaxis(flat.reshape(-1, *others, width), -1, 1)
+            if len(self._native) == 1:  # NumPy can see a lone panel as the array itself
+                array = self._native[0, : self._shape[axis]]
+                self._native, self._panels = array.swapaxes(0, axis), None
 
     def _pairs(self, array: Array) -> list[tuple[Array, Array]]:
         """Matching parts of the buffer and of `array`."""
         if self._panels is None:
             return [(self._native, array)]
         axis, width = self._panels
-        matrix = array.T if axis else array
-        panels, whole, depth = self._native, len(matrix) // width, matrix.shape[1]
-        pairs = [(panels[:whole], matrix[: whole * width].reshape(whole, width, depth))]
-        if rest := len(matrix) % width:
-            pairs.append((panels[whole, :rest], matrix[whole * width :]))
+        array = array.swapaxes(0, axis)
+        panels, (whole, rest) = self._native, divmod(len(array), width)
+        pairs = [(panels[:whole], array[: whole * width].reshape(whole, width, *array.shape[1:]))]
+        if rest:
+            pairs.append((panels[whole, :rest], array[whole * width :]))
         return pairs
 
     def write(self, array: Array) -> None:

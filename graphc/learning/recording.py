@@ -96,22 +96,34 @@ class SpanSums:
 
     def add(self, first: int, rows: Array) -> Array:
         """A row for each span that these steps complete. They follow `first` others."""
-        rows, size = rows.astype(np.float64), self._size
+        columns, size, steps = rows.T, self._size, len(rows)
+        head = size - first % size if size else steps + 1
+        begun = columns[:, :head].astype(np.float64)
         if self.open is not None:
-            rows[0] += self.open
-        head = size - first % size if size else len(rows) + 1
-        if head > len(rows):
-            self.open = rows.cumsum(axis=0)[-1]
+            begun[:, 0] += self.open
+        self.open = _in_order(begun)
+        if head > steps:
             return rows[:0]
         assert size is not None
-        end = len(rows) - (len(rows) - head) % size
-        whole = rows[head:end].reshape(-1, size, rows.shape[1]).cumsum(axis=1)[:, -1]
-        self.open = rows[end:].cumsum(axis=0)[-1] if end < len(rows) else None
-        return np.concatenate([rows[:head].cumsum(axis=0)[-1:], whole])
+        ended, end = self.open, steps - (steps - head) % size
+        whole = _in_order(columns[:, head:end].reshape(len(columns), -1, size))
+        self.open = _in_order(columns[:, end:]) if end < steps else None
+        sums: Array = np.concatenate([ended[:, np.newaxis], whole], axis=1)
+        return sums.T
 
     def close(self) -> Array | None:
         sums, self.open = self.open, None
         return sums
+
+
+def _in_order(terms: Array) -> Array:
+    """Sums along the last axis in float64, from left to right, as `sum` does not promise."""
+    if terms.shape[-1] ** 2 > terms.size:
+        return terms.cumsum(axis=-1, dtype=np.float64)[..., -1]
+    totals = terms[..., 0].astype(np.float64, order="C")  # NumPy is slow on many short lines
+    for i in range(1, terms.shape[-1]):
+        totals += terms[..., i]
+    return totals
 
 
 def example_totals(losses: Array, bounds: Array, reduction: str | None) -> Array:

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import graphc as gx
+from graphc.driver.pace import Pace
 from graphc.nn import losses
 from tests.helpers import Module, close
 from tests.learning.test_metrics import passing
+from tests.models import data, mlp
 
 EYE, NAN = np.eye(3), np.nan
 LOGITS = np.array([[1.0, 2, -1], [-1, -2, -3]])
@@ -94,3 +96,13 @@ def test_a_choice_among_rows_counts_once(loss, targets, reduction):
     options = {"loss": loss, "reduction": reduction, "minibatch_size": 2, "modes": "numpy"}
     scores = [[1.0, 2], [3.0, 1, 2]]
     gx.testing.assert_equivalent(passing(("t",)), scores, targets, reference=reference, **options)
+
+
+def test_a_metrics_bits_do_not_depend_on_where_blocks_end(monkeypatch):
+    def errors(steps):
+        monkeypatch.setattr(Pace, "fitting_steps", lambda *_: steps)
+        x, y = data(3)
+        history = mlp().learn(x, y, metrics="l1", epochs=12, execution_mode="numpy")
+        return history.metrics["l1"].tolist()
+
+    assert errors(1) == errors(7) == errors(1000)

@@ -13,13 +13,12 @@ from graphc.errors import InputError
 from graphc.ir.graph import substitute
 from graphc.ir.interpreter import Interpreter
 from graphc.ir.leaves import constant, placeholder
-from graphc.ir.node import Array, Node
+from graphc.ir.node import Array, Node, Type
 from graphc.ir.program import placeholders
 from graphc.learning.optimizers import rules
 from graphc.learning.optimizers.base import Coefficients, Optimizer
 from graphc.marks import Each, map_each
 from graphc.model import Model
-from graphc.passes import specialize
 
 
 class Memory(Protocol):
@@ -154,9 +153,9 @@ class Descent:
         known = self._memory.moment(parameter, kind)
         if known is None:
             return np.broadcast_to(np.zeros((), weights.dtype), weights.shape)
-        return self._fitting(parameter, kind, known, self._weights[parameter])
+        return self._fitting(parameter, kind, known, self._weights[parameter].type)
 
-    def _fitting(self, parameter: str, kind: str, known: Array, like: Node) -> Array:
+    def _fitting(self, parameter: str, kind: str, known: Array, like: Type) -> Array:
         shape = known.shape[self._members is not None :]
         if known.dtype != like.dtype or shape != like.shape:
             raise InputError(
@@ -189,6 +188,8 @@ class TracedDescent(Descent):
 
     def _counts(self, parameter: str, kind: str, first: float) -> bool:
         known, steps = self._memory.moment(parameter, kind), self._memory.steps(parameter)
+        if known is not None and not known.ndim and type(steps) is int:  # asked before each block
+            return not steps or known.item() == first + steps
         if known is None or known.shape != np.shape(steps):
             return not np.any(steps)
         return bool(((known == first + steps) | (steps == 0)).all())
@@ -251,7 +252,8 @@ class TracedDescent(Descent):
             np.equal(self._memory.steps(parameter), 0),
         )
         if known is not None and not is_new.all():
-            self._fitting(parameter, kind, known, specialize([first], self._dtype, True)[0])
+            dtype = self._dtype if first.dtype == "float" else first.dtype
+            self._fitting(parameter, kind, known, Type(dtype, first.shape))
             if not is_new.any():
                 return known
         fresh = self._initial(parameter, rules.lowered([first], self._dtype)[0], weights)

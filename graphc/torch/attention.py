@@ -7,7 +7,6 @@ that neither waits for the other.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +19,7 @@ class TensorMask(NamedTuple):
 
     by_query: int
     """How many of the features are the queries'."""
+    has_bias: bool
     has_factor: bool
     evaluate: Callable[[torch.device, Sequence[Tensor]], dict[str, Tensor]]
 
@@ -28,29 +28,43 @@ MASKS: dict[str, TensorMask] = {}
 """By their text, since the arguments of a compiled op are plain data."""
 
 _CALL_SCORES = 1 << 15
-"""So many take as long to compute as one more batch takes to set up."""
+"""On a CPU, so many take as long to compute as one more batch takes to set up."""
 _MOST_SCORES = 1 << 20
-"""Where a mask has a value for each pair, queries are taken in blocks of no more than this."""
+"""Where each pair has a value in memory, queries are taken in blocks of no more pairs than this."""
+_GPU_FACTOR = 32
+"""By which both are larger on other devices."""
+
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
-    """Torch would store the scores unless the widths are equal, and on a GPU a multiple of 4."""
-    width = v.shape[-1]
-    common = -(-max(q.shape[-1], width) // 4) * 4
-    q, k, v = (
-        x if x.shape[-1] == common else F.pad(x, (0, common - x.shape[-1])) for x in (q, k, v)
-    )
-    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=1.0)[..., :width]
+def _has_flash(x: Tensor) -> bool:
+    return x.is_cpu
+
+
+def _widened(*arrays: Tensor) -> list[Tensor]:
+    """Torch's fused kernels want one width, which on a GPU is a multiple of 4, and plain rows."""
+    width = -(-max(x.shape[-1] for x in arrays) // 4) * 4
+    padded = (x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in arrays)
+    return [x if x.stride(-1) == 1 else x.contiguous() for x in padded]
+
+
+def _by_segment(rows: Tensor, length: int) -> Tensor:
+    """`[segments, heads, length, ...]`"""
+    return torch.unflatten(rows, 0, (-1, length)).transpose(1, 2)
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(0, 1)
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, queries: int, keys: int, is_causal: bool) -> Tensor:
-    """Where all segments have the same lengths."""
+    """Where all segments have the same lengths, and there is no mask."""
     if q.shape[0] == 0:
         return v.new_zeros(v.shape)
-    given = (q, queries), (k, keys), (v, keys)
-    q, k, v = (torch.unflatten(x, 0, (-1, length)).transpose(1, 2) for x, length in given)
-    return _fused(q, k, v, None, is_causal).transpose(1, 2).flatten(0, 1)
+    q, k, wide = map(_by_segment, _widened(q, k, v), (queries, keys, keys))
+    mixed = F.scaled_dot_product_attention(q, k, wide, is_causal=is_causal, scale=1.0)
+    return _as_rows(mixed)[..., : v.shape[2]]
 
 
 class _Rows:
@@ -63,87 +77,90 @@ class _Rows:
         self._rows = (first + torch.minimum(self.positions, count - 1)).flatten()
 
     def take(self, x: Tensor) -> Tensor:
-        """`[segments, heads, positions, ...]`"""
-        return torch.unflatten(x.index_select(0, self._rows), 0, self.is_real.shape).transpose(1, 2)
+        return _by_segment(x.index_select(0, self._rows), len(self.positions))
 
-    def places(self, spare: int) -> Tensor:
-        """The rows, with padding sent to a spare one."""
-        return torch.where(self.is_real.flatten(), self._rows, spare)
+    def add(self, total: Tensor, x: Tensor) -> None:
+        """`total` has a spare last row, which takes the padding."""
+        rows = torch.where(self.is_real.flatten(), self._rows, len(total) - 1)
+        total.index_add_(0, rows, _as_rows(x)[..., : total.shape[2]])
+
+
+class _Block(NamedTuple):
+    queries: _Rows
+    keys: _Rows
+    is_causal: bool = False
+    bias: Tensor | None = None
+    factor: Tensor | None = None
+
+    def take(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.queries.take(q), self.keys.take(k), self.keys.take(v)
+
+    def weights(self, q: Tensor, k: Tensor) -> Tensor:
+        assert self.bias is not None
+        scores = (q @ k.mT).add_(self.bias).masked_fill_(self.bias == -torch.inf, -torch.inf)
+        peak = scores.amax(3, keepdim=True).clamp_(min=torch.finfo(q.dtype).min)
+        total = scores.sub_(peak).exp_().sum(3, keepdim=True)
+        return scores.div_(total + (total == 0))
+
+    def dropped(self, x: Tensor) -> Tensor:
+        return x if self.factor is None else x * self.factor
 
 
 def _batches(
-    segments: Tensor, on_host: Tensor, heads: int
-) -> Iterator[tuple[Tensor, list[int], list[int]]]:
-    """The segments that have pairs, longest first, in batches that padding adds little to."""
+    segments: Tensor, on_host: Tensor, spare: float
+) -> Iterator[tuple[Tensor, list[list[int]]]]:
+    """The segments that have pairs, with their lengths. Padding adds a quarter and `spare`."""
 
-    def order(table: Tensor) -> Tensor:
+    def longest_first(table: Tensor) -> Tensor:
         queries, keys = table[:, 1], table[:, 3]
-        return torch.argsort((queries + keys) * (queries * keys > 0), descending=True, stable=True)
+        return table[
+            ((queries + keys) * (queries * keys > 0)).argsort(descending=True, stable=True)
+        ]
 
-    sizes = [x for x in on_host[order(on_host)][:, 1::2].tolist() if all(x)]
-    segments, start = segments[order(segments)], 0
-    while start < len(sizes):
-        stop, height, width, real = start, 0, 0, 0
-        while stop < len(sizes):
-            queries, keys = sizes[stop]
-            height, width, real = max(height, queries), max(width, keys), real + queries * keys
-            if (stop + 1 - start) * height * width > real * 1.25 + _CALL_SCORES / heads:
-                break
-            stop += 1
-        yield (
-            segments[start:stop],
-            [x for x, _ in sizes[start:stop]],
-            [x for _, x in sizes[start:stop]],
-        )
-        start = stop
+    sizes = [x for x in longest_first(on_host)[:, 1::2].tolist() if all(x)]
+    segments, start = longest_first(segments), 0
+    height = width = real = 0
+    for stop, (queries, keys) in enumerate(sizes):
+        height, width, real = max(height, queries), max(width, keys), real + queries * keys
+        if (stop + 1 - start) * height * width > real * 1.25 + spare:
+            yield segments[start:stop], sizes[start:stop]
+            start, height, width, real = stop, queries, keys, queries * keys
+    if sizes:
+        yield segments[start : len(sizes)], sizes[start:]
 
 
 def _blocks(
-    features: Sequence[Tensor],
+    operands: Sequence[Tensor],
     segments: Tensor,
     on_host: Tensor,
-    heads: int,
     is_causal: bool,
     name: str,
-) -> Iterator[tuple[_Rows, _Rows, Callable[[Tensor, Tensor, Tensor], Tensor]]]:
-    """Queries and keys, with the function that attends with their padded rows."""
-    mask = MASKS[name]
-    for batch, heights, widths in _batches(segments, on_host, heads):
-        height, width = max(heights), max(widths)
+    *,
+    is_fused: bool,
+) -> Iterator[_Block]:
+    (q, _, _, *features), mask = operands, MASKS[name]
+    scale = (1 if q.is_cpu else _GPU_FACTOR) / q.shape[1]
+    for batch, sizes in _batches(segments, on_host, _CALL_SCORES * scale):
+        height, width = map(max, zip(*sizes, strict=True))
         # Causality hides the padding from all queries but those past the last key.
-        is_padded = any(
-            w < width and (h > w or not is_causal) for h, w in zip(heights, widths, strict=True)
-        )
-        is_by_pair = mask.by_query or mask.has_factor or (is_causal and (is_padded or features))
-        step = max(1, _MOST_SCORES // (len(batch) * heads * width)) if is_by_pair else height
+        shows_padding = any(w < width and (h > w or not is_causal) for h, w in sizes)
+        if is_fused and not (mask.has_bias or shows_padding):
+            yield _Block(_Rows(batch[:, :2], 0, height), _Rows(batch[:, 2:], 0, width), is_causal)
+            continue
+        is_by_pair = is_causal or mask.by_query or not is_fused
+        step = max(1, int(_MOST_SCORES * scale) // (len(batch) * width)) if is_by_pair else height
         for start in range(0, height, step):
             stop = min(start + step, height)
             queries = _Rows(batch[:, :2], start, stop)
             keys = _Rows(batch[:, 2:], 0, min(width, stop) if is_causal else width)
-            if not (is_by_pair or is_padded or features):
-                yield queries, keys, partial(_fused, mask=None, is_causal=is_causal)
-                continue
             is_seen = keys.is_real[:, None, None]
             if is_causal:
                 is_seen = is_seen & (queries.positions[:, None] >= keys.positions)
             given = [queries.take(x).unsqueeze(3) for x in features[: mask.by_query]]
             given += [keys.take(x).unsqueeze(2) for x in features[mask.by_query :]]
-            yield queries, keys, partial(_masked, is_seen, mask.evaluate(segments.device, given))
-
-
-def _masked(is_seen: Tensor, mask: dict[str, Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    bias = torch.where(is_seen, mask.get("bias", q.new_zeros(())), -torch.inf)
-    if "factor" not in mask and "bias" in mask:
-        return _fused(q, k, v, bias, False)
-    scores = torch.where(is_seen, q @ k.mT + bias, -torch.inf)
-    peak = scores.detach().amax(3, keepdim=True).clamp(min=torch.finfo(q.dtype).min)
-    shares = (scores - peak).exp()
-    total = shares.sum(3, keepdim=True)
-    return (shares * mask.get("factor", 1)) @ v / (total + (total == 0))
-
-
-def _as_rows(x: Tensor) -> Tensor:
-    return x.transpose(1, 2).flatten(0, 1)
+            found = mask.evaluate(q.device, given)
+            bias = torch.where(is_seen, found.get("bias", q.new_zeros(())), -torch.inf)
+            yield _Block(queries, keys, False, bias, found.get("factor"))
 
 
 def _with_spare_row(x: Tensor, width: int) -> Tensor:
@@ -153,41 +170,67 @@ def _with_spare_row(x: Tensor, width: int) -> Tensor:
 @torch.library.custom_op("graphc::attention", mutates_args=())
 def _attention(
     operands: list[Tensor], segments: Tensor, on_host: Tensor, is_causal: bool, mask: str
-) -> Tensor:
-    q, k, v, *features = operands
-    mixed = _with_spare_row(q, v.shape[2])
-    for queries, keys, attend in _blocks(features, segments, on_host, q.shape[1], is_causal, mask):
-        block = attend(queries.take(q), keys.take(k), keys.take(v))
-        mixed.index_copy_(0, queries.places(len(q)), _as_rows(block))
-    return mixed[:-1]
+) -> list[Tensor]:
+    """The result, and the logarithm of each query's total where the CPU's kernel will need it."""
+    q, _, v, *_ = operands
+    mixed, logs = _with_spare_row(q, v.shape[2]), _with_spare_row(q, 1)
+    wide, is_fused = _widened(*operands[:3]), not MASKS[mask].has_factor
+    for block in _blocks(operands, segments, on_host, is_causal, mask, is_fused=is_fused):
+        q, k, v = block.take(*wide)
+        if not is_fused:
+            part = block.dropped(block.weights(q, k)) @ v
+        elif _has_flash(q):
+            part, log = _flash(q, k, v, 0.0, block.is_causal, attn_mask=block.bias, scale=1.0)
+            block.queries.add(logs, log.unsqueeze(3))
+        else:
+            part = F.scaled_dot_product_attention(
+                q, k, v, block.bias, 0.0, block.is_causal, scale=1.0
+            )
+        block.queries.add(mixed, part)
+    return [mixed[:-1], logs[:-1]]
 
 
 @torch.library.custom_op("graphc::attention_gradients", mutates_args=())
 def _gradients(
     cotangent: Tensor,
+    results: list[Tensor],
     operands: list[Tensor],
     segments: Tensor,
     on_host: Tensor,
     is_causal: bool,
     mask: str,
 ) -> list[Tensor]:
-    """Of `q`, `k` and `v`. Each block is computed again, and differentiated by torch."""
-    q, k, v, *features = operands
-    totals = [_with_spare_row(x, x.shape[2]) for x in (q, k, v)]
-    for queries, keys, attend in _blocks(features, segments, on_host, q.shape[1], is_causal, mask):
-        seed = torch.where(queries.is_real[:, None, :, None], queries.take(cotangent), 0)
-        parts = torch.func.vjp(attend, queries.take(q), keys.take(k), keys.take(v))[1](seed)
-        for total, rows, part in zip(totals, (queries, keys, keys), parts, strict=True):
-            total.index_add_(0, rows.places(len(total) - 1), _as_rows(part))
+    """Of `q`, `k` and `v`. A GPU's kernel would take autograd, which fails inside an op."""
+    totals = [_with_spare_row(x, x.shape[2]) for x in operands[:3]]
+    cotangent, mixed, *wide = _widened(cotangent, results[0], *operands[:3])
+    is_fused = _has_flash(cotangent) and not MASKS[mask].has_factor
+    for block in _blocks(operands, segments, on_host, is_causal, mask, is_fused=is_fused):
+        (q, k, v), queries = block.take(*wide), block.queries
+        seed = queries.take(cotangent).masked_fill_(~queries.is_real[:, None, :, None], 0)
+        if is_fused:
+            saved = queries.take(mixed), queries.take(results[1]).squeeze(3)
+            parts = _flash_backward(
+                seed, q, k, v, *saved, 0.0, block.is_causal, attn_mask=block.bias, scale=1.0
+            )
+        else:
+            weights, mean = block.weights(q, k), (seed * queries.take(mixed)).sum(3, keepdim=True)
+            slopes = block.dropped(seed @ v.mT).sub_(mean).mul_(weights)
+            parts = slopes @ k, slopes.mT @ q, block.dropped(weights).mT @ seed
+        for rows, total, part in zip((queries, block.keys, block.keys), totals, parts, strict=True):
+            rows.add(total, part)
     return [total[:-1] for total in totals]
 
 
-_attention.register_fake(lambda xs, *_: xs[0].new_empty((*xs[0].shape[:2], xs[2].shape[2])))
-_gradients.register_fake(lambda cotangent, xs, *_: [x.new_empty(x.shape) for x in xs[:3]])
+_attention.register_fake(
+    lambda xs, *_: [xs[0].new_empty((*xs[0].shape[:2], n)) for n in (xs[2].shape[2], 1)]
+)
+_gradients.register_fake(lambda cotangent, results, xs, *_: [x.new_empty(x.shape) for x in xs[:3]])
 
 
 def gradients(cotangent: Tensor, operands: Sequence[Tensor], *rest: Any) -> Any:
-    return _gradients(cotangent.detach(), [x.detach() for x in operands], *rest)
+    """Takes a cotangent, and then the arguments of `segmented`."""
+    plain = [x.detach() for x in operands]
+    return _gradients(cotangent.detach(), _attention(plain, *rest), plain, *rest)
 
 
 class _Attention(torch.autograd.Function):
@@ -198,30 +241,30 @@ class _Attention(torch.autograd.Function):
         q: Tensor,
         k: Tensor,
         v: Tensor,
+        features: list[Tensor],
         segments: Tensor,
         on_host: Tensor,
         is_causal: bool,
         mask: str,
-        *features: Tensor,
     ) -> Any:
-        return _attention([q, k, v, *features], segments, on_host, is_causal, mask)
+        return tuple(_attention([q, k, v, *features], segments, on_host, is_causal, mask))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*inputs[:3], *inputs[7:], *inputs[3:5])
-        ctx.options = inputs[5:7]
+        ctx.save_for_backward(*output, *inputs[:3], *inputs[3], *inputs[4:6])
+        ctx.options = inputs[6:]
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> Any:
-        *operands, segments, on_host = ctx.saved_tensors
-        found = gradients(cotangent, operands, segments, on_host, *ctx.options)
-        return *found, *[None] * (len(operands) + 1)
+    def backward(ctx: Any, cotangent: Tensor, _: Tensor) -> Any:
+        mixed, logs, *operands, segments, on_host = (x.detach() for x in ctx.saved_tensors)
+        found = _gradients(
+            cotangent.detach(), [mixed, logs], operands, segments, on_host, *ctx.options
+        )
+        return *found, None, None, None, None, None
 
 
-def segmented(
-    operands: list[Tensor], segments: Tensor, on_host: Tensor, is_causal: bool, mask: str
-) -> Tensor:
-    mixed: Tensor = _Attention.apply(
-        *operands[:3], segments, on_host, is_causal, mask, *operands[3:]
-    )  # type: ignore[no-untyped-call]
-    return mixed
+def segmented(operands: list[Tensor], *rest: Any) -> Any:
+    """`rest` is the segments on the device and on the host, `is_causal`, and the mask's name."""
+    features = [x.detach() for x in operands[3:]]
+    distinct = [x.view_as(x) for x in operands[:3]]  # Dynamo refuses one tensor twice
+    return _Attention.apply(*distinct, features, *rest)[0]  # type: ignore[no-untyped-call]

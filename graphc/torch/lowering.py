@@ -139,7 +139,7 @@ def _mask_name(mask: Mask) -> str:
                 values[node] = call.function(*(values.get(x, x) for x in call.arguments))
         return {name: values[x] for name, x in formulas.items()}
 
-    found = attention.TensorMask(len(mask.by_query), mask.factor is not None, evaluate)
+    found = attention.TensorMask(len(mask.by_query), bool(mask.bias), bool(mask.factor), evaluate)
     attention.MASKS.setdefault(name := repr(mask), found)
     return name
 

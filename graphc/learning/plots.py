@@ -34,15 +34,18 @@ def as_loss_curves(
     top, handles = ax, ax.get_legend_handles_labels()[0]
     if metrics:
         top = ax.twinx()
-        top.set(ylabel=", ".join(metrics), label="metrics")
+        top.set_label("metrics")
+        top.set_ylabel(", ".join(metrics), parse_math=False)
         for colour, name in enumerate(metrics, 2):
             for kind, line, curves in ("", "-", metrics), ("validation ", "--", validation_metrics):
                 if len(curve := curves.get(name, ())):
                     style = f"C{colour % 10}{'o' if len(curve) <= 30 else ''}{line}"
                     epochs = range(1, len(curve) + 1)
                     handles += top.plot(epochs, curve, style, markersize=4, label=kind + name)
-    if handles:
-        top.legend(handles=handles)
+    if handles:  # users' names stay text, though matplotlib reads `$` and a leading `_`
+        texts = top.legend(handles, [""] * len(handles)).get_texts()
+        for text, handle in zip(texts, handles, strict=True):
+            text.set(text=handle.get_label(), parse_math=False)
     if path is not None:
         ax.figure.savefig(path)
     return ax

@@ -10,7 +10,9 @@ from graphc.data.dataset import Dataset, Examples
 from graphc.data.reading import Pair, read_pair
 from graphc.driver.cache import ModelCache
 from graphc.driver.objective import Loss, Objective, trace_objective
+from graphc.driver.objective.metrics import narrowed
 from graphc.driver.objective.penalties import Minimize
+from graphc.driver.objective.ratios import same_layout
 from graphc.driver.query import Query, computable, query_for
 from graphc.driver.tuning import tuned_size
 from graphc.errors import InputError
@@ -118,7 +120,10 @@ class Task:
         )
 
     def traced(self, loss: Loss, targets: Mapping[str, Examples]) -> Objective:
+        """`targets` may be those of validation, which can leave some out."""
         reduction, metrics = self.options.reduction, self.options.metrics
+        if metrics and targets.keys() < self._pair[1].keys():
+            metrics = narrowed(metrics, sorted(self._pair[1]), targets)
         return trace_objective(self.cache, loss, targets, self.minimize, reduction, metrics)
 
     def catch_up(self, *, rereads: bool) -> bool:
@@ -129,6 +134,8 @@ class Task:
         if not self.may_change:
             return False
         before, self.objective = self.objective, self._objective()
+        if self.objective is not before:
+            _require_same_metrics(before, self.objective)
         is_same_graph = self._revision == self.cache.model.revision or not self.options.callbacks
         is_same_loss = self.objective is before or self.objective == before
         if is_same_graph and is_same_loss and not rereads:
@@ -149,6 +156,16 @@ class Task:
                 f"to {self.data.count} of {list(self._pair[1])}. Only its values may change. For "
                 "other data, call `learn` again."
             )
+
+
+def _require_same_metrics(before: Objective, now: Objective) -> None:
+    """A history has a number for each metric in each epoch."""
+    if not same_layout(before.metrics, now.metrics):
+        old, new = ([x.metric for x in objective.metrics] for objective in (before, now))
+        raise InputError(
+            f"`metrics` changed during `learn`, from {old} to {new}. Only their functions may "
+            "change. For other metrics, call `learn` again."
+        )
 
 
 def require_pair(pair: Any, what: str, hint: str) -> None:

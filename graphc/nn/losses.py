@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from graphc.ir.node import Node, is_float
 from graphc.nn import domains
 from graphc.nn.loss_calls import recorded
 from graphc.nn.means import Mean, mean, only
+from graphc.tables import is_table
 from graphc.tracing.blame import input_error
 from graphc.value import Value, ValueLike, apply, asarray, describe
 
@@ -243,7 +245,13 @@ def _positive_weights(output: Value, pos_weight: ValueLike) -> Value:
     return weights
 
 
-def _class_weights(output: Value, weight: ValueLike) -> Value:
+def _class_weights(output: Value, weight: Any) -> Value:
+    is_unsorted = is_table(weight) and not weight.index.is_monotonic_increasing  # as `value_counts`
+    if is_unsorted or isinstance(weight, Mapping):
+        raise InputError(
+            "`weight` goes by position, so its labels would not be read. Give its numbers in the "
+            "order of the classes, as a list or with `.sort_index().to_numpy()`."
+        )
     weights = _weights("weight", weight)
     if weights.shape != output.shape[-1:]:
         raise input_error(

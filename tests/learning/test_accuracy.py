@@ -11,7 +11,7 @@ from graphc.driver.pace import Pace
 from graphc.nn import losses
 from tests.helpers import Module, close
 from tests.learning.test_metrics import passing
-from tests.models import data, mlp
+from tests.models import data, mlp, predicted, same_weights
 
 EYE, NAN = np.eye(3), np.nan
 LOGITS = np.array([[1.0, 2, -1], [-1, -2, -3]])
@@ -106,3 +106,57 @@ def test_a_metrics_bits_do_not_depend_on_where_blocks_end(monkeypatch):
         return history.metrics["l1"].tolist()
 
     assert errors(1) == errors(7) == errors(1000)
+
+
+@pytest.mark.parametrize(
+    ("metrics", "held_out", "names"),
+    [
+        ("l1", ["y"], ["l1/y"]),
+        ({"a": {"y": "l1"}, "b": {"hidden": "l1"}}, ["y"], ["a"]),
+        ("l1", [], []),
+    ],
+)
+def test_validation_may_leave_out_a_metrics_target(metrics, held_out, names):
+    (x, y), net = data(3), mlp()
+    targets = {"y": y, "hidden": np.zeros((3, 4))}
+    options = {"validation": (x, {name: targets[name] for name in held_out} or None)}
+    options |= {"optimizer": gx.SGD(0), "minimize": "y", "execution_mode": "numpy"}
+    history = net.learn(x, targets, metrics=metrics, **options)
+    error = abs(predicted(net, x)[1] - y).mean()
+    same_weights(history.validation_metrics, {name: [error] for name in names})
+    assert history.metrics.keys() >= set(names)
+
+
+def test_a_callback_may_change_a_metrics_function_but_not_the_names():
+    def learn(**changes):
+        metrics = {"a": lambda y, t: y[0] * 0}
+        options = {"callbacks": {"epoch": lambda _: metrics.update(changes)}, "epochs": 2}
+        return mlp().learn(*data(3), metrics=metrics, execution_mode="numpy", **options)
+
+    assert learn(a=lambda y, t: y[0] * 0 + 1).metrics["a"].tolist() == [0, 1]
+    with pytest.raises(gx.InputError, match=r"from \['a'\] to \['a', 'b'\]"):
+        learn(b="l1")
+
+
+def test_a_metrics_name_stays_text_in_the_plot(tmp_path):
+    ax = pytest.importorskip("matplotlib.figure").Figure().subplots()
+    metrics = {"$a_^$": "l1", "_b": "mse"}
+    history = mlp().learn(*data(3), metrics=metrics, execution_mode="numpy")
+    legend = history.plot(tmp_path / "curves.svg", ax=ax).figure.axes[1].get_legend()
+    assert [text.get_text() for text in legend.get_texts()][-2:] == list(metrics)
+
+
+def test_class_weights_in_another_order_are_refused():
+    labels = [0, 1, 1, 2]
+    weights = 1 / pytest.importorskip("pandas").Series(labels).value_counts()
+
+    def loss(weight):
+        weighted = partial(losses.cross_entropy, weight=weight)
+        return passing(3).gradients(
+            EYE[[0, 0, 0, 0]], labels, loss=weighted, execution_mode="numpy"
+        )
+
+    close(loss(weights.sort_index())[0], np.log(np.e + 2) - 1 / 3)
+    for weight in weights, weights.to_dict():
+        with pytest.raises(gx.InputError, match="order of the classes"):
+            loss(weight)

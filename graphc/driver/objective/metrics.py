@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -40,20 +40,31 @@ class Measure(NamedTuple):
 
 def measures(metrics: Metrics, calls: Mapping[str, Calls]) -> Iterator[Measure]:
     """`calls` has, for each target, those of the named losses that its loss function makes."""
+    for name, target, metric in _spelled_out(metrics, calls):
+        if callable(metric):
+            yield Measure(name, target, metric)
+        elif not isinstance(metric, str) or metric not in _NAMES:
+            raise unknown("metric", metric, _NAMES)
+        elif metric == "accuracy":
+            yield Measure(name, target, partial(_accuracy, calls[target]), needs_rows=True)
+        else:
+            yield Measure(name, target, partial(_named_loss, metric, calls[target]))
+
+
+def narrowed(metrics: Metrics, targets: Collection[str], some: Collection[str]) -> Metrics:
+    """Those of `some` of the targets, under the names that they have among all."""
+    found = _spelled_out(metrics, targets)
+    return {name: {target: metric} for name, target, metric in found if target in some}
+
+
+def _spelled_out(metrics: Metrics, targets: Collection[str]) -> Iterator[tuple[str, str, Metric]]:
+    """Each metric's name in the history, its target, and what was given for it."""
     for name, given in _by_name(metrics).items():
-        chosen = given if isinstance(given, Mapping) else dict.fromkeys(calls, given)
+        chosen = given if isinstance(given, Mapping) else dict.fromkeys(targets, given)
         for target, metric in chosen.items():
-            if target not in calls:
-                raise unknown(f"target in `metrics[{name!r}]`", target, calls)
-            label = name if len(chosen) == 1 else f"{name}/{target}"
-            if callable(metric):
-                yield Measure(label, target, metric)
-            elif not isinstance(metric, str) or metric not in _NAMES:
-                raise unknown("metric", metric, _NAMES)
-            elif metric == "accuracy":
-                yield Measure(label, target, partial(_accuracy, calls[target]), needs_rows=True)
-            else:
-                yield Measure(label, target, partial(_named_loss, metric, calls[target]))
+            if target not in targets:
+                raise unknown(f"target in `metrics[{name!r}]`", target, targets)
+            yield name if len(chosen) == 1 else f"{name}/{target}", target, metric
 
 
 def _by_name(metrics: Any) -> Mapping[str, Any]:

@@ -8,6 +8,7 @@ import pytest
 from examples import (
     accumulators,
     attention,
+    convolutional,
     digits,
     episodic_memory,
     fashion_mnist,
@@ -54,6 +55,11 @@ def test_strangers_are_named_only_with_memory():
 @pytest.mark.skipif(not fashion_mnist.DEBIAN_FOLDER.is_dir(), reason="needs dataset-fashion-mnist")
 def test_fashion_mnist():
     assert fashion_mnist.main([]) >= 0.86
+
+
+@pytest.mark.skipif(not fashion_mnist.DEBIAN_FOLDER.is_dir(), reason="needs dataset-fashion-mnist")
+def test_convolutional():
+    assert convolutional.main() >= 0.9
 
 
 def idx(array):

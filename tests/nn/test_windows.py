@@ -194,3 +194,36 @@ def test_refusals(make, message):
     net = gx.Composition()
     with pytest.raises(gx.GraphcError, match=message):
         net.add("layer", make(gx.nn))(net.input("x", IMAGE))
+
+
+@pytest.mark.parametrize("mode", ["numpy", "llvm", "torch-eager"])
+@pytest.mark.parametrize("shape", [IMAGE, ("full", 3)])
+def test_a_gradient_penalty_goes_through_windows(mode, shape):
+    def penalty(layer, x):
+        return gx.grad(gx.sum(gx.tanh(layer(x.T if "full" in shape else x))), x)
+
+    def reference(layer, x):
+        total = layer(x.T if "full" in shape else x).tanh().sum()
+        return torch.autograd.grad(total, x, create_graph=True)[0]
+
+    check(mode, penalty, reference, shape, build=pair(sequences if "full" in shape else images))
+
+
+@pytest.mark.parametrize("mode", ["llvm", "torch-eager"])
+def test_each_example_has_its_own_gradient_of_a_kernel(mode):
+    net, x = gx.Composition(dtype="float64"), np.random.default_rng(0).normal(size=(3, *IMAGE))
+    layer = net.add("layer", gx.nn.Conv2d(4, 2, 3, 2, 1, bias=False))
+    net.node("y", gx.sum(gx.tanh(layer(net.input("x", IMAGE)))))
+    found = net.jacobian(x, "y", "layer.weight", execution_mode=mode)
+    kernel = torch.tensor(net.state_dict()["layer.weight"], requires_grad=True)
+    for ours, image in zip(found, torch.tensor(x), strict=True):
+        total = torch.nn.functional.conv2d(image, kernel, None, 2, 1).tanh().sum()
+        close(ours, torch.autograd.grad(total, kernel)[0])
+
+
+def test_a_nan_stays_in_its_example_along_a_ragged_axis():
+    net = gx.Composition()
+    net.node("y", net.add("layer", gx.nn.Conv1d(1, 1, 5, padding=2))(net.input("x", ("t", 1)).T).T)
+    rows = net.run([np.ones((2, 1)), np.full((1, 1), np.nan), np.ones((2, 1))])["y"].to_list()
+    assert [np.isnan(x).all() for x in rows] == [False, True, False]
+    np.testing.assert_array_equal(rows[0], rows[2])

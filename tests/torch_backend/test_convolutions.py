@@ -45,3 +45,16 @@ def test_convolutions_on_cuda_keep_all_bits_of_float32():
     with plain_settings(torch.device("cuda")):
         assert torch.backends.cudnn.conv.fp32_precision == "ieee"
     assert torch.backends.cudnn.conv.fp32_precision == before
+
+
+def test_compiled_and_exported_models_agree_with_llvm_mode():
+    net, rng = gx.Composition(dtype="float64"), np.random.default_rng(0)
+    layers = gx.nn.Conv2d(2, 3, 3, padding=1), gx.nn.MaxPool2d(2), gx.nn.ConvTranspose2d(3, 2, 3, 2)
+    picture = net.add("a", gx.nn.Sequential(*layers, gx.nn.AvgPool2d(2)))(net.input("x", (2, 6, 6)))
+    sound = net.add("b", gx.nn.Conv1d(2, 2, 3))(net.input("s", ("t", 2)).T)
+    net.node("y", gx.sum(picture, (1, 2)) + gx.sum(gx.nn.MaxPool1d(2)(sound), 1))
+    x, sounds = rng.normal(size=(5, 2, 6, 6)), [rng.normal(size=(n, 2)) for n in (7, 0, 4, 9, 1)]
+    data, modes = {"x": x, "s": sounds}, ["llvm", "torch"]
+    gx.testing.assert_equivalent(net, data, rng.normal(size=(5, 2)), modes=modes, minibatch_size=3)
+    exported = net.to_torch()(torch.tensor(x), list(map(torch.tensor, sounds)))["y"]
+    np.testing.assert_allclose(exported.detach(), net.run(data)["y"], rtol=1e-9)

@@ -69,17 +69,28 @@ def least_time(job, rounds=5):
     return min(timed(job)[0] for _ in range(rounds))
 
 
-def speed_over_jax(work):
-    """Of one of the `jobs` in LLVM mode. The two take turns in this process."""
-    calls = {work.graphc("llvm"): [], work.jax(): []}
+def speed_over(ours, *peers):
+    """Of one job over the quickest of some others. All take turns in this process."""
+    calls = {job: [] for job in (ours, *peers)}
     for _ in range(1 + ROUNDS):
         for job, done in calls.items():
             time.sleep(SETTLE_SECONDS)
             done.append(timed(job))
-    for (_, ours), (_, theirs) in zip(*(done[:2] for done in calls.values()), strict=True):
-        assert math.isclose(ours, theirs, rel_tol=0.02)
-    ours, theirs = (statistics.median(taken for taken, _ in done[1:]) for done in calls.values())
-    return theirs / ours
+    for done in calls.values():
+        for (_, own), (_, theirs) in zip(calls[ours][:2], done, strict=False):
+            assert math.isclose(own, theirs, rel_tol=0.02)
+    own, *theirs = (statistics.median(taken for taken, _ in done[1:]) for done in calls.values())
+    return min(theirs) / own
+
+
+def speed_over_jax(work):
+    """Of one of the `jobs` in LLVM mode."""
+    return speed_over(work.graphc("llvm"), work.jax())
+
+
+def speed_over_torch(work, mode, peers, **options):
+    """Of one of the `jobs`, over the quickest of `peers`, which are arguments of `work.torch`."""
+    return speed_over(work.graphc(mode, **options), *(work.torch(*peer) for peer in peers))
 
 
 def _prepare(contender, make):

@@ -1,25 +1,10 @@
 """Graph networks, beside JAX and PyTorch."""
 
-import math
-import statistics
-
 import pytest
-from contenders import CORES, ROUNDS, isolated, speed_over_jax, timed
+from contenders import CORES, isolated, speed_over_jax, speed_over_torch
 from jobs.gnn import OneGraph, Work
 
 OTHER_SIZES = [{"width": 8}, {"width": 128, "count": 1024}, {"minibatch": 4}, {"minibatch": 256}]
-
-
-def speed_over_torch(work, mode, peers, **options):
-    """Over the quickest of `peers`, which are arguments of `work.torch`. All take turns."""
-    calls = {job: [] for job in (work.graphc(mode, **options), *(work.torch(*x) for x in peers))}
-    for _ in range(1 + ROUNDS):
-        for job, done in calls.items():
-            done.append(timed(job))
-    ours, *theirs = (done[1][1] for done in calls.values())
-    assert all(math.isclose(ours, result, rel_tol=0.02) for result in theirs)
-    ours, *theirs = (statistics.median(taken for taken, _ in done[1:]) for done in calls.values())
-    return min(theirs) / ours
 
 
 def on_one_graph(ragged):

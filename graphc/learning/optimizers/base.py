@@ -59,6 +59,8 @@ class Optimizer(Strict):
     """The arguments that are compiled into the step."""
     _moments: ClassVar[tuple[str, ...]] = ()
     """Those of a formula in the IR, which is written as `_step` and `_coefficients`."""
+    _member_factors: ClassVar[tuple[str, ...]] = ()
+    """Coefficients that only a population has. A composition folds them into others."""
     _is_traced: ClassVar = False
     _is_users: ClassVar = False
     """Whether `init` or `update` is a user's, and so may read any attribute."""

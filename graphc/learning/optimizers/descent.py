@@ -104,6 +104,8 @@ class Descent:
         return placeholder("variable", moment_name(parameter, kind), *self._weights[parameter].type)
 
     def _coefficient(self, constants: Coefficients, group: int, kind: str) -> Node:
+        if self._members is None and kind in self.optimizer._member_factors:
+            return constant(1, self._dtype)
         if isinstance(number := constants.get(kind), float | int):
             return constant(number, self._dtype)
         return placeholder("step", _coefficient_name(group, kind), self._dtype)

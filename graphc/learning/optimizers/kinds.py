@@ -97,6 +97,7 @@ class Adam(Optimizer):
 
     _settings = ("betas", "eps", "weight_decay", "amsgrad")
     _moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    _member_factors = ("correction",)
 
     def __init__(
         self,
@@ -121,6 +122,8 @@ class Adam(Optimizer):
         # With both bias corrections folded into these, a weight costs one root and one division.
         first, second = (_bias_correction(beta, taken, steps) for beta in self.betas)
         root = np.sqrt(second)
+        if isinstance(taken, np.ndarray):  # their product would have members by steps
+            return {"rate": lr, "correction": root / first, "eps": self.eps * root}
         return {"rate": lr * (root / first), "eps": self.eps * root}
 
     def _step(
@@ -133,7 +136,8 @@ class Adam(Optimizer):
         moments = {"exp_avg": mean, "exp_avg_sq": square}
         if self.amsgrad:
             square = moments["max_exp_avg_sq"] = maximum(moment("max_exp_avg_sq"), square)
-        return weight - coefficient("rate") * (mean / (sqrt(square) + coefficient("eps"))), moments
+        rate = coefficient("rate") * coefficient("correction")
+        return weight - rate * (mean / (sqrt(square) + coefficient("eps"))), moments
 
     def _decayed(self, weight: Node, gradient: Node, coefficient: Lookup) -> tuple[Node, Node]:
         return weight, self._penalized(weight, gradient, coefficient)

@@ -9,6 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 from scipy import special, stats
 
+from tests.fuzz.attention import plain_attention
+
 UNSUPPORTED = {"noise", "layer", "may fail"}
 
 
@@ -143,6 +145,7 @@ _OPS = SimpleNamespace(
     elu=lambda x: np.where(x > 0, x, np.expm1(x)),
     gelu=_gelu,
     softmax=_softmax,
+    scaled_dot_product_attention=plain_attention,
     log_softmax=lambda x, axis: _shifted(x, axis) - _logsumexp(_shifted(x, axis), axis, True),
     logsumexp=_logsumexp,
     astype=_astype,

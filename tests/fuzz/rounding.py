@@ -12,6 +12,7 @@ import numpy as np
 from graphc.ir.along import Cumsum
 from graphc.ir.arrays import Contract, Reduce
 from graphc.ir.elementwise import Elementwise
+from graphc.ir.fused_attention import AttentionGradient, FusedAttention
 from graphc.ir.rows import Scatter
 from graphc.ir.sliding import OverlapAdd
 
@@ -43,9 +44,30 @@ def _disturbed(evaluate, salt):
     return disturbed
 
 
+def _disturbed_attention(evaluate, salt):
+    """Its operands move, and then its result by the size of the terms that may cancel in it."""
+
+    def disturbed(op, *operands):
+        count, ulps = 3 + isinstance(op, AttentionGradient), ULPS * np.finfo(operands[0].dtype).eps
+        moved = [x * (1 + ulps * _noise(x, salt)).astype(x.dtype) for x in operands[:count]]
+        result = evaluate(op, *moved, *operands[count:])
+        sizes = [np.abs(x[np.isfinite(x)]).max(initial=0) for x in moved]
+        size = (
+            sizes[2]
+            if count == 3
+            else sizes[0] * [sizes[3] * sizes[2], sizes[3] * sizes[1], 1][op.position]
+        )
+        return (result + ulps * size * _noise(result, salt)).astype(result.dtype)
+
+    return disturbed
+
+
 @contextmanager
 def other_rounding(salt):
     with ExitStack() as stack:
         for op in (Elementwise, Contract, Reduce, Scatter, Cumsum, OverlapAdd):
             stack.enter_context(mock.patch.object(op, "evaluate", _disturbed(op.evaluate, salt)))
+        for op in (FusedAttention, AttentionGradient):
+            disturbed = _disturbed_attention(op.evaluate, salt)
+            stack.enter_context(mock.patch.object(op, "evaluate", disturbed))
         yield

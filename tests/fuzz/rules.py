@@ -1,5 +1,6 @@
 """One rule for each family of ops. A rule writes a few lines and offers their result."""
 
+from tests.fuzz.attention import attention, attention_layer
 from tests.fuzz.operands import (
     aligned,
     as_bool,
@@ -149,7 +150,7 @@ def from_weights(w):
     w.offer(w.choose(*w.parameters) if w.one_in(2) else w.weight(*shape))
 
 
-def attention(w):
+def softmax_product(w):
     q = floats(w, lambda x: x.rank == 2 and 1 in x.fixed)
     v = floats(w, lambda x: x.rank == 2 and 1 in x.fixed)
     k = w.let(f"{v} @ {w.weight(v.shape[1], q.shape[1])}")
@@ -374,7 +375,8 @@ def layer(w):
 RULES = [
     *[dense, unary, binary, reduction] * 4,
     *[given, product, normalized, joined, sliced, indexed, layer, transposed, by_position] * 2,
-    *(pairwise, integer, boolean, masked, left_weight, from_weights, attention, outer, reshaped),
+    *(pairwise, integer, boolean, masked, left_weight, from_weights, outer, reshaped),
+    *(softmax_product, attention, attention, attention_layer),
     *(unit_axis, repeated, differences, looked_up, positions, noisy, detached, not_finite),
     *(other_precision, factored, convolution, convolution, pooling),
     *(along, along, lengthened, by_segment, by_segment, updated, summed_product),

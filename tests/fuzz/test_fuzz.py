@@ -54,7 +54,7 @@ def test_programs_reach_every_primitive():
     modules = along, arrays, elementwise, example, indexed, leaves, loops, rows
     kinds = {x for m in modules for x in vars(m).values() if isinstance(x, type)}
     unseen = {x.__name__.lower() for x in kinds if issubclass(x, Op) and not x.__subclasses__()}
-    unseen = unseen - {"elementwise"} | set(elementwise.RULES)
+    unseen = unseen - {"elementwise"} | set(elementwise.RULES) | {"attention", "fusedattention"}
     for number in range(2000):
         with mock.patch.object(backends, "prepare", wraps=backends.prepare) as prepare:
             model = Check(case_at(Campaign(), number)).net._model

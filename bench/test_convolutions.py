@@ -22,7 +22,8 @@ def speed_over_peers(work):
 @pytest.mark.parametrize("sizes", [{}, *OTHER_SIZES], ids=str)
 def test_lenet(claim, sizes):
     work = Work(**sizes)
-    what = f"`cnn` with channels {work.channels}, minibatch {work.minibatch}: speed over the fastest peer's"
+    sizes_in_words = f"channels {work.channels}, minibatch {work.minibatch}"
+    what = f"`cnn` with {sizes_in_words}: speed over the fastest peer's"
     claim(what, isolated(speed_over_peers, work), at_least=2.4 if sizes else 4)
 
 

@@ -48,7 +48,7 @@ class Work:
         from with_torch import epoch, tensors
 
         torch.set_num_threads(threads)
-        p = tensors(self.weights, grad=True)
+        p = tensors(self.weights, "cpu", grad=True)
 
         def loss(x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
             for name in ("c1", "c2"):

@@ -166,20 +166,27 @@ def _probe(model: Model, part: Part) -> Objective:
 
 
 def _timer(step: Step, sampler: Sampler, count: int) -> Callable[[], float]:
-    """A function that takes `count` steps, and gives the seconds of one."""
+    """A function that takes `count` steps, and gives the seconds of one.
+
+    A state may be fit for only one pass over the data, so a fault after that just ends the block.
+    """
     compiled, runner, steps = step.compiled, Runner(step.compiled), sampler.steps(0, count)
     block = compiled.block(steps, step.scalars(count))
     data = {name: Column(x.take(compiled.columns[name].dtype)) for name, x in block.data.items()}
     block, outputs = block._replace(data=data), compiled.allocate(block)
     runner.load(step.variables)
+    updated = {name: step.variables[name] for name in compiled.updated}
+    states = {name: x.array for name, x in updated.items() if x.initial is not None}
 
     def seconds() -> float:
+        runner.session.write(states)
         began = time.perf_counter()
         runner.run(block, outputs)
-        if runner.session.completed < count:
-            compiled.raise_fault(steps, runner.session.completed, outputs)
+        spent, completed = time.perf_counter() - began, runner.session.completed
+        if completed < min(count, sampler.epoch_steps):
+            compiled.raise_fault(steps, completed, outputs)
             raise DivergenceError("the loss is not finite. `learn` says where that arises.")
-        return (time.perf_counter() - began) / count
+        return spent / completed
 
     seconds()  # the first call may compile, and finds no memory ready
     return seconds

@@ -86,3 +86,13 @@ def test_members_minimize_over_their_own_minibatches():
     population.learn([(gx.each([X[:1], X]), None)], minimize="y", **QUICK)
     net.learn([(X, None)], minimize="y", **QUICK)
     same_weights(population[1].state_dict(), net.state_dict())
+
+
+@pytest.mark.parametrize("targets", [None, Y[:, 0]])
+def test_profile_takes_a_state_that_lasts_for_one_pass(mode, targets):
+    net = gx.Composition(dtype="float64")
+    trial = net.state("trial", 0)
+    net.update(trial, lambda count: count + 1)
+    net.node("y", net.input("x", ()) * net.parameter("gains", np.ones(len(X)))[trial])
+    assert "y" in net.profile(X[:, 0], targets, execution_mode=mode).seconds
+    assert net.state_dict()["trial"] == 0

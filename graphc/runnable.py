@@ -275,10 +275,10 @@ class Runnable(Strict):
         numbers = epochs, minibatch_size, optimizations_per_minibatch, max_grad_norm, min_delta
         count = count_of(inputs if targets is None else targets)
         key = (
-            *(id(self._optimizer), count, numbers, *map(type, numbers), patience),
-            *(_frozen(loss), _frozen(sync), _frozen(retain), validation is None, not callbacks),
-            *(reduction, shuffle, batched_results, update_state, progress),
-            *(distributed, execution_mode, device, _frozen(minimize), restore_best, not metrics),
+            (id(self._optimizer), count, numbers, tuple(map(type, numbers)), patience),
+            (_frozen(loss), _frozen(sync), _frozen(retain), validation is None, not callbacks),
+            (reduction, shuffle, batched_results, update_state, progress),
+            (distributed, execution_mode, device, _frozen(minimize), restore_best, not metrics),
         )
         goes_on = optimizer is None or optimizer is self._optimizer
         if goes_on:

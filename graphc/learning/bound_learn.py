@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphc.data.dataset import Dataset
 from graphc.data.reading import read_pair
 from graphc.data.sampler import Steps
 from graphc.driver import claims
@@ -65,6 +64,29 @@ def bind_learn(
     return BoundLearn(learner, outputs, Runner.acquire(cache, compiled), steps, room)
 
 
+class _Places(NamedTuple):
+    """A block's arrays for a call's inputs, or for its targets, by name."""
+
+    arrays: dict[str, Array]
+    bare_name: str | None
+    """That of data which is given without one."""
+
+    def fill(self, given: Any) -> bool:
+        """Copy `given` in, if it is just such arrays, or floats of another precision."""
+        arrays, bare_name = self
+        named = given if type(given) is dict else {} if given is None else {bare_name: given}
+        if named.keys() != arrays.keys():
+            return False
+        for name, array in arrays.items():
+            x = named[name]
+            if type(x) is not np.ndarray or x.shape != array.shape:
+                return False
+            if x.dtype != array.dtype and not x.dtype.kind == array.dtype.kind == "f":
+                return False
+            array[...] = x
+        return True
+
+
 class BoundLearn:
     """Takes all of a call's steps in one block, or none. It keeps none of the caller's arrays."""
 
@@ -85,13 +107,29 @@ class BoundLearn:
         self._scalars: Coefficients = {}
         """What the block's scalars were last set to."""
         self._epoch_means = SpanMeans(steps.sampler.epoch_steps, learner.options.reduction)
+        self._steps = steps.stop
+        self._places = self._plain_places(steps)
+
+    def _plain_places(self, steps: Steps) -> list[_Places] | None:
+        """For inputs and targets, unless data needs more than a look at its shape and a copy."""
+        learner, data, columns = self._learner, steps.sampler.data, self._block.columns
+        is_checked = learner.query.schema.screens or learner.query.statistics
+        is_in_order = isinstance(steps.examples, slice) and not learner.options.shuffle
+        fields = {x.column for x in data.fields}
+        if is_checked or not is_in_order or data.offsets or columns.keys() != fields:
+            return None
+        found = []
+        for kind, bare in ("input", learner.model.inputs), ("target", self._outputs):
+            arrays = {x.name: columns[x.column] for x in data.fields if x.kind == kind}
+            found.append(_Places(arrays, next(iter(bare)) if len(bare) == 1 else None))
+        return found
 
     def take(self, pair: tuple[Any, Any]) -> History | None:
         learner = self._learner
-        if not learner.is_current or (data := self._checked(*pair)) is None:
+        if not learner.is_current:
             return None
         give_up = partial(claims.give_up, self, learner.updated.values())
-        if not ensuring(partial(self._learn, data), give_up):
+        if not ensuring(partial(self._learn, pair), give_up):
             return None
         history, losses = History(), self._block.outputs[LOSS].copy()
         history._losses.extend(losses)
@@ -99,32 +137,24 @@ class BoundLearn:
         history._epoch_losses.extend(means.astype(np.float64))
         return history
 
-    def _checked(self, inputs: Any, targets: Any) -> Dataset | None:
-        learner = self._learner
-        new_columns: dict[str, Columns] = {}
-        try:
-            pair = read_pair(learner.model, inputs, targets, self._outputs, new_columns)
-            data = learner.query.schema.check(*pair)
-            learner.query.check_statistics(learner.model, data, learner.options.minibatch_size)
-        except InputError:  # the general path may yet take it, as with labels for probabilities
-            return None
-        return data if data.count == self._count and not new_columns else None
-
-    def _learn(self, data: Dataset) -> bool:
-        learner, runner, options = self._learner, self._runner, self._learner.options
+    def _learn(self, pair: tuple[Any, Any]) -> bool:
+        learner, runner, count = self._learner, self._runner, self._steps
         claims.claim(self, learner.updated)
-        sampler = options.sampler(data, learner.model.seed, learner.model.epochs)
-        count, earlier = sampler.length, learner.counts()
-        steps = sampler.steps(0, count) if options.shuffle else Steps(sampler, *self._layout)
-        if not self._copy_in(steps, learner.scalars(earlier, 0, count)):
+        is_copied = self._places and all(map(_Places.fill, self._places, pair))
+        if not (is_copied or self._check_and_copy(*pair)):
             return False
+        earlier = learner.counts()
+        scalars = learner.scalars(earlier, 0, count)
+        for name, array in self._block.scalars.items():
+            if scalars[name] is not self._scalars.get(name):
+                array[:] = self._scalars[name] = scalars[name]
         runner.load(learner.variables)
         runner.session.rewind()
         try:
             self._block.take()
             learned = runner.session.read(learner.updated)
             if runner.session.completed == count and are_finite(learned, learner.watched):
-                epochs = sampler.epochs_begun(count)
+                epochs = learner.model.epochs + learner.options.epochs
                 with Variable.lock:
                     finishing(partial(self._publish, learned, earlier, count, epochs))
                 return True
@@ -133,7 +163,19 @@ class BoundLearn:
         runner.forget()
         return False
 
-    def _copy_in(self, steps: Steps, scalars: Coefficients) -> bool:
+    def _check_and_copy(self, inputs: Any, targets: Any) -> bool:
+        learner, options = self._learner, self._learner.options
+        new_columns: dict[str, Columns] = {}
+        try:
+            pair = read_pair(learner.model, inputs, targets, self._outputs, new_columns)
+            data = learner.query.schema.check(*pair)
+            learner.query.check_statistics(learner.model, data, options.minibatch_size)
+        except InputError:  # the general path may yet take it, as with labels for probabilities
+            return False
+        if data.count != self._count or new_columns:
+            return False
+        sampler = options.sampler(data, learner.model.seed, learner.model.epochs)
+        steps = sampler.steps(0, self._steps) if options.shuffle else Steps(sampler, *self._layout)
         block, compiled, rows = self._block, self._runner.compiled, {EXAMPLES: steps.examples}
         for axis in compiled.ragged_axes:
             bounds, rows[axis] = steps.rows_along(axis)
@@ -144,9 +186,6 @@ class BoundLearn:
             source, chosen = steps.column(name, rows[compiled.columns[name].axis])
             part = source[chosen]
             array[: len(part)] = part
-        for name, array in block.scalars.items():
-            if scalars[name] is not self._scalars.get(name):
-                array[:] = self._scalars[name] = scalars[name]
         return True
 
     def _publish(

@@ -22,7 +22,7 @@ from graphc.driver.gradients import GRADIENT, gradient_program
 from graphc.driver.query import Graph, NamedNodes, Query, shared_query
 from graphc.driver.running import RunOptions
 from graphc.errors import InputError
-from graphc.fitting.missing import masking, masking_only, without_traces
+from graphc.fitting.missing import for_gradients, for_hessians, without_traces
 from graphc.fitting.weights import Weights
 from graphc.ir import arrays
 from graphc.ir.example import TRAINING
@@ -277,9 +277,9 @@ def _hessian_program(step: BatchedQuery, reduction: str) -> Program:
 
 def _masking_gradient_program(step: BatchedQuery, reduction: str) -> Program:
     loss = step.loss(reduction)
-    return step.program(_outputs(_slopes(loss, step, masking_only)) | {LOSS: Output(loss)}, {})
+    return step.program(_outputs(_slopes(loss, step, for_gradients)) | {LOSS: Output(loss)}, {})
 
 
 def _masking_hessian_program(step: BatchedQuery, reduction: str) -> Program:
-    along = _along_direction(step, reduction, masking)
-    return step.program(_outputs(_slopes(along, step, masking)), {})
+    along = _along_direction(step, reduction, for_hessians)
+    return step.program(_outputs(_slopes(along, step, for_hessians)), {})

@@ -118,16 +118,10 @@ class MemoryPlan:
                 free[_size_class(buffer)].append(places[buffer])
 
     def _place_apart(self, loop: Repeat) -> None:
-        """All that it writes in each round: its words, its counter and its body's buffers."""
-        self._leave_gap()
-        self.own_words[loop] = {word: self._word() for word in _THREAD_WORDS}
-        self.offsets[loop.counter] = self._reserve(loop.counter.row_bytes)
-        self._place(loop.body)
-        self._leave_gap()
-
-    def _leave_gap(self) -> None:
         self.words += WORDS_APART
-        self._reserve(8 * WORDS_APART)
+        self.own_words[loop] = {word: self._word() for word in _THREAD_WORDS}
+        self._place(loop.body)
+        self.words += WORDS_APART
 
 
 def _size_class(buffer: Buffer) -> Hashable:

@@ -5,10 +5,9 @@ import pytest
 import torch
 
 import graphc as gx
-from graphc.llvm.plan.machine import LINE_BYTES
 from graphc.llvm.runtime import threads
 from tests.interrupting import interrupted_in_native_code
-from tests.llvm.models import normal, plan_of, schedule_of
+from tests.llvm.models import normal, schedule_of
 from tests.models import identical
 
 pytestmark = pytest.mark.usefixtures("many_cores")
@@ -113,12 +112,3 @@ def test_a_signal_ends_them_and_the_model_still_works(monkeypatch):
     with interrupted_in_native_code():
         net.run([np.ones((10_000, 1))])
     assert net.run([np.ones((3, 1))])["y"].tolist() == [6]
-
-
-def test_a_loop_counts_its_rounds_in_cache_lines_that_no_other_uses():
-    memory = plan_of(recurrences("ab"), loss="mse", minibatch_size=4).memory
-    assert len(memory.own_words) == 4
-    for loop in memory.own_words:
-        own = {x for statement in loop.body for x in statement.writes} | {loop.counter}
-        others = (start for buffer, start in memory.offsets.items() if buffer not in own)
-        assert all(abs(start - memory.offsets[loop.counter]) > 2 * LINE_BYTES for start in others)

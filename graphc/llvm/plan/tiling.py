@@ -23,6 +23,8 @@ _COPIED_ROWS = 256
 """The block of a copy into panels. So many cache lines stay in L1 from one panel to the next."""
 _LONG_LINE = 4
 """Points. Of the axes with so many, the last is nearest in memory."""
+_BRIEF_SUMS = range(16, 257)
+"""Steps. A small tile takes them four at a time, or a busy host slows a recurrence by a fifth."""
 _LONGEST_WHOLE_SUM = 2 * GROUP
 """Steps. With more, a block has too few rows to repay fetching each panel."""
 _GRAND_TOTALS = 8192
@@ -135,6 +137,8 @@ def _product(kernel: Kernel, simd: Simd, machine: Machine) -> LoopNest | None:
     nest = _in_blocks(kernel, LoopNest(simd, tile, unroll=unroll), free[-1], machine)
     if kernel.is_by_example:  # its addresses take more work than its sum, and steps can share that
         nest = nest._replace(stride=8 if tile.rows * tile.vectors <= CHAINS else 4)
+    elif tile.rows * tile.vectors <= CHAINS and _has_brief_sum(kernel):
+        nest = nest._replace(stride=4)
     return with_prefetches(kernel, nest, machine)
 
 
@@ -154,6 +158,11 @@ def _in_blocks(kernel: Kernel, nest: LoopNest, axis: int, machine: Machine) -> L
     height = max(-(-rows // (count * tile.rows)), 1) * tile.rows
     abreast = max(_GRAND_TOTALS // (height * nest.panel_width), 1) if is_cut else 0
     return nest._replace(blocks=Blocks(axis, height, panels_first), abreast=abreast)
+
+
+def _has_brief_sum(kernel: Kernel) -> bool:
+    summed, *more = kernel.reduced
+    return not more and isinstance(summed.stop, int) and summed.stop in _BRIEF_SUMS
 
 
 def _has_sections(kernel: Kernel) -> bool:

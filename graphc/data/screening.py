@@ -6,18 +6,22 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graphc.data.checks import SELECTIONS, Check, find_checks, is_from_data
+from graphc.data.checks import SELECTIONS, Check, describe_failure, find_checks, is_from_data
 from graphc.data.dataset import Dataset
 from graphc.errors import InputError
 from graphc.ir import example
 from graphc.ir.arrays import full
+from graphc.ir.elementwise import Cast, Elementwise
 from graphc.ir.graph import substitute, walk
-from graphc.ir.leaves import EXAMPLES, Placeholder
+from graphc.ir.interpreter import Interpreter
+from graphc.ir.leaves import EXAMPLES, Constant, Placeholder
 from graphc.ir.node import Array, Node
+from graphc.ir.program import placeholders
 from graphc.nn.domains import domain_of, subjects
 from graphc.nn.losses import LABEL_CHECK
 from graphc.tracing.scopes import uncaptured
 
+_ARITHMETIC = Elementwise | Cast | Constant
 _EXAMPLES_AT_ONCE = 4096
 _FEW = 64
 """Up to this many numbers, Python finds the extremes sooner than NumPy."""
@@ -69,11 +73,34 @@ class Screen:
                 raise InputError(self.check.complaint(self.check.culprits(data, number), number))
 
 
+class LengthScreen(Screen):
+    """A check of a number that is computed from each example's lengths alone."""
+
+    def __init__(self, check: Check) -> None:
+        super().__init__(check, check.index)
+        self._sizes = placeholders([check.index], "size")
+        self._measure = Interpreter([check.index])
+
+    @staticmethod
+    def fits(check: Check) -> bool:
+        nodes = walk([check.index]) if check.valid and not check.index.shape else []
+        others = [x.op for x in nodes if x.shape or not isinstance(x.op, _ARITHMETIC)]
+        return bool(others) and all(isinstance(x, Placeholder) and x.role == "size" for x in others)
+
+    def apply(self, data: Dataset) -> None:
+        assert self.check.valid
+        (index,) = self._measure({size: data.lengths(axis) for axis, size in self._sizes.items()})
+        fails = (index < self.check.valid.start) | (index >= self.check.valid.stop)
+        for number in np.flatnonzero(fails)[:1].tolist():
+            lengths = " and ".join(f"`{x}` is {data.lengths(x)[number]}" for x in self._sizes)
+            raise InputError(describe_failure(self.check.op, number, f" Its {lengths}."))
+
+
 def screened(roots: Sequence[Node]) -> tuple[list[Node], list[Screen]]:
     """Specialized per-example nodes without the checks that need only the host, and the screens.
 
-    Those are the checks of targets, and of integers that are indices just as they are given. One
-    that an example may never reach is left to its step.
+    Those are the checks of targets, of lengths, and of integers that are indices just as they are
+    given. One that an example may never reach is left to its step.
     """
     nodes = walk(roots)
     regions = [node for node in nodes if isinstance(node.op, example.Scan | example.Fold)]
@@ -82,8 +109,11 @@ def screened(roots: Sequence[Node]) -> tuple[list[Node], list[Screen]]:
         if not region.free <= certain:
             certain.discard(region.operands[0])
 
-    screens, passed, checked_values = [], {}, subjects(nodes)
+    screens: list[Screen] = []
+    passed, checked_values = {}, subjects(nodes)
     for check in find_checks(roots):
+        if not check.node.free and LengthScreen.fits(check):
+            screens.append(LengthScreen(check))
         if not (check.node.free <= certain and check.columns):
             continue
         of_targets = all(name.startswith("target:") for name in check.columns)

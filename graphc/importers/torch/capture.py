@@ -1,12 +1,10 @@
-"""Exports a module to torch's core ops, with the number of examples left open."""
+"""Exports a module to torch's core ops, with the number of examples or the lengths left open."""
 
 from __future__ import annotations
 
-import inspect
 import math
 import operator
-from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -14,18 +12,22 @@ from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from graphc.errors import InputError, TraceError
+from graphc.errors import TraceError
 from graphc.importers.torch.blame import failure
 from graphc.importers.torch.decompositions import decompositions
 from graphc.importers.torch.examples import open_axes, per_example
+from graphc.importers.torch.guards import FixedSize, Guards
 from graphc.importers.torch.original import Original
-from graphc.importers.torch.substitution import substitution
+from graphc.importers.torch.sampling import Sizes
+from graphc.importers.torch.substitution import exact_lengths, substitution
+from graphc.importers.torch.symbolic import Numbers
 from graphc.importers.torch.watcher import tensors_in
 from graphc.importers.torch.weights import PLAIN_AVERAGE
+from graphc.ir.leaves import EXAMPLES
 
 aten = torch.ops.aten
-_LARGEST_TRIAL = 1 << 22
-"""The most elements that a tensor may have when an unusual number of examples is tried."""
+LARGEST_TRIAL = 1 << 22
+"""The most elements that a tensor may have when an unusual size is tried."""
 
 
 @torch.library.custom_op("graphc::stop_gradient", mutates_args=())
@@ -37,80 +39,97 @@ def _stop_gradient(x: Tensor) -> Tensor:
 _stop_gradient.register_fake(torch.empty_like)
 
 
-def example_inputs(module: nn.Module, batch: Any) -> dict[str, Tensor]:
-    """At least two examples of each input, because export takes a size of 1 for a constant."""
-    if isinstance(batch, Tensor):
-        batch = {next(iter(inspect.signature(module.forward).parameters), "input"): batch}
-    if not isinstance(batch, Mapping) or not batch:
-        raise InputError("`example_batch` is a dict of tensors by name, with examples on axis 0.")
-    inputs = {}
-    for name, given in batch.items():
-        try:
-            tensor = torch.as_tensor(given).detach()
-        except (TypeError, ValueError, RuntimeError):
-            raise InputError(f"the example input {name!r} is not a tensor.") from None
-        if tensor.is_nested or tensor.is_complex() or not tensor.dim() or not len(tensor):
-            raise InputError(
-                f"the example input {name!r} must hold real numbers, with at least one example on "
-                "axis 0 and the same shape for all."
-            )
-        inputs[name] = tensor.repeat_interleave(2, 0) if len(tensor) == 1 else tensor.contiguous()
-    counts = {name: len(given) for name, given in batch.items()}
-    if len(set(counts.values())) > 1:
-        raise InputError(f"the example inputs differ in their numbers of examples: {counts}.")
-    return inputs
-
-
 class Trace(NamedTuple):
     """A module as it learns and as it runs: one program twice if they are the same."""
 
     learning: ExportedProgram
     running: ExportedProgram
+    guards: Guards
     unusual_sizes: set[int]
     """Numbers of examples at which the module takes a path other than the traced one."""
 
-    def nodes(self) -> list[fx.Node]:
-        return [*self.learning.graph.nodes, *self.running.graph.nodes]
+    def fakes(self) -> list[Tensor]:
+        nodes = [*self.learning.graph.nodes, *self.running.graph.nodes]
+        return tensors_in([node.meta.get("val") for node in nodes])
 
 
-def capture(original: Original, inputs: Mapping[str, Tensor]) -> Trace:
-    try:
-        learning, running = (_export(original, inputs, training) for training in (True, False))
-        sizes = _unusual_sizes(learning) | _unusual_sizes(running)
-        if _is_same(learning, running):
-            learning = _decomposed(learning)
-            return Trace(learning, learning, sizes)
-        return Trace(_decomposed(learning), _decomposed(running), sizes)
-    except TraceError:
-        raise
-    except Exception as error:
-        raise failure(
-            error,
-            f"{type(original.module).__name__} runs, but torch.export cannot capture it",
-            "It must never branch on a tensor's values, or turn them into Python's or NumPy's; "
-            "write such parts with `gx.cond` or `gx.while_loop`",
-        ) from error
+def capture(original: Original, sizes: Sizes) -> Trace:
+    numbers, refusal = Numbers(), TraceError()
+    while True:
+        try:
+            with exact_lengths() if original.batch.is_single else nullcontext():
+                return _traced(original, Guards(sizes, numbers))
+        except FixedSize as error:
+            refusal = TraceError(*error.args)
+        except TraceError:
+            raise
+        except Exception as error:  # NumPy fails on a symbol, where Python fixes it
+            if not numbers.converts:
+                refusal = failure(
+                    error,
+                    f"{type(original.module).__name__} runs, but torch.export cannot capture it",
+                    "Import its parts one by one, and compose the one that fails in graphc",
+                )
+        if not numbers.widen():
+            raise refusal
 
 
-def _export(original: Original, inputs: Mapping[str, Tensor], training: bool) -> ExportedProgram:
-    module, (args, kwargs) = original.module, original.arguments(inputs)
-    shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
-    for tensor in (*args, *kwargs.values()):
-        shapes[tensor] = {0: Dim.AUTO}
+def _traced(original: Original, guards: Guards) -> Trace:
+    learning, running = (_export(original, guards, training) for training in (True, False))
+    is_single = original.batch.is_single
+    sizes = set() if is_single else _unusual_sizes(learning) | _unusual_sizes(running)
+    if _is_same(learning, running):
+        learning = running = _decomposed(learning, is_single)
+    else:
+        learning, running = _decomposed(learning, is_single), _decomposed(running, is_single)
+    guards.collect()
+    return Trace(learning, running, guards, sizes)
 
-    def export(*, strict: bool) -> ExportedProgram:
-        original.reset(training=training)
-        for part in module.modules():
-            if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.momentum is None:
-                part.momentum = PLAIN_AVERAGE  # or it would read its count in Python
-        with substitution():
-            return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=strict)
 
-    program = export(strict=False)
-    if not program.range_constraints:
-        # Python's `len(x)` fixes the number of examples, unless Dynamo does the tracing.
-        with suppress(Exception):
-            return export(strict=True)
+class _Shell(nn.Module):
+    """Takes each input with its examples on axis 0, and calls the module as that expects."""
+
+    def __init__(
+        self, original: Original, guards: Guards, axes: dict[int, tuple[str, int]]
+    ) -> None:
+        """`axes` has, by the position of an input, the name and the place of its open axis."""
+        super().__init__()
+        self.module = original.module
+
+        def call(*tensors: Tensor) -> Any:
+            inputs = dict(zip(original.batch.inputs, tensors, strict=True))
+            sizes: Any = [(axis, tensors[i].shape[place]) for i, (axis, place) in axes.items()]
+            args, kwargs = original.arguments(inputs)
+            with guards.watching(sizes):
+                return original.module(*args, **kwargs)
+
+        self._call = call
+
+    def forward(self, *tensors: Tensor) -> Any:
+        return self._call(*tensors)
+
+
+def own_name(path: str) -> str:
+    """What a part or a weight is called in the module, from its name in the trace."""
+    return path.removeprefix("module").removeprefix(".")
+
+
+def _export(original: Original, guards: Guards, training: bool) -> ExportedProgram:
+    batch, tensors = original.batch, tuple(original.sampler.plain(guards.traced).values())
+    axes = {
+        i: (EXAMPLES, 0) if x.axis is None else (x.axis, 1)
+        for i, x in enumerate(batch.inputs.values())
+        if x.axis is not None or not batch.is_single
+    }
+    shapes = tuple({axes[i][1]: Dim.AUTO} if i in axes else None for i in range(len(tensors)))
+    original.reset(training=training)
+    for part in original.module.modules():
+        if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.momentum is None:
+            part.momentum = PLAIN_AVERAGE  # or it would read its count in Python
+    shell = _Shell(original, guards, axes)
+    with substitution():
+        program = torch.export.export(shell, tensors, dynamic_shapes=(shapes,), strict=False)
+    program.example_inputs = None  # or decomposing checks them in Python, which adds guards
     return program
 
 
@@ -120,7 +139,7 @@ def _unusual_sizes(program: ExportedProgram) -> set[int]:
     sizes: list[Any] = [x for fake in fakes for x in fake.shape if isinstance(x, torch.SymInt)]
     if not sizes or free_unbacked_symbols(fakes):
         return set()
-    most = _LARGEST_TRIAL // max([1, *(math.prod(per_example(x)) for x in fakes if open_axes(x))])
+    most = LARGEST_TRIAL // max([1, *(math.prod(per_example(x)) for x in fakes if open_axes(x))])
     found = set()
     for claim in {guard.expr for guard in sizes[0].node.shape_env.guards}:
         numbers = [abs(int(x)) for x in claim.atoms() if x.is_Integer]
@@ -140,11 +159,14 @@ def _is_same(a: ExportedProgram, b: ExportedProgram) -> bool:
     return text(a) == text(b)
 
 
-def _decomposed(program: ExportedProgram) -> ExportedProgram:
+def _decomposed(program: ExportedProgram, is_single: bool) -> ExportedProgram:
     for module in program.graph_module.modules():
         if isinstance(module, fx.GraphModule):
             _mark_stopped_gradients(module)
-    decomposed: ExportedProgram = program.run_decompositions(decompositions())
+    decomposed: ExportedProgram = program.run_decompositions(decompositions(is_single))
+    for node in decomposed.graph.nodes:
+        parts = [*node.meta.get("nn_module_stack", {}).items()][1:]  # without the shell
+        node.meta["nn_module_stack"] = {key: (own_name(path), kind) for key, (path, kind) in parts}
     return decomposed
 
 

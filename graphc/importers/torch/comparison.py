@@ -7,7 +7,7 @@ constant shows. A difference counts only if rounding cannot explain it, and if i
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from graphc.composition import Composition
-from graphc.errors import TraceError
+from graphc.errors import InputError, TraceError
 from graphc.importers.torch.capture import Trace
 from graphc.importers.torch.noise import FixedNoise
 from graphc.importers.torch.original import Original
-from graphc.importers.torch.watcher import tensors_in
+from graphc.importers.torch.sampling import Sizes
+from graphc.ir.leaves import EXAMPLES
 
 Tensors = dict[str, Tensor]
 _SIZES = (3, 1, 4)
@@ -34,54 +35,69 @@ _NARROWED = (
 )
 
 
-def compare(
-    net: Composition, original: Original, inputs: Mapping[str, Tensor], trace: Trace
-) -> None:
-    """Raises unless `net`, whose noise must be fixed, does what the module does."""
-    twin = net.to_torch().to(next(iter(inputs.values())).device)
-    fakes = tensors_in([node.meta.get("val") for node in trace.nodes()])
-    dtypes = {x.dtype for x in fakes}
-    is_double = net.dtype == "float64" and torch.float32 not in dtypes
-    is_narrowed = net.dtype == "float32" and torch.float64 in dtypes
-    precision = torch.float64 if is_double else torch.float32
-    for training in (True, False):
-        sizes = [*_SIZES, *sorted(trace.unusual_sizes)]
-        if training and net._builder.layers:  # batch norms, which cannot learn from one example
-            sizes.remove(1)
-        twin.train(training)
-        first, second = (_Trial(original, twin, inputs, precision, seed) for seed in range(2))
-        if (difference := first.first_difference(sizes)) and second.first_difference(sizes):
-            raise TraceError(
-                f"the import of {type(original.module).__name__} is not what the module computes: "
-                f"{difference}. {_NARROWED if is_narrowed else _UNTRACED}"
-            )
+class Comparison:
+    def __init__(self, net: Composition, original: Original, trace: Trace) -> None:
+        """The noise of `net` must be fixed."""
+        self._original, self._trace = original, trace
+        self._twin = net.to_torch().to(original.batch.device)
+        self._pools = bool(net._builder.layers)  # batch norms, which cannot learn from one example
+        dtypes = {x.dtype for x in trace.fakes()}
+        is_double = net.dtype == "float64" and torch.float32 not in dtypes
+        self._is_narrowed = net.dtype == "float32" and torch.float64 in dtypes
+        self._precision = torch.float64 if is_double else torch.float32
+
+    def require_same(self) -> None:
+        """For a module without ragged inputs, on various numbers of examples."""
+        counts = [*_SIZES, *sorted(self._trace.unusual_sizes)]
+        calls: list[Sizes] = [
+            {} if self._original.batch.is_single else {EXAMPLES: n} for n in counts
+        ]
+        if difference := self.difference(calls):
+            raise self.refusal(difference)
+
+    def difference(self, calls: Sequence[Sizes]) -> str | None:
+        """The first that shows in a series of calls with inputs of these sizes, in words."""
+        for training in (True, False):
+            own = [x for x in calls if not (training and self._pools and x.get(EXAMPLES) == 1)]
+            self._twin.train(training)
+            first, second = (_Trial(self._original, self._twin, self._precision, i) for i in (0, 1))
+            if (difference := first.first_difference(own)) and second.first_difference(own):
+                return difference
+        return None
+
+    def refusal(self, difference: str) -> TraceError:
+        return TraceError(
+            f"the import of {type(self._original.module).__name__} is not what the module "
+            f"computes: {difference}. {_NARROWED if self._is_narrowed else _UNTRACED}"
+        )
+
+
+def _described(sizes: Sizes) -> str:
+    parts = [f"{n} examples" if x == EXAMPLES else f"{n} rows of {x!r}" for x, n in sizes.items()]
+    return " and ".join(parts) or "one example"
 
 
 class _Trial:
     """A series of calls of both, on random weights and examples near the user's."""
 
     def __init__(
-        self,
-        original: Original,
-        twin: nn.Module,
-        inputs: Mapping[str, Tensor],
-        precision: torch.dtype,
-        seed: int,
+        self, original: Original, twin: nn.Module, precision: torch.dtype, seed: int
     ) -> None:
-        self._original, self._twin, self._inputs = original, twin, inputs
+        self._original, self._twin = original, twin
         self._generator = torch.Generator().manual_seed(seed)
         self._rounding = math.sqrt(torch.finfo(precision).eps) / 4
         """Far above one rounding, and far below any fault: 1e-4 in float32."""
 
-    def first_difference(self, sizes: Iterable[int]) -> str | None:
+    def first_difference(self, calls: Iterable[Sizes]) -> str | None:
         training = self._twin.training
         self._original.reset(training=training)
-        for call, size in enumerate(sizes):
+        for call, sizes in enumerate(calls):
             if training or not call:
                 self._move_weights()
-            if (difference := self._difference(self._examples(size))) is not None:
+            examples = self._original.sampler.random(sizes, self._generator)
+            if (difference := self._difference(examples)) is not None:
                 mode = "training" if training else "evaluation"
-                return f"in {mode} mode, on call {call + 1}, with {size} examples, {difference}"
+                return f"in {mode} mode, on call {call + 1}, with {_described(sizes)}, {difference}"
         return None
 
     def _normal(self, like: Tensor) -> Tensor:
@@ -94,23 +110,15 @@ class _Trial:
                 steps = torch.where(x == 0, 0.2 * weight.requires_grad, x) * self._normal(x) / 8
                 x.copy_(torch.where(x.isfinite(), x + steps, x))
 
-    def _examples(self, size: int) -> Tensors:
-        count = len(next(iter(self._inputs.values())))
-        rows = torch.randperm(max(size, count), generator=self._generator, device="cpu")[:size]
-        examples = {}
-        for name, given in self._inputs.items():
-            x = given[rows % count]
-            if x.is_floating_point() and (given == given[0]).all():  # such as `torch.zeros`
-                x = torch.where(x == 0, 1, x) * self._normal(x).sigmoid()
-            examples[name] = x
-        return examples
-
     def _difference(self, examples: Tensors) -> str | None:
         weights = {name: x.detach().clone() for name, x in self._original.weights.items()}
         theirs = self._theirs(weights, examples)
         if not theirs:
             return None
-        ours = self._ours(weights, examples)
+        try:
+            ours = self._ours(weights, examples)
+        except InputError as error:
+            return f"the import fails ({str(error).partition(': ')[2].rstrip('.')})"
         excess = {}
         for name, expected in theirs.items():
             if (gap := _gap(ours.get(name), expected)) > 4 * self._rounding * _largest(expected):
@@ -138,14 +146,25 @@ class _Trial:
             if not x.equal(weights[name]):  # a constant may be a view that cannot be written to
                 x.data.copy_(weights[name])
         try:
-            return self._outcome(self._original, self._original.weights, examples)
+            return self._outcome(self._call_module, self._original.weights, examples)
         except Exception:
             return {}
+
+    def _call_module(self, examples: Tensors) -> Tensors:
+        results, batch = self._original(examples), self._original.batch
+        if batch.is_single:  # an axis of size 1 changes no order
+            return results
+        axes = batch.result_axes(results)
+        return {k: x.movedim(axes[k] or 0, 0) if x.dim() else x for k, x in results.items()}
+
+    def _call_twin(self, examples: Tensors) -> Tensors:
+        found = self._twin(**examples)
+        return {name: torch.cat(x) if isinstance(x, list) else x for name, x in found.items()}
 
     def _ours(self, weights: Tensors, examples: Tensors) -> Tensors:
         self._twin.load_state_dict(weights)
         own = self._twin.state_dict(keep_vars=True)
-        return self._outcome(lambda given: self._twin(**given), own, examples)
+        return self._outcome(self._call_twin, own, examples)
 
     def _outcome(self, call: Any, weights: Mapping[str, Tensor], examples: Tensors) -> Tensors:
         """All that one call gives or changes, by a description of it."""

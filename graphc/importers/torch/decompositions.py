@@ -36,11 +36,14 @@ _KEPT_WHOLE = (
     aten.std_mean.correction,
 )
 """Their decompositions are slower, or have gradients that are NaN where the op's are not."""
+_PRODUCTS = (aten.matmul.default, aten.einsum.default)
+"""Their decompositions would merge a ragged axis with its neighbours."""
 
 
-def decompositions() -> Any:
+def decompositions(is_single: bool) -> Any:
+    """`is_single` says that the trace is of one example, so that no op can mix several."""
     table: Any = torch.export.default_decompositions()
-    for op in _KEPT_WHOLE:
+    for op in (*_KEPT_WHOLE, *_PRODUCTS * is_single):
         table.pop(op, None)
     table.update(_REWRITES)
     for op in RESAMPLING:

@@ -106,7 +106,7 @@ class Site:
 
     def inner(self, operands: Sequence[tuple[Tensor, int | None]], *, reshapes: bool) -> int | None:
         """The result's `inner`, given each operand's. Raises if the examples do not stay apart."""
-        if free_unbacked_symbols(self.result):
+        if free_unbacked_symbols(self.result.shape):
             raise self.depends_on_values()
         if self.lengths:
             return None

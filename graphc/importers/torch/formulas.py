@@ -52,7 +52,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "FloorToInt": lambda x: np.floor(x).astype("int64"),
     "CeilToInt": lambda x: np.ceil(x).astype("int64"),
     "RoundToInt": lambda x: np.rint(x).astype("int64"),
-    **{f"OpaqueUnaryFn_{name}": getattr(np, name) for name in ("sqrt", "log", "exp", "sin", "cos")},
+    "OpaqueUnaryFn_sqrt": np.sqrt,
 }
 _QUOTIENTS: dict[str, Callable[[Any, int], Any]] = {
     "FloorToInt": operator.floordiv,
@@ -73,6 +73,11 @@ def evaluate(formula: Formula, symbols: Mapping[Formula, Any]) -> Any:
     if name in _QUOTIENTS and (ratio := _as_ratio(first)):
         whole, factor = ratio
         return _QUOTIENTS[name](evaluate(whole, symbols) * factor.numerator, factor.denominator)
+    if name == "Piecewise":
+        found = evaluate(formula.args[-1].expr, symbols)
+        for value, condition in reversed(formula.args[:-1]):
+            found = found + evaluate(condition, symbols) * (evaluate(value, symbols) - found)
+        return found
     if name == "Pow" and rest[0].is_negative:
         return 1 / evaluate(first ** -rest[0], symbols)
     if name not in _FUNCTIONS:

@@ -7,6 +7,7 @@ as `T` and `min(T, 512)`. So a size is known by its values at many lengths that 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from graphc import ops
+from graphc.errors import ShapeError, TraceError
 from graphc.importers.torch.formulas import Formula, evaluate
 from graphc.ir.node import Array, Dim
 from graphc.ops.arguments import parse_dim
@@ -21,19 +23,28 @@ from graphc.ops.indexing import checked
 from graphc.tracing.sizes import public_shape
 from graphc.value import Value, apply, asarray
 
+LONGEST_SQUARED = 1 << 15
+"""Arithmetic on lengths must be certain not to overflow, so a product's factors are capped."""
+
 
 class Lengths:
-    def __init__(self, axes: Mapping[Formula, str], samples: Mapping[Formula, Array]) -> None:
-        """For each symbol: the name of its axis, and lengths for which the trace holds."""
-        self._samples = samples
-        self._values = {symbol: Value(parse_dim(x), None) for symbol, x in axes.items()}  # type: ignore[arg-type]
+    def __init__(self, values: Mapping[Formula, Value], samples: Mapping[Formula, Array]) -> None:
+        """For each symbol: one example's length, and many lengths that the trace allows."""
+        self._values, self._samples = values, samples
+        self.is_squared = False
+        """Whether a size is a product of lengths, which holds only up to `LONGEST_SQUARED`."""
+        self._items: dict[Formula, Value] = {}
         self._dims: dict[bytes, Dim] = {}
         for symbol, value in self._values.items():
             self._dims.setdefault(self._sampled(symbol).tobytes(), value._node)
 
     def number(self, formula: Formula) -> Any:
         """One example's value of a formula."""
-        return evaluate(formula, self._values)
+        return evaluate(formula, {**self._values, **self._items})
+
+    def bind(self, symbol: Formula, x: Value) -> None:
+        """Take a symbol to stand for `x.item()`."""
+        self._items[symbol] = ops.stop_gradient(x.reshape(()))
 
     def shape(self, fake: Tensor) -> tuple[Any, ...]:
         """As a value's: an int for a fixed axis, and a name for a ragged one."""
@@ -59,8 +70,21 @@ class Lengths:
             return int(lengths.min())
         if (key := lengths.tobytes()) not in self._dims:
             is_ragged = found is not None and not isinstance(found, int)
-            self._dims[key] = found if is_ragged else parse_dim(self.number(size.node.expr))  # type: ignore[assignment]
+            self._dims[key] = found if is_ragged else self._computed(size.node.expr)  # type: ignore[assignment]
         return self._dims[key]
+
+    def _computed(self, formula: Formula) -> Dim:
+        with suppress(ShapeError):
+            return parse_dim(self.number(formula))
+        self.is_squared = True
+        capped = {symbol: ops.minimum(x, LONGEST_SQUARED) for symbol, x in self._values.items()}
+        try:
+            return parse_dim(evaluate(formula, capped))
+        except ShapeError:
+            raise TraceError(
+                "the module computes a size from a length in floats, or as more than its square. "
+                "Compute it with integers, as in `x.shape[1] * 4 // 5`."
+            ) from None
 
 
 def _moved_to(x: Value, axis: int, dim: Dim, what: str) -> Value:

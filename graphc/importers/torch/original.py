@@ -15,8 +15,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 from graphc.errors import TraceError
+from graphc.importers.torch.batch import Batch, path_name
 from graphc.importers.torch.derivatives import InputsAsLeaves
 from graphc.importers.torch.examples import DTYPES, HALF
+from graphc.importers.torch.sampling import Sampler
 from graphc.importers.torch.snapshot import Snapshot, global_generators
 from graphc.importers.torch.stand_in import StandIn
 from graphc.importers.torch.watcher import SEED, Watcher, storage
@@ -24,8 +26,9 @@ from graphc.torch.devices import plain_settings
 
 
 @contextmanager
-def borrowed(module: nn.Module, device: torch.device) -> Iterator[Original]:
+def borrowed(module: nn.Module, batch: Batch) -> Iterator[Original]:
     """Afterwards the module is as it was, and so are torch's, NumPy's and Python's generators."""
+    device = batch.device
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(plain_settings(device))
@@ -36,7 +39,7 @@ def borrowed(module: nn.Module, device: torch.device) -> Iterator[Original]:
             stack.callback(generator.restore)
         if any(x.is_inference() for x in _weights(module).values()):
             module = copy.deepcopy(module)  # whose weights, made here, can take gradients
-        original = Original(module)
+        original = Original(module, batch)
         stack.callback(original.give_back)
         yield original
 
@@ -44,8 +47,8 @@ def borrowed(module: nn.Module, device: torch.device) -> Iterator[Original]:
 class Original:
     """A module, and all that is needed to put it back."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, batch: Batch) -> None:
+        self.module, self.batch, self.sampler = module, batch, Sampler(batch)
         self.snapshot = Snapshot(module)
         self.weights = _weights(module)
         """The tensors of its `state_dict`."""
@@ -58,6 +61,11 @@ class Original:
             for x in reached
             if x.is_leaf
         }
+
+    def caches(self) -> list[Tensor]:
+        """The tensors that it holds beside its weights, perhaps from an earlier call."""
+        weights = set(self.weights.values())
+        return [x for x in self.snapshot.tensors if x not in weights and not x.is_nested]
 
     def give_back(self) -> None:
         self.snapshot.restore()
@@ -95,11 +103,9 @@ class Original:
         buffers = [x for x in self.weights.values() if not isinstance(x, nn.Parameter)]
         return Watcher(names, buffers if writable else []).watching()
 
-    def arguments(
-        self, inputs: Mapping[str, Tensor]
-    ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
-        """By keyword if `forward` knows the names, else in order. Copies, which it may change."""
-        copies = {name: tensor.clone() for name, tensor in inputs.items()}
+    def arguments(self, inputs: Mapping[str, Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """By keyword if `forward` knows the names, else in order."""
+        copies = self.batch.arguments(inputs)
         parameters = inspect.signature(self.module.forward).parameters.values()
         names = {x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)}
         takes_only_keywords = {x.kind for x in parameters} == {inspect.Parameter.VAR_KEYWORD}
@@ -117,14 +123,28 @@ class Original:
         ):
             return named_results(self.module(*args, **kwargs))
 
+    def runs(self, inputs: Mapping[str, Tensor]) -> bool:
+        """Whether it has results for these inputs, in evaluation mode."""
+        self.reset(training=False)
+        try:
+            with self.watched():
+                self(
+                    {k: x.detach().requires_grad_(x.is_floating_point()) for k, x in inputs.items()}
+                )
+        except TraceError:
+            raise
+        except Exception:
+            return False
+        return True
+
 
 def named_results(returned: Any) -> dict[str, Any]:
     """`output` for one tensor, `output_0` and so on for a tuple, and else its keys or fields."""
 
     def name(path: tuple[Any, ...]) -> str:
-        steps = [getattr(x, "key", getattr(x, "name", getattr(x, "idx", ""))) for x in path]
-        is_named = bool(path) and not isinstance(path[0], pytree.SequenceKey)
-        return "_".join(map(str, steps if is_named else ["output", *steps]))
+        if path and not isinstance(path[0], pytree.SequenceKey):
+            return path_name(path)
+        return f"output_{path_name(path)}" if path else "output"
 
     leaves = [(name(path), x) for path, x in pytree.tree_flatten_with_path(returned)[0]]
     named = {name: x for name, x in leaves if x is not None}

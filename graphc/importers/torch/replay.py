@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from graphc import ops
-from graphc.errors import TraceError
+from graphc.errors import ShapeError, TraceError
 from graphc.importers.torch.blame import PYTHON_NUMBER, blaming, line_of
 from graphc.importers.torch.complex_numbers import COMPLEX, Complex, part_by_part
 from graphc.importers.torch.derivatives import pull_back
@@ -64,7 +64,9 @@ def replay(
             elif isinstance(node.meta.get("val"), Tensor | tuple | list):
                 known[node] = _apply(site(node), known)
             elif node.target is torch.ops.aten._local_scalar_dense.default:
-                raise TraceError(PYTHON_NUMBER)
+                if not (lengths := site(node).lengths):
+                    raise TraceError(PYTHON_NUMBER)
+                lengths.bind(node.meta["val"].node.expr, known[node.all_input_nodes[0]].value)
     return [known[node] for node in results]
 
 
@@ -134,7 +136,15 @@ def _call(site: Site, rule: Callable[..., Any], values: Mapping[fx.Node, Any]) -
         inspect.signature(rule).bind(*args, **kwargs)
     except TypeError:  # an option that the rule does not know
         raise site.unsupported() from None
-    return rule(*args, **kwargs)
+    try:
+        return rule(*args, **kwargs)
+    except ShapeError as error:
+        if site.lengths is None:
+            raise
+        cause = str(error).partition(": ")[2].partition(".\n")[0]
+        raise TraceError(
+            f"{site} is not supported on a ragged axis: {cause}. Rewrite that part with other ops."
+        ) from None
 
 
 def _check_dtype(site: Site) -> None:

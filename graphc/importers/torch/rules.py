@@ -12,6 +12,7 @@ from typing import Any
 
 from graphc import linalg, ops
 from graphc.control import scan
+from graphc.importers.torch.attention import attention
 from graphc.importers.torch.examples import Site, value_dtype
 from graphc.importers.torch.indexing import INDEXING
 from graphc.importers.torch.noise import RANDOM
@@ -115,24 +116,6 @@ def _addmm(site: Site, bias: Value, a: Value, b: Value, beta: float = 1, alpha: 
     return (a @ b) * alpha + (bias * beta if beta else 0)
 
 
-def _attention(
-    site: Site,
-    q: Value,
-    k: Value,
-    v: Value,
-    attn_mask: Value | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-) -> Value:
-    """With dropout it does not come here, but is decomposed."""
-    for operand in site.node.all_input_nodes:
-        fake = operand.meta["val"]
-        if site.batch_axis(fake) in (fake.dim() - 2, fake.dim() - 1):
-            raise site.mixes()
-    return ops.scaled_dot_product_attention(q, k, v, attn_mask, is_causal, scale)
-
-
 def _on_matrices(function: Callable[..., Any]) -> Rule:
     def rule(site: Site, a: Value, *args: Any, **options: Any) -> Any:
         site.within_examples([-2, -1])
@@ -188,7 +171,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("mm", "bmm", "matmul"), lambda site, a, b: a @ b),
     "einsum": lambda site, equation, operands, path=None: ops.einsum(equation, *operands),
     "addmm": _addmm,
-    "scaled_dot_product_attention": _attention,
+    "scaled_dot_product_attention": attention,
     **WINDOWED,
     "recur": recur,
     "linear": lambda site, x, weight, bias=None: affine(linear(x, weight), None, bias),

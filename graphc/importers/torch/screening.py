@@ -20,6 +20,10 @@ from graphc.importers.torch.watcher import Watcher, storage, tensors_in
 from graphc.ir.graph import walk
 
 _STRAIGHT_THROUGH = "Write it with ordinary ops and `detach`, as in `x + (y - x).detach()`"
+_ONE_EXAMPLE = (
+    "It is called on one example at a time, which has an axis of size 1 at `batch_axis`, or no "
+    "such axis with `batch_axis=None`"
+)
 
 
 def screen(original: Original, inputs: Mapping[str, Tensor]) -> None:
@@ -50,7 +54,8 @@ def _watched_call(original: Original, inputs: Mapping[str, Tensor]) -> None:
     except Exception as error:
         mode = "training" if original.module.training else "evaluation"
         problem = f"{type(original.module).__name__} fails on `example_batch` in {mode} mode"
-        raise failure(error, problem, "Give inputs that it can run on") from error
+        remedy = _ONE_EXAMPLE if original.batch.is_single else "Give inputs that it can run on"
+        raise failure(error, problem, remedy) from error
     for result in results:
         watcher.read(result)
     _refuse_other_gradients(original, watcher, results, set(given.values()))

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch._functorch import eager_transforms
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch._subclasses import fake_impls
+from torch._subclasses.fake_impls import _compute_slice_index as _known_slice_bound
+from torch.fx.experimental import _config
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
 
 from graphc.errors import TraceError
-from graphc.importers.torch import derivatives, recurrent
+from graphc.importers.torch import derivatives, pooling, recurrent
+from graphc.importers.torch.attention import multi_head_attention
 from graphc.importers.torch.bags import embedding_bag
 from graphc.importers.torch.blame import (
     PYTHON_NUMBER,
@@ -33,8 +37,20 @@ def _refusal(message: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> Tensor:
+    """Torch's own would fix a symbolic number of steps."""
+    if not isinstance(steps, torch.SymInt):
+        return torch.linspace(start, end, steps, **options)
+    dtype = options.pop("dtype", None) or torch.get_default_dtype()
+    counted = torch.arange(cast(int, steps), dtype=dtype, **options)
+    return (start + counted * (end - start) / torch.sym_max(steps - 1, 1)).to(dtype)  # type: ignore[no-untyped-call, no-any-return]
+
+
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    **pooling.SUBSTITUTES,
     **recurrent.SUBSTITUTES,
+    torch.linspace: _linspace,
+    torch.nn.functional.multi_head_attention_forward: multi_head_attention,
     torch.autograd.grad: derivatives.autograd_grad,
     torch.nn.functional.embedding_bag: embedding_bag,
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
@@ -80,6 +96,24 @@ class _Substitution(TorchFunctionMode):
 def _is_declared_causal(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
     """Torch's transformers look at their mask's values, only to choose a faster kernel."""
     return is_causal is True
+
+
+def _slice_bound(size: Any, index: Any) -> Any:
+    """Torch would forget a slice's size if a bound may have either sign, as `T - 1` may."""
+    found = _known_slice_bound(size, index)
+    if found is not None or free_unbacked_symbols(index):
+        return found
+    return torch.sym_min(index, size) if index >= 0 else torch.sym_max(index + size, 0)  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def exact_lengths() -> Iterator[None]:
+    """Makes export follow lengths down to 0. Otherwise it assumes, unsaid, that none is below 2."""
+    with (
+        _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        patch.object(fake_impls, "_compute_slice_index", _slice_bound),
+    ):
+        yield
 
 
 @contextmanager

@@ -6,7 +6,8 @@ example, provided that no op mixes examples, which `examples` checks from the sy
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -18,41 +19,57 @@ from torch.utils import _pytree as pytree
 from graphc import ops
 from graphc.composition import Composition
 from graphc.errors import TraceError
-from graphc.importers.torch.blame import line_of
-from graphc.importers.torch.capture import Trace
+from graphc.importers.torch.batch import Batch
+from graphc.importers.torch.blame import blaming, line_of
+from graphc.importers.torch.capture import Trace, own_name
 from graphc.importers.torch.examples import Site, Traced, open_axes, per_example, value_dtype
+from graphc.importers.torch.guards import Guard
+from graphc.importers.torch.lengths import LONGEST_SQUARED, Lengths
 from graphc.importers.torch.original import Original, named_results
 from graphc.importers.torch.replay import replay
 from graphc.importers.torch.weights import Weights
-from graphc.value import Value
+from graphc.ir.leaves import Constant
+from graphc.value import Value, describe
 
 
 def translate(
-    trace: Trace, original: Original, inputs: Mapping[str, Tensor], *, fixes_noise: bool
+    trace: Trace, original: Original, *, fixes_noise: bool, limits: Sequence[Guard] = ()
 ) -> Composition:
-    """With `fixes_noise`, every draw is a fixed number."""
+    """With `fixes_noise`, every draw is a fixed number. Each example must pass the `limits`."""
+    original.reset(training=False)  # a comparison moves the weights
+    batch, guards = original.batch, trace.guards
+    firsts = {name: x.examples[0] for name, x in batch.inputs.items()}
     is_double = any(
-        x.dtype == torch.float64 for x in [*inputs.values(), *original.module.parameters()]
+        x.dtype == torch.float64 for x in [*firsts.values(), *original.module.parameters()]
     )
     net = Composition(dtype="float64" if is_double else "float32")
-    given = {
-        name: net.input(name, tuple(tensor.shape[1:]), value_dtype(tensor.dtype))
-        for name, tensor in inputs.items()
-    }
+    given = {}
+    for name, first in firsts.items():
+        axis = batch.inputs[name].axis
+        shape = first.shape if axis is None else (f"len({axis})", *first.shape[1:])
+        given[name] = net.input(name, shape, value_dtype(first.dtype))
+    sizes = {axis: ops.length(given[axis]) for axis in batch.lengths}
+    samples = {axis: x[guards.allowed] for axis, x in guards.samples.items()}
+    lengths = Lengths(*map(guards.by_symbol, (sizes, samples))) if batch.is_single else None
     weights = Weights(net, original, _changed(trace.learning) | _changed(trace.running))
-    site = partial(Site, weights=weights, lengths=None, fixes_noise=fixes_noise)
+    site = partial(Site, weights=weights, lengths=lengths, fixes_noise=fixes_noise)
 
-    learned = ran = _outputs(trace.learning, given, weights, site)
+    learned = ran = _outputs(trace.learning, given, batch, site)
     if trace.running is not trace.learning:
-        ran = _outputs(trace.running, given, weights, site)
+        ran = _outputs(trace.running, given, batch, site)
     weights.require_updated()
     if {k: x.shape for k, x in learned.items()} != {k: x.shape for k, x in ran.items()}:
         raise TraceError(
             f"the module returns {learned} in training mode, but {ran} in evaluation mode. "
             "Wrap it in a module that returns the same names and shapes in both."
         )
+    if lengths and lengths.is_squared:
+        limits = [*limits, *(Guard.on(axis, operator.le, LONGEST_SQUARED) for axis in sizes)]
     for name, x in learned.items():
-        net.node(name, x if x._node is ran[name]._node else ops.where(ops.training(), x, ran[name]))
+        result = x if x._node is ran[name]._node else ops.where(ops.training(), x, ran[name])
+        for guard in limits:
+            result = guard.enforced(result, sizes)
+        net.node(name, result)
     if net.outputs != list(learned):  # one result is computed from another
         net.outputs = list(learned)
     return net
@@ -63,51 +80,80 @@ def _changed(program: ExportedProgram) -> dict[str, str]:
     nodes, specs = program.graph.output_node().args[0], program.graph_signature.output_specs
     unnamed = (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)
     pairs = zip(nodes, specs, strict=True)
-    return {x.target: line_of(node) for node, x in pairs if x.kind not in unnamed and x.target}
+    return {
+        own_name(x.target): line_of(node) for node, x in pairs if x.kind not in unnamed and x.target
+    }
 
 
 def _outputs(
     program: ExportedProgram,
     given: Mapping[str, Value],
-    weights: Weights,
+    batch: Batch,
     site: Callable[[fx.Node], Site],
 ) -> dict[str, Value]:
     results = _results(program)
-    traced = replay(list(results.values()), _arguments(program, given, weights), site)
+    axes = batch.result_axes(results)
+    traced = replay(list(results.values()), _arguments(program, given, site), site)
+    found = {}
     for (name, node), x in zip(results.items(), traced, strict=True):
-        fake = node.meta["val"]
-        if fake.dim() and x.pooled_by:
-            raise x.pooled_by.mixes()
-        if fake.dim() and (open_axes(fake) != [0] or per_example(fake)[0] != 1):
-            raise TraceError(
-                f"{line_of(node)}the result {name!r} does not have one entry for each example on "
-                "axis 0. Reshape or transpose it so that it does."
-            )
-    return {
-        name: x.value[0] if x.value.ndim else x.value
-        for name, x in zip(results, traced, strict=True)
-    }
+        with blaming(line_of(node)):
+            if batch.is_single:
+                found[name] = _result_of_one(name, x.value, axes[name])
+            else:
+                found[name] = _result_of_many(name, x, node.meta["val"], axes[name])
+    return found
+
+
+def _result_of_many(name: str, x: Traced, fake: Tensor, axis: int | None) -> Value:
+    if not fake.dim():
+        return x.value
+    if x.pooled_by:
+        raise x.pooled_by.mixes()
+    places = [place for place in open_axes(fake) if per_example(fake)[place] == 1]
+    if not places or axis not in (places[0], places[0] - fake.dim()):
+        remedy = f"Give `batch_axis={{{name!r}: {places[0]}, ...}}`" if places else "Reshape it"
+        raise TraceError(
+            f"the result {name!r} does not have one entry for each example on axis {axis}. "
+            f"{remedy}."
+        )
+    return ops.squeeze(x.value, axis)
+
+
+def _result_of_one(name: str, x: Value, axis: int | None) -> Value:
+    """A result that has no axis of size 1 anywhere has lost its batch axis, as by `x[0]`."""
+    if axis is not None and -x.ndim <= axis < x.ndim and x.shape[axis] == 1:
+        x = ops.squeeze(x, axis)
+    elif axis is not None and 1 in x.shape:
+        raise TraceError(
+            f"the result {name!r} is {describe(x)}, which has no batch of one on axis {axis}. Give "
+            f"`batch_axis={{{name!r}: {x.shape.index(1)}, ...}}`, or None if it has no such axis."
+        )
+    if not all(isinstance(size, int) for size in x.shape[1:]):
+        raise TraceError(
+            f"the result {name!r} is {describe(x)} for one example, but a result has one ragged "
+            "axis, first. Wrap the module in one that transposes it, reduces it or leaves it out."
+        )
+    return x
 
 
 def _arguments(
-    program: ExportedProgram, given: Mapping[str, Value], weights: Weights
+    program: ExportedProgram, given: Mapping[str, Value], site: Callable[[fx.Node], Site]
 ) -> dict[fx.Node, Traced]:
     nodes, inputs = program.graph.find_nodes(op="placeholder"), iter(given.items())
     known = {}
     for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
+        weights, lengths = site(node).weights, site(node).lengths
         if spec.kind == InputKind.USER_INPUT:
             name, value = next(inputs)
-            if open_axes(node.meta["val"]) != [0]:
-                raise TraceError(
-                    f"the module works only on {len(node.meta['val'])} examples of {name!r}: it "
-                    "mixes examples, or has their number written into it. Examples must lie on "
-                    "axis 0, and shapes must follow it, as in `x.view(x.shape[0], -1)`."
-                )
-            known[node] = Traced(value[None], inner=1)
-        elif spec.target in weights.values:
-            known[node] = Traced(weights.values[spec.target])
+            x, what = value[None], f"the length of `{name}`"
+            known[node] = Traced(lengths.fitted(x, node.meta["val"], what) if lengths else x, 1)
+        elif spec.target is not None and own_name(spec.target) in weights.values:
+            known[node] = Traced(weights.values[own_name(spec.target)])
         elif spec.target is not None and node.users:
-            known[node] = Traced(weights.constant(program.constants[spec.target]))
+            tensor = program.constants[spec.target]
+            known[node] = Traced(value := weights.constant(tensor))
+            if isinstance(value, Value) and isinstance(value._node.op, Constant):
+                node.meta["constant"] = tensor
     return known
 
 

@@ -14,8 +14,10 @@ from graphc.errors import TraceError
 from graphc.importers.torch.complex_numbers import Complex
 from graphc.importers.torch.original import Original
 from graphc.importers.torch.watcher import storage
+from graphc.ir.example import Carry
 from graphc.nn import BatchNorm
 from graphc.ops.reductions import count
+from graphc.tracing.scopes import region
 from graphc.value import Value, asarray
 
 PLAIN_AVERAGE = -1.0
@@ -95,19 +97,17 @@ class Weights:
 
     def track(self, running: tuple[Value, Value], x: Value, momentum: float) -> None:
         """Moves a batch norm's statistics towards those of each example's `x`, one by one."""
-
-        def step(states: list[Value], rows: Value, *fresh: Value) -> list[Value]:
-            counts = [n + ops.training() for n in states[2:]]
-            rate = 1 / counts[0] if momentum == PLAIN_AVERAGE else momentum
-            moved = [
-                ops.where(ops.training() & (rows > 1), old + rate * (new - old), old)
-                for old, new in zip(states, fresh, strict=False)
-            ]
-            return [*moved, *counts]
-
         axes = range(x.ndim - 1)
-        moments = asarray(count(x, axes)), ops.mean(x, axes), ops.var(x, axes, ddof=1)
-        self._net.update([*running, *self._counters(running)], step, *moments)
+        moments = ops.mean(x, axes), ops.var(x, axes, ddof=1)
+        moves = ops.training() & (count(x, axes) > 1)
+        states = tuple(state._node.operands[0] for state in (*running, *self._counters(running)))
+        with region("update", counts=False) as scope:
+            olds = [Value(Carry(i)(scope, state), x._model) for i, state in enumerate(states)]
+            counts = [n + ops.training() for n in olds[2:]]
+            rate = 1 / counts[0] if momentum == PLAIN_AVERAGE else momentum
+            pairs = zip(olds, moments, strict=False)
+            news = [ops.where(moves, old + rate * (own - old), old) for old, own in pairs]
+        self._net._builder.record(states, [*news, *counts], scope)
 
     def _counters(self, running: tuple[Value, Value]) -> list[Value]:
         """The count of batches beside these statistics, if any. All are now taken as updated."""

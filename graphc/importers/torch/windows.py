@@ -8,6 +8,7 @@ from typing import Any
 
 from graphc import nn, ops
 from graphc.importers.torch.examples import Site
+from graphc.importers.torch.shapes import at
 from graphc.ir.sliding import Stencil
 from graphc.nn.convolution import convolve, convolve_transposed
 from graphc.nn.windows import per_axis
@@ -35,7 +36,26 @@ def _convolution(
         Stencil(size, step, gap, margin, margin - extra)
         for size, step, gap, margin, extra in zip(weight.shape[2:], *columns, strict=True)
     ]
+    if transposed and not all(isinstance(size, int) for size in x.shape[2:]):
+        return _convolved_with_gaps(x, weight, bias, along, groups)
     return (convolve_transposed if transposed else convolve)(x, weight, bias, along, groups)
+
+
+def _convolved_with_gaps(
+    x: Value, weight: Value, bias: Value | None, stencils: Sequence[Stencil], groups: int
+) -> Value:
+    """A transposed convolution as a plain one, of flipped weights and of rows spread by zeros."""
+    plain = []
+    for axis, it in enumerate(stencils, 2):
+        size, spread = x.shape[axis], [*x.shape]
+        spread[axis] = size * it.stride
+        x = ops.zeros(spread).at[*[slice(None)] * axis, ops.arange(size) * it.stride].add(x)
+        weight = at(weight, axis, slice(None, None, -1))
+        margins = it.span - 1 - it.before, it.span - it.stride - it.after
+        plain.append(Stencil(it.size, 1, it.dilation, *margins))
+    inputs, outputs, *taps = weight.shape
+    weight = weight.reshape(groups, inputs // groups, outputs, -1).transpose(0, 2, 1, 3)
+    return convolve(x, weight.reshape(groups * outputs, -1, *taps), bias, plain, groups)
 
 
 def _max_pool(

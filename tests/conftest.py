@@ -44,6 +44,12 @@ def unshared_programs(monkeypatch):
     monkeypatch.setattr(QUERIES, "get", lambda graph, make: make())
 
 
+@pytest.fixture
+def stored_scores(monkeypatch):
+    """Attention that is written out stays so, for tests of values on two ragged axes."""
+    monkeypatch.setattr("graphc.passes.attention.written_out", lambda *_: None)
+
+
 def pytest_collection_finish():
     """Torch and PsyNeuLink load millions of objects, which every full collection would visit."""
     gc.freeze()

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from graphc.ir.arrays import contract, filled_with, reduce, reshape
 from graphc.ir.elementwise import broadcast_shapes, eq, exp, stop_gradient, where
 from graphc.ir.leaves import iota
-from graphc.ir.node import Dim, Node, Op, Shape, Type, is_float, require
+from graphc.ir.node import Node, Op, Shape, Type, is_float, require
 
 _QUERY, _KEY, _WIDTH = -1, -2, -3  # labels, beside 0, 1, ... for the leading axes
 
@@ -40,6 +40,11 @@ def leading_shape(*matrices: Node) -> Shape:
     return broadcast_shapes(x.shape[:-2] for x in matrices)
 
 
+def matrix_shape(x: Node) -> Shape:
+    """Its last two sizes, as it broadcasts."""
+    return (1, 1, *x.shape)[-2:]
+
+
 def composition(is_causal: bool, q: Node, k: Node, v: Node, bias: Node, factor: Node) -> Node:
     """An `Attention` by way of a score for each pair. Hidden rows must be finite."""
     shares, total = _shares(is_causal, q, k, bias)
@@ -53,9 +58,9 @@ def weights(is_causal: bool, q: Node, k: Node, bias: Node) -> Node:
     return shares / total
 
 
-def is_in_order(queries: Dim, keys: Dim) -> Node:
-    """`(queries, keys)`: whether the key stands no later than the query."""
-    return reshape(iota(queries), [queries, 1]) >= iota(keys)
+def flaws(x: Node) -> Node:
+    """A column that is NaN for each row that is not finite, and otherwise 0."""
+    return over_width(stop_gradient(x) - stop_gradient(x))
 
 
 def over_width(x: Node) -> Node:
@@ -68,7 +73,8 @@ def _shares(is_causal: bool, q: Node, k: Node, bias: Node) -> tuple[Node, Node]:
     if filled_with(bias) != 0:
         scores = where(eq(bias, -math.inf), -math.inf, scores + bias)
     if is_causal:
-        scores = where(is_in_order(*scores.shape[-2:]), scores, -math.inf)
+        queries, keys = scores.shape[-2:]
+        scores = where(reshape(iota(queries), [queries, 1]) >= iota(keys), scores, -math.inf)
     peak = reduce(stop_gradient(scores), "max", [scores.rank - 1])
     shares = exp(scores - reshape(where(eq(peak, -math.inf), 0, peak), [*peak.shape, 1]))
     total = over_width(shares)

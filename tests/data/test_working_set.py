@@ -13,6 +13,7 @@ from graphc.data import working_set
 from graphc.driver import compiled
 from tests.models import close
 
+pytestmark = pytest.mark.usefixtures("stored_scores")
 ROOM = 1000
 LENGTHS = [0, 3, 1, 40, 2, 2, 20, 20, 20, 0, *[1] * 30, 25, 25]
 RNG = np.random.default_rng(0)

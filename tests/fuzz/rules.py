@@ -154,7 +154,7 @@ def softmax_product(w):
     q = floats(w, lambda x: x.rank == 2 and 1 in x.fixed)
     v = floats(w, lambda x: x.rank == 2 and 1 in x.fixed)
     k = w.let(f"{v} @ {w.weight(v.shape[1], q.shape[1])}")
-    scores = w.let(f"{q} @ {k}.T")
+    scores = w.let(f"{q} @ {k}.T{w.choose('', ' / 1.7')}")
     if w.one_in(3):
         visible = f"gx.arange(gx.length({q}))[:, None] >= gx.arange(gx.length({k}))"
         scores = w.let(f"gx.where({visible}, {scores}, -np.inf)")

@@ -1,6 +1,7 @@
 """A seeded sample of random programs, and proof that they reach every op and can see a fault."""
 
 import re
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -67,12 +68,12 @@ def test_programs_reach_every_primitive():
 
 
 def _first(call, dtype, pattern):
-    programs = (case_at(Campaign(), number) for number in range(2000))
+    programs = (replace(case_at(Campaign(), number), dtype=dtype) for number in range(2000))
     return next(
         case
         for case in programs
-        if (case.call, case.dtype) == (call, dtype) and not case.traits
-        if re.search(pattern, case.source)
+        if case.call == call and not case.traits
+        if re.search(pattern, case.source) and all(x.size for x in Check(case).expected.values())
     )
 
 

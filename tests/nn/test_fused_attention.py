@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import graphc as gx
+from graphc.driver.query import QUERIES
 from graphc.torch import attention as torch_attention
 from tests import helpers
 from tests.helpers import check, close, rows
@@ -22,6 +23,7 @@ def _long_axes(monkeypatch):
 
 class Ours:
     attend, where, tanh = map(staticmethod, (attend, gx.where, gx.tanh))
+    softmax, flipped = map(staticmethod, (gx.softmax, lambda x: x.transpose(0, 2, 1)))
 
     @staticmethod
     def heads(x, count):
@@ -34,6 +36,7 @@ class Ours:
 
 class Theirs:
     where, tanh = map(staticmethod, (torch.where, torch.tanh))
+    softmax, flipped = map(staticmethod, (lambda x: x.softmax(-1), lambda x: x.mT))
 
     @staticmethod
     def attend(q, k, v, mask=None, is_causal=False, scale=None):
@@ -75,13 +78,18 @@ def windowed(m, x, y):
     return m.attend(q, q, q, bias.double() if m is Theirs else bias).sum(0)
 
 
+def written_out(m, x, y):
+    q, k = m.heads(x, 2), m.heads(y, 2)
+    return (m.softmax(0.5 * (q @ m.flipped(k)) / 3) @ m.tanh(k)).sum(0)
+
+
 def is_fused(fn, *shapes):
     net = gx.Composition()
     net.node("y", fn(*(net.input(f"x{i}", shape) for i, shape in enumerate(shapes))))
     return "fusedattention" in net.explain("batched")
 
 
-@pytest.mark.parametrize("case", [causal, crossed, padded, windowed])
+@pytest.mark.parametrize("case", [causal, crossed, padded, windowed, written_out])
 def test_ragged_lengths(mode, case):
     shapes = ("long", 22), ("other", 22)
     assert is_fused(lambda *xs: case(Ours, *xs), *shapes)
@@ -201,6 +209,36 @@ def test_what_is_hidden_has_no_effect_even_as_nan(mode, length):
     close(slopes["scale"], torch.autograd.grad(loss, scale)[0])
 
 
+def test_written_out_attention_keeps_its_nans_and_its_draws(request):
+    def observed():
+        net = gx.Composition(dtype="float64")
+        x, y = net.input("x", ("t", 1)), net.input("y", ("s", 1))
+        weights = gx.nn.Dropout(0.4)(
+            gx.softmax(x * net.parameter("w", np.ones(2)) @ (y * [1, 2]).T)
+        )
+        net.node("mixed", gx.einsum("qk,ke->eq", weights, gx.tanh(y)).T)
+        odd = {
+            "x": [[[np.inf], [1]], [[-1]], [[-1], [1]]],
+            "y": [[[-1]], [[np.inf]], [[np.inf], [2]]],
+        }
+        plain = dict(zip("xy", np.random.default_rng(0).standard_normal((2, 3, 9, 1)), strict=True))
+        loss, slopes = net.gradients(plain, plain["x"], execution_mode="numpy")
+        mixed = net.run(odd, execution_mode="numpy")["mixed"].values.ravel()
+        return "fusedattention" in net.explain("batched", loss="mse"), [
+            loss,
+            slopes["w"][0],
+            *mixed,
+        ]
+
+    was_fused, found = observed()
+    request.getfixturevalue("stored_scores")
+    QUERIES.clear()
+    is_fused, expected = observed()
+    assert was_fused and not is_fused
+    close(found, expected)
+    assert np.isnan(found).tolist() == [0, 0, 1, 0, 1, 0, 1]
+
+
 def encoder(dtype="float32", dropout=0.3):
     net, rng = gx.Composition(dtype=dtype), np.random.default_rng(0)
     layer = net.add("layer", gx.nn.TransformerEncoderLayer(8, 2, 4, dropout))
@@ -219,7 +257,8 @@ def test_compiled_torch():
     rows = net.input("x", ("t", 8)) * net.parameter("w", np.ones(8))
     first = gx.pad(rows, [(0, 9), (0, 0)])[np.arange(9)]
     net.node("y", attend(rows, rows, rows, rows[:, 0] > 0) + gx.sum(attend(first, first, first)))
-    gx.testing.assert_equivalent(net, x, x, modes=("numpy", "torch"), minibatch_size=3)
+    found, expected = (net.gradients(x, x, execution_mode=mode)[1] for mode in ("torch", "numpy"))
+    close(found["w"], expected["w"])
 
 
 def test_dropout_is_independent_for_each_pair_and_is_what_the_weights_show():

@@ -37,7 +37,7 @@ _BYTES_PER_TICK = 1024
 _STEPS_AHEAD = 3
 """So many of the shortest steps take as long as a line does to come from memory."""
 _CYCLES_PER_TICK = 256
-"""Of a burst. The longest countdown then lasts about a millisecond."""
+"""Of a burst, or of attention. The longest countdown then lasts about a millisecond."""
 
 
 def step_module(plan: StepPlan) -> Module:
@@ -224,7 +224,9 @@ class _Emitter:
         arguments = [*map(task.pointer, statement.buffers), task.evaluator().count(segments)]
         task.fn.call(name, [*arguments, *task.fn.parameters[1:]])
         count, queries = map(self.evaluator().count, (segments, statement.inputs[0].shape[0]))
-        tasks = attention_cycles(statement, self.pointer(statement.segments), count) // TASK_CYCLES
+        cycles = attention_cycles(statement, self.pointer(statement.segments), count)
+        self.set(Word.COUNTDOWN, self.get(Word.COUNTDOWN) - cycles // _CYCLES_PER_TICK)
+        tasks = cycles // TASK_CYCLES
         is_shared = (tasks > 1) & (self.get(Word.THREADS) > 1)
         units = queries * statement.heads + 1
         self.run_task(self.module.define(task.fn, "task"), is_shared, units, tasks)

@@ -7,6 +7,7 @@ A difference is no fault, but should be meant, and timed. To accept it:
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import graphc as gx
 from graphc.llvm.plan.describe import describe
@@ -37,7 +38,8 @@ def steps():
         for size in sizes:
             yield "-".join(map(str, widths)), perceptron(widths, activation=gx.relu), size
     yield "recurrence", pooled_sequences(8, 32), 16
-    yield "attention", attention(64), 8
+    with mock.patch("graphc.passes.attention.written_out", lambda *_: None):
+        yield "attention", attention(64), 8
     for size in 2, 100:
         yield "heads", heads((5,)), size
     for size in 32, 4096:

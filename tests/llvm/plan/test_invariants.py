@@ -113,7 +113,7 @@ def test_a_product_is_not_recomputed_inside_the_next(activation):
     assert not recomputing(perceptron((8, 128, 8), activation=activation), "0.weight", 1 << 15)
 
 
-def test_large_attention_stores_its_scores_and_their_exponentials():
+def test_large_attention_stores_its_scores_and_their_exponentials(stored_scores):
     net = gx.Composition()
     x = net.input("x", (256, 8))
     net.node("y", gx.softmax(x @ x.T) @ x)

@@ -8,6 +8,8 @@ import pytest
 import graphc as gx
 from tests.llvm.models import learns_as_torch, normal
 
+pytestmark = pytest.mark.usefixtures("stored_scores")
+
 
 def model(shape, body):
     net = gx.Composition(dtype="float64")

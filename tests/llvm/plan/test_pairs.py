@@ -10,6 +10,7 @@ from graphc.llvm.runtime import threads
 from tests.llvm.models import learns_as_torch, normal, schedule_of
 from tests.models import identical
 
+pytestmark = pytest.mark.usefixtures("stored_scores")
 LENGTHS = {"x": (5, 0, 1, 70, 3, 17, 0), "memory": (9, 4, 0, 33, 1, 8, 0)}
 
 

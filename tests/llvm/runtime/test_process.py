@@ -192,7 +192,7 @@ def test_a_dropped_model_frees_its_code(monkeypatch):
     assert doubled() == 2 and len(jit._trackers) <= loaded - 1
 
 
-def test_a_step_too_large_for_the_machine_is_refused(monkeypatch):
+def test_a_step_too_large_for_the_machine_is_refused(monkeypatch, stored_scores):
     net = gx.Composition()
     x = net.input("x", ("time", 4))
     net.node("y", gx.softmax(x @ x.T) @ x)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphc.driver.objective.ratios import Figures, figures
+from graphc.driver.objective.ratios import Figures, are_pooled, figures
 from graphc.driver.query import query_for
 from graphc.driver.running import example_losses, run_size
 from graphc.errors import DivergenceError, InputError
@@ -59,7 +59,24 @@ class Validation:
             cause = bad_data(data, np.array([i]), 0, unmasked(query, data))
             problem = f"the validation loss of example {i} is {losses[i]} {when}."
             raise DivergenceError(f"{problem} {cause}".strip())
+        if not self._has_targets(sums):
+            raise self._no_targets()
         return figures(query.ratios, sums[np.newaxis], losses.mean(dtype=np.float64, keepdims=True))
+
+    def _has_targets(self, sums: Array) -> Array:
+        """Whether any counts. A mean over nothing is 0, which would pass for the best of losses."""
+        objective = self._objective
+        if not (objective.targets and are_pooled(objective.terms)):
+            return np.ones(sums.shape[:-1], bool)
+        return np.asarray(sums[..., 1 : 2 * len(objective.targets) : 2].any(axis=-1))
+
+    def _no_targets(self) -> InputError:
+        names = " or ".join(repr(name) for name, _ in self._objective.targets)
+        return InputError(
+            f"in `validation`: no target of {names} counts, so there is no loss to score. Each is "
+            "left out by `ignore_nan`, `ignore_index` or a class's `weight` of 0, or has no rows. "
+            "Hold out examples whose targets count."
+        )
 
 
 class EarlyStopping:

@@ -13,7 +13,6 @@ from graphc.driver.backends import Backend
 from graphc.driver.batched import SUMS, TRIAL_LOSSES, BatchedQuery, batched
 from graphc.driver.compiled import FAULT
 from graphc.driver.gradients import gradient_program
-from graphc.driver.objective.ratios import Figures, figures
 from graphc.driver.progress import Progress
 from graphc.driver.query import Query
 from graphc.driver.running import RunOptions, arranged, room_for, run_size, running_program
@@ -200,7 +199,7 @@ def _by_member(
     return found
 
 
-def mean_figures(
+def mean_losses(
     query: Query,
     members: Members,
     chosen: Array,
@@ -208,8 +207,8 @@ def mean_figures(
     backend: Backend,
     team: Team,
     numbers: tuple[Mapping[str, Array], Mapping[str, Array]],
-) -> Figures:
-    """For each `chosen` member, its mean loss and metrics, as its next `run` would find them.
+) -> tuple[Array, Array]:
+    """Each `chosen` member's mean loss, and the query's sums, as its next `run` would find them.
 
     `numbers` are the variables and the scalars that the loss reads beside the members' own.
     """
@@ -224,7 +223,7 @@ def mean_figures(
         counts = np.diff(blocks.output_offsets(EXAMPLES))
         owners = np.repeat(np.arange(len(counts)), counts)
         totals[part.members] += np.bincount(owners, outcome.outputs[TRIAL_LOSSES], len(counts))
-    return figures(query.ratios, sums[chosen], (totals / data.counts)[chosen])
+    return (totals / data.counts)[chosen], sums[chosen]
 
 
 def sums_by_pass(outcome: Outcome, done: Array) -> Array:

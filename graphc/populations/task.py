@@ -13,7 +13,7 @@ from graphc.data.reading import Pair
 from graphc.driver.cache import ModelCache
 from graphc.driver.objective import Loss, Objective
 from graphc.driver.objective.penalties import Minimize
-from graphc.driver.objective.ratios import Figures
+from graphc.driver.objective.ratios import Figures, figures
 from graphc.driver.query import Query
 from graphc.errors import InputError
 from graphc.ir.node import Array
@@ -118,9 +118,13 @@ class MemberValidation(Validation):
         if task.may_change:
             self._read()
         numbers, backend = numbers_of(self._objective, taken), task.options.backend
-        return running.mean_figures(
+        losses, sums = running.mean_losses(
             self._query, task.members, chosen, self._data, backend, task.options.team, numbers
         )
+        for place in np.flatnonzero(~self._has_targets(sums))[:1]:
+            with blaming(int(chosen[place])):
+                raise self._no_targets()
+        return figures(self._query.ratios, sums, losses)
 
     @property
     def data(self) -> MemberData:

@@ -24,7 +24,7 @@ from graphc.ir.derivatives import Derivative
 from graphc.ir.elementwise import stop_gradient
 from graphc.ir.example import Named
 from graphc.ir.graph import walk
-from graphc.ir.leaves import as_node
+from graphc.ir.leaves import Constant, Placeholder, as_node
 from graphc.ir.node import Node, Shape, is_float
 from graphc.model import Model
 from graphc.passes.frames import fixed, ragged
@@ -91,7 +91,15 @@ def _query(cache: ModelCache, node: str, names: Sequence[str]) -> tuple[Query, d
 def _variable(model: Model, name: str, read: Sequence[Node]) -> Node:
     """What `name` stands for among the nodes that are `read`."""
     if name in model.nodes:
-        return next((x for x in read if x.op == Named(name)), model.nodes[name])
+        node = next((x for x in read if x.op == Named(name)), model.nodes[name])
+        (given,) = node.operands
+        if node not in read and given in read and isinstance(given.op, Constant | Placeholder):
+            raise InputError(
+                f"{name!r} names an input, a weight or a constant that is read without that name, "
+                "so nothing depends on the node. Compute from what `net.node` returns, or "
+                "differentiate by the input or the weight itself."
+            )
+        return node
     if name in model.inputs:
         return model.inputs[name]
     variable = model.variables[name]

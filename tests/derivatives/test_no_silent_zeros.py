@@ -50,3 +50,12 @@ def test_a_node_that_a_derivative_has_copied_is_refused(through):
     expected = 12 * X[:, None] * np.eye(3)
     close(net.jacobian(X, "force", "drive", **options), expected)
     close(energy_model(True, through).jacobian(X, "force", "h", **options), expected)
+
+
+def test_a_jacobian_by_a_constant_that_was_named_after_use_is_refused():
+    net = gx.Composition()
+    x, gain = net.input("x", 2), gx.asarray([2.0, 3.0])
+    net.node("y", x * gain)
+    net.node("gain", gain)
+    with pytest.raises(gx.InputError, match="read without that name"):
+        net.jacobian(np.ones((1, 2)), "y", "gain")

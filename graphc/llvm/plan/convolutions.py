@@ -11,13 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from graphc.ir.arrays import Contract, contract, reshape
-from graphc.ir.elementwise import maximum, minimum
+from graphc.ir.arrays import contract, reshape
 from graphc.ir.graph import rewrite, walk
 from graphc.ir.node import Dim, Node, Op, Type
 from graphc.ir.sliding import OverlapAdd, ReduceWindow, Sliding, Stencil, Unfold
-from graphc.llvm.plan.formulas import REDUCED_AXES
-from graphc.llvm.plan.statements import Range
 from graphc.passes.convolutions import Convolution, convolution, expose_convolutions
 
 Margins: TypeAlias = tuple[tuple[int, int], ...]
@@ -66,28 +63,6 @@ def margins(op: Sliding, rank: int) -> Margins:
     """For each axis: how far the windows reach beyond its start and its end."""
     stencils = (op.along.get(axis, Stencil(1)) for axis in range(rank))
     return tuple((max(s.before, 0), max(s.after, 0)) for s in stencils)
-
-
-def without_margins(
-    node: Node, index: Sequence[Node], summed: Sequence[Node], spans: tuple[Range, ...]
-) -> tuple[Range, ...]:
-    """The `spans` of a sum along the axes `summed`, less a convolution's taps in the margins.
-
-    Those along its last axis of space stay, since the rows of a tile must take the same steps.
-    """
-    found, narrowed = convolution(node), dict(zip(REDUCED_AXES, spans, strict=False))
-    if not found or not isinstance(node.op, Contract):
-        return spans
-    at = dict(zip(node.op.out + node.op.summed, [*index, *summed], strict=True))
-    for (axis, stencil), place, tap in zip(
-        found.sliding.along.items(), found.space[:-1], found.taps, strict=False
-    ):
-        size, stride, dilation, before, _ = stencil
-        length = found.image.node.shape[axis]
-        if stencil.has_margins and dilation == 1 < size and isinstance(length, int):
-            first = before - at[place] * stride
-            narrowed[at[tap]] = Range(maximum(first, 0), minimum(first + length, size), size)
-    return tuple(narrowed.values())
 
 
 def _by_phases(x: Convolution) -> Node:

@@ -110,9 +110,11 @@ def _image_layouts(nodes: list[Node], machine: Machine) -> dict[Node, Panels]:
 def _kernel_panels(node: Node, sizes: Sizes, machine: Machine) -> tuple[Node, Panels] | None:
     """If it is a convolution: its kernel, in panels of the channels that it makes."""
     found, product = convolution(node), product_of_windows(node, machine)
-    if not found or not product or not {*found.out} & {*found.kernel.labels} & {product.channel}:
+    if not found or not product:
         return None
     kernel, labels = found.kernel
+    if product.channel not in labels or product.channel not in found.out:
+        return None
     axis, rows = labels.index(product.channel), node.shape[found.out.index(found.space[-1])]
     if not isinstance(columns := kernel.shape[axis], int):
         return None

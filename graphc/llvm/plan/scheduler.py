@@ -27,8 +27,8 @@ from graphc.ir.rows import Depths, Indices, Owners, Ranks, Scatter, Window
 from graphc.ir.sliding import OverlapAdd
 from graphc.llvm.plan.attention import plan_attention
 from graphc.llvm.plan.backward_updates import fuse_into_backward
-from graphc.llvm.plan.convolutions import Margined, Margins, margins, without_margins
-from graphc.llvm.plan.elements import Elements, Index, shifted, tapped
+from graphc.llvm.plan.convolutions import Margined
+from graphc.llvm.plan.elements import Elements, Index, shifted
 from graphc.llvm.plan.formulas import (
     AXES,
     REDUCED_AXES,
@@ -44,6 +44,7 @@ from graphc.llvm.plan.fusion import Fuser
 from graphc.llvm.plan.inlining import is_run, stored_nodes
 from graphc.llvm.plan.layouts import reshaped_in_place, row_padding, stored_by_columns
 from graphc.llvm.plan.machine import Machine
+from graphc.llvm.plan.margins import copy_with_margins, overlap_add, without_margins
 from graphc.llvm.plan.pairs import by_example
 from graphc.llvm.plan.parallel_loops import group_loops
 from graphc.llvm.plan.scatters import widen_scatters
@@ -192,14 +193,9 @@ class _Scheduler:
                     )
                     self.fuser.add(Kernel(self.ranges(part.shape), (), [store]))
             case Margined():
-                buffer = self.with_margins(node, op.margins)
-                inner = _inside(op.margins)
-                self.each(
-                    node.shape,
-                    lambda i: Store(buffer[inner(i)], self.elements.at(node.operands[0], i)),
-                )
+                buffer = copy_with_margins(self, node, op)
             case OverlapAdd():
-                self.overlap_add(node, op, buffer)
+                overlap_add(self, node, op, buffer)
             case FusedAttention() | AttentionGradient():
                 plan_attention(self, node, buffer)
             case Along():
@@ -255,27 +251,6 @@ class _Scheduler:
         place = buffer[[self.elements.at(rows, index[: rows.rank]), *index[rows.rank :]]]
         collides = not is_run(rows)
         self.each(values.shape, lambda i: Store(place, self.elements.at(values, i), kind, collides))
-
-    def with_margins(self, node: Node, widths: Margins) -> Buffer:
-        """Zeros, with room for the node and these margins."""
-        shape = tuple(
-            n + (b + a) if b + a else n for n, (b, a) in zip(node.shape, widths, strict=True)
-        )
-        buffer = self.buffer_for(node, shape)
-        self.each(shape, lambda i: Store(buffer[i], constant(0, node.dtype)))
-        return buffer
-
-    def overlap_add(self, node: Node, op: OverlapAdd, buffer: Buffer) -> None:
-        (windows,), widths = node.operands, margins(op, node.rank)
-        collides = any(stencil.overlaps for stencil in op.stencils)
-        is_tiled = all(s == (s.size, s.size, 1, 0, 0) for s in op.stencils)
-        total = buffer if is_tiled else self.with_margins(node, widths)
-        index = axes_for(windows.shape)
-        place, value = total[tapped(op, index)], self.elements.at(windows, index)
-        store = Store(place, value, "sum" if collides else None, collides)
-        self.fuser.add(Kernel(self.ranges(windows.shape), (), [store]))
-        if total is not buffer:
-            self.each(node.shape, lambda i: Store(buffer[i], total[_inside(widths)(i)]))
 
     def add_term(self, term: Node, buffer: Buffer) -> None:
         if term.op == Scatter("sum"):
@@ -400,10 +375,6 @@ class _Scheduler:
         computing, committing = self.fuser.finish(kept, commits)
         live = [self.buffers[Live()(remaining)], self.buffers[remaining]]
         return [*computing, *committing, Routine("compact", [flags], live, [])]
-
-
-def _inside(widths: Margins) -> Callable[[Index], Index]:
-    return lambda index: [plus(i, before) for i, (before, _) in zip(index, widths, strict=True)]
 
 
 def _is_heavy(node: Node) -> bool:

@@ -51,14 +51,15 @@ def from_torch(
     with blaming(line_of_forward(module)), borrowed(module, batch) as original:
         trace = _trace(original)
         build = partial(translate, trace, original)
-        net = build(fixes_noise=False)
+        translation = build(fixes_noise=False)
+        net = translation.net
         comparison = Comparison(
-            build(fixes_noise=True) if net._model.draws else net, original, trace
+            build(fixes_noise=True) if net._model.draws else translation, original, trace
         )
         if not batch.lengths:
             comparison.require_same()
         elif limits := length_limits(trace, original, comparison):
-            net = build(fixes_noise=False, limits=limits)
+            net = build(fixes_noise=False, limits=limits).net
     return net
 
 

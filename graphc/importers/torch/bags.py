@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 
 def embedding_bag(
@@ -49,3 +50,21 @@ def _by_offset(offsets: Tensor, has_end: bool, rows: Tensor, reduction: str) -> 
     empty = rows.new_zeros(offsets.shape[0], rows.shape[1])
     reduced = empty.scatter_reduce(0, bags, rows, reduction, include_self=False)
     return reduced[:-1] if has_end else reduced
+
+
+class CheckedOffsets(TorchFunctionMode):
+    """For real calls. On offsets that make no sense, torch's kernel may crash the process."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is functional.embedding_bag and (offsets := kwargs["offsets"]) is not None:
+            length, has_end = args[0].numel(), kwargs["include_last_offset"]
+            bounds = offsets.tolist() if has_end else [*offsets.tolist(), length]
+            if (
+                len(bounds) < 2
+                or bounds != sorted(bounds)
+                or (bounds[0], bounds[-1]) != (0, length)
+            ):
+                raise ValueError(f"the bags' offsets must rise from 0 to their {length} entries")
+        return func(*args, **kwargs or {})

@@ -161,7 +161,9 @@ def _tensor(what: str, given: Any) -> Tensor:
     except (TypeError, ValueError, RuntimeError):
         raise InputError(f"the example input {what} is not a tensor.") from None
     if tensor.is_complex() or tensor.layout != torch.strided:
-        raise InputError(f"the example input {what} must be dense, and hold real numbers.")
+        raise InputError(
+            f"the example input {what} must be dense, as after `to_dense()`, and real."
+        )
     return tensor.detach()
 
 

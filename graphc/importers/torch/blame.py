@@ -9,9 +9,10 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stderr
 from types import FrameType
+from typing import Any
 
 from torch import fx, nn
 from torch.fx.traceback import annotate
@@ -50,6 +51,26 @@ def current_line() -> str:
 
 def line_that_raised(error: Exception) -> str:
     return _first_of_the_user(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def line_that_causes(has_happened: Callable[[], bool], call: Callable[[], object]) -> str:
+    """Steps through a call, for something that leaves no other trace of where it happens."""
+    line = ""
+
+    def step(frame: FrameType, *_: object) -> Any:
+        nonlocal line
+        if not is_library(frame.f_globals.get("__name__")) and not has_happened():
+            line = _line(frame.f_code.co_filename, frame.f_lineno)
+            return step
+        return None
+
+    debugger = sys.gettrace()
+    sys.settrace(step)
+    try:
+        call()
+    finally:
+        sys.settrace(debugger)
+    return line
 
 
 def noting_the_line() -> AbstractContextManager[None]:

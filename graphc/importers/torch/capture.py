@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from graphc.errors import TraceError
 from graphc.importers.torch.blame import failure
 from graphc.importers.torch.decompositions import decompositions
+from graphc.importers.torch.derivatives import InputsAsLeaves
 from graphc.importers.torch.examples import open_axes, per_example
 from graphc.importers.torch.guards import FixedSize, Guards
 from graphc.importers.torch.original import Original
@@ -97,10 +98,12 @@ class _Shell(nn.Module):
         self.module = original.module
 
         def call(*tensors: Tensor) -> Any:
-            inputs = dict(zip(original.batch.inputs, tensors, strict=True))
+            # As in the screening, since a module may ask whether its input takes a gradient.
+            learning = [x.requires_grad_() if x.is_floating_point() else x for x in tensors]
+            inputs = dict(zip(original.batch.inputs, learning, strict=True))
             sizes: Any = [(axis, tensors[i].shape[place]) for i, (axis, place) in axes.items()]
             args, kwargs = original.arguments(inputs)
-            with guards.watching(sizes):
+            with InputsAsLeaves(), guards.watching(sizes):
                 return original.module(*args, **kwargs)
 
         self._call = call

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphc.composition import Composition
 from graphc.errors import InputError, TraceError
 from graphc.importers.torch.capture import Trace
 from graphc.importers.torch.noise import FixedNoise
 from graphc.importers.torch.original import Original
 from graphc.importers.torch.sampling import Sizes
+from graphc.importers.torch.translation import Layout, Translation
 from graphc.ir.leaves import EXAMPLES
 
 Tensors = dict[str, Tensor]
@@ -36,8 +36,9 @@ _NARROWED = (
 
 
 class Comparison:
-    def __init__(self, net: Composition, original: Original, trace: Trace) -> None:
-        """The noise of `net` must be fixed."""
+    def __init__(self, translation: Translation, original: Original, trace: Trace) -> None:
+        """The noise of the translation must be fixed."""
+        net, self._layouts = translation
         self._original, self._trace = original, trace
         self._twin = net.to_torch().to(original.batch.device)
         self._pools = bool(net._builder.layers)  # batch norms, which cannot learn from one example
@@ -60,7 +61,10 @@ class Comparison:
         for training in (True, False):
             own = [x for x in calls if not (training and self._pools and x.get(EXAMPLES) == 1)]
             self._twin.train(training)
-            first, second = (_Trial(self._original, self._twin, self._precision, i) for i in (0, 1))
+            first, second = (
+                _Trial(self._original, self._layouts, self._twin, self._precision, i)
+                for i in (0, 1)
+            )
             if (difference := first.first_difference(own)) and second.first_difference(own):
                 return difference
         return None
@@ -81,9 +85,14 @@ class _Trial:
     """A series of calls of both, on random weights and examples near the user's."""
 
     def __init__(
-        self, original: Original, twin: nn.Module, precision: torch.dtype, seed: int
+        self,
+        original: Original,
+        layouts: Mapping[str, Layout],
+        twin: nn.Module,
+        precision: torch.dtype,
+        seed: int,
     ) -> None:
-        self._original, self._twin = original, twin
+        self._original, self._layouts, self._twin = original, layouts, twin
         self._generator = torch.Generator().manual_seed(seed)
         self._rounding = math.sqrt(torch.finfo(precision).eps) / 4
         """Far above one rounding, and far below any fault: 1e-4 in float32."""
@@ -151,11 +160,8 @@ class _Trial:
             return {}
 
     def _call_module(self, examples: Tensors) -> Tensors:
-        results, batch = self._original(examples), self._original.batch
-        if batch.is_single:  # an axis of size 1 changes no order
-            return results
-        axes = batch.result_axes(results)
-        return {k: x.movedim(axes[k] or 0, 0) if x.dim() else x for k, x in results.items()}
+        results, count = self._original(examples), len(next(iter(examples.values())))
+        return results | {k: x.by_example(results[k], count) for k, x in self._layouts.items()}
 
     def _call_twin(self, examples: Tensors) -> Tensors:
         found = self._twin(**examples)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch.nn import functional
 
 from graphc.importers.torch.resampling import RESAMPLING
@@ -167,6 +168,7 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
         a[..., None, :] - b[..., None, :, :], p, -1
     ),
     aten.diagonal_scatter.default: _diagonal_scatter,
+    aten.grid_sampler_2d.default: decomposition_table[aten.grid_sampler_2d.default],
     aten.kthvalue.default: _kth_value,
     aten.median.dim: _median,
     aten.searchsorted.Tensor: _search_sorted,

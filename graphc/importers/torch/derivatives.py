@@ -81,8 +81,13 @@ def autograd_grad(
 ) -> tuple[Tensor, ...]:
     given = [None] * len(outputs) if grad_outputs is None else pytree.tree_leaves(grad_outputs)
     cotangents = [torch.ones(()) if g is None else g for g in given]
-    backward = partial(_pull_back, outputs, xs=inputs)
-    found = (torch.vmap(backward) if is_grads_batched else backward)(cotangents)
+    if is_grads_batched:
+        rows = zip(*map(torch.unbind, cotangents), strict=True)
+        found = map(
+            torch.stack, zip(*(_pull_back(outputs, row, inputs) for row in rows), strict=True)
+        )
+    else:
+        found = _pull_back(outputs, cotangents, inputs)
     return tuple(x if create_graph else x.detach() for x in found)
 
 

@@ -165,7 +165,8 @@ class Guards(TorchFunctionMode):
             return (
                 f"the module works only on {self.traced[axis]} examples: it mixes examples, or "
                 "has their number written into it. They must lie on `batch_axis`, and shapes must "
-                "follow it, as in `x.view(x.shape[0], -1)`."
+                "follow it, as in `x.view(x.shape[0], -1)`. If it takes one example alone, such as "
+                "a whole graph, give `x[None]` and `batch_axis=None`."
             )
         if op and op not in _ITERATIONS:
             return (

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 from graphc.errors import TraceError
+from graphc.importers.torch.bags import CheckedOffsets
 from graphc.importers.torch.batch import Batch, path_name
 from graphc.importers.torch.derivatives import InputsAsLeaves
 from graphc.importers.torch.examples import DTYPES, HALF
@@ -120,6 +121,7 @@ class Original:
             sdpa_kernel(SDPBackend.MATH),  # fused kernels draw their dropout out of sight
             torch.backends.cudnn.flags(enabled=False),
             InputsAsLeaves(),
+            CheckedOffsets(),
         ):
             return named_results(self.module(*args, **kwargs))
 

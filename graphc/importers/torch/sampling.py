@@ -97,6 +97,10 @@ class Sampler:
                     x = torch.full_like(x, sizes[other])
                 elif sizes[other] < self._batch.lengths[other][number]:
                     x = (x.long() % max(sizes[other], 1)).to(x.dtype)
+            if axis and (divided := self._divided.get(name)):
+                x = _offsets(
+                    examples[number], len(x), self._batch.lengths[divided][number], sizes[divided]
+                )
             inputs[name] = x[None].clone(memory_format=torch.contiguous_format)
         return inputs
 
@@ -112,3 +116,21 @@ class Sampler:
                 if all((x <= n).all() for x, n in pairs):
                     bounds[name][axis] = not own and all((x == n).all() for x, n in pairs)
         return bounds
+
+    @cached_property
+    def _divided(self) -> dict[str, str]:
+        """For each input that rises from 0, as offsets do, another axis that it may divide."""
+        return {
+            name: axis
+            for name, (examples, _, own) in self._batch.inputs.items()
+            for axis in self._bounds[name].keys() - {own}
+            if all(
+                x.dim() == 1 and x[:1].tolist() == [0] and (x[1:] >= x[:-1]).all() for x in examples
+            )
+        }
+
+
+def _offsets(given: Tensor, count: int, old_length: int, length: int) -> Tensor:
+    """`count` of them, which still rise, and still reach the end of the axis if they did."""
+    x = given[torch.arange(count, device="cpu") * (len(given) - 1) // max(count - 1, 1)]
+    return torch.where(x == old_length, length, x.clamp(max=max(length - 1, 0)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn.modules import module as every_module
 
 from graphc.errors import TraceError
-from graphc.importers.torch.blame import failure
+from graphc.importers.torch.blame import failure, line_that_causes, line_that_raised
 from graphc.importers.torch.original import Original
 from graphc.importers.torch.snapshot import Snapshot, global_generators
 from graphc.importers.torch.stand_in import StandIn, changing_state, stand_in
@@ -27,6 +28,7 @@ _ONE_EXAMPLE = (
 
 
 def screen(original: Original, inputs: Mapping[str, Tensor]) -> None:
+    _refuse_scripts(original)
     _refuse_backward_hooks(original)
     for training in (True, False):
         original.reset(training=training)
@@ -36,9 +38,13 @@ def screen(original: Original, inputs: Mapping[str, Tensor]) -> None:
         _watched_call(original, {name: x.flip(0) for name, x in inputs.items()})
         for name, generator in generators.items():
             if generator.has_changed():
+                generator.restore()
+                line = line_that_causes(
+                    generator.has_changed, partial(_watched_call, original, inputs)
+                )
                 raise TraceError(
-                    f"the module draws from `{name}`, and a trace would keep one draw for ever. "
-                    "Draw with `torch.rand_like` or `torch.randn_like`."
+                    f"{line}the module draws from `{name}`, and a trace would keep one draw for "
+                    "ever. Draw with `torch.rand_like` or `torch.randn_like`."
                 )
         _refuse_changing_state(original, before, inputs)
 
@@ -75,10 +81,21 @@ def _refuse_changing_state(
     except TraceError:
         raise
     except Exception as error:
-        raise changing_state("`, `".join(slot.name for slot in changes)) from error
+        names = "`, `".join(slot.name for slot in changes)
+        raise changing_state(names, line_that_raised(error)) from error
     for result in results.values():
         if isinstance(result, StandIn):
             result.refuse()
+
+
+def _refuse_scripts(original: Original) -> None:
+    for name, part in original.module.named_modules():
+        if isinstance(part, torch.jit.ScriptModule):
+            raise TraceError(
+                f"{f'the part {name!r}' if name else 'the module'} is TorchScript, which "
+                "torch.export cannot trace. Load its `state_dict` into the Python module that it "
+                "was made from, and import that."
+            )
 
 
 def _refuse_backward_hooks(original: Original) -> None:
@@ -125,11 +142,12 @@ def _refuse_other_gradients(
     for tensor in watcher.origins:
         if tensor.grad_fn not in used and tensor not in leaves:
             continue
-        line = watcher.lines.get(tensor, "")
-        what = repr(names[tensor]) if tensor in names else f"{line}a tensor"
+        line = watcher.lines.get(tensor) or watcher.first_uses.get(tensor, "")
+        what = line + (repr(names[tensor]) if tensor in names else "a tensor")
         if tensor._post_accumulate_grad_hooks or not _hooks_only_watch(tensor):
             raise _hooked(f"{what} has a hook on its gradient")
-        if line or tensor._base in watcher.lines or tensor in weights or tensor in inputs:
+        is_new = tensor in watcher.lines or tensor._base in watcher.lines
+        if is_new or tensor in weights or tensor in inputs:
             continue
         if tensor.is_leaf:
             raise TraceError(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -32,9 +33,28 @@ from graphc.ir.leaves import Constant
 from graphc.value import Value, describe
 
 
+class Layout(NamedTuple):
+    """Where one of the module's results has its examples."""
+
+    axis: int
+    inner: int
+    """How many entries of one example lie together along that axis."""
+
+    def by_example(self, result: Tensor, count: int) -> Tensor:
+        """With the examples on a new axis 0."""
+        shape = (-1, count, self.inner)
+        return torch.unflatten(result, self.axis, shape).movedim(self.axis + 1, 0)
+
+
+class Translation(NamedTuple):
+    net: Composition
+    layouts: Mapping[str, Layout]
+    """Of each result that holds several examples."""
+
+
 def translate(
     trace: Trace, original: Original, *, fixes_noise: bool, limits: Sequence[Guard] = ()
-) -> Composition:
+) -> Translation:
     """With `fixes_noise`, every draw is a fixed number. Each example must pass the `limits`."""
     original.reset(training=False)  # a comparison moves the weights
     batch, guards = original.batch, trace.guards
@@ -54,9 +74,10 @@ def translate(
     weights = Weights(net, original, _changed(trace.learning) | _changed(trace.running))
     site = partial(Site, weights=weights, lengths=lengths, fixes_noise=fixes_noise)
 
-    learned = ran = _outputs(trace.learning, given, batch, site)
+    learned, layouts = _outputs(trace.learning, given, batch, site)
+    ran = learned
     if trace.running is not trace.learning:
-        ran = _outputs(trace.running, given, batch, site)
+        ran, _ = _outputs(trace.running, given, batch, site)
     weights.require_updated()
     if {k: x.shape for k, x in learned.items()} != {k: x.shape for k, x in ran.items()}:
         raise TraceError(
@@ -72,7 +93,7 @@ def translate(
         net.node(name, result)
     if net.outputs != list(learned):  # one result is computed from another
         net.outputs = list(learned)
-    return net
+    return Translation(net, layouts)
 
 
 def _changed(program: ExportedProgram) -> dict[str, str]:
@@ -90,33 +111,36 @@ def _outputs(
     given: Mapping[str, Value],
     batch: Batch,
     site: Callable[[fx.Node], Site],
-) -> dict[str, Value]:
+) -> tuple[dict[str, Value], dict[str, Layout]]:
     results = _results(program)
     axes = batch.result_axes(results)
     traced = replay(list(results.values()), _arguments(program, given, site), site)
-    found = {}
+    found, layouts = {}, {}
     for (name, node), x in zip(results.items(), traced, strict=True):
         with blaming(line_of(node)):
             if batch.is_single:
                 found[name] = _result_of_one(name, x.value, axes[name])
+            elif not x.value.ndim:
+                found[name] = x.value
             else:
-                found[name] = _result_of_many(name, x, node.meta["val"], axes[name])
-    return found
+                place, _ = layouts[name] = _layout(name, x, node.meta["val"], axes[name])
+                found[name] = ops.squeeze(x.value, place) if x.value.shape[place] == 1 else x.value
+    return found, layouts
 
 
-def _result_of_many(name: str, x: Traced, fake: Tensor, axis: int | None) -> Value:
-    if not fake.dim():
-        return x.value
+def _layout(name: str, x: Traced, fake: Tensor, axis: int | None) -> Layout:
+    """Examples may share an axis with their rows, as after `logits.view(-1, classes)`."""
     if x.pooled_by:
         raise x.pooled_by.mixes()
-    places = [place for place in open_axes(fake) if per_example(fake)[place] == 1]
-    if not places or axis not in (places[0], places[0] - fake.dim()):
-        remedy = f"Give `batch_axis={{{name!r}: {places[0]}, ...}}`" if places else "Reshape it"
-        raise TraceError(
-            f"the result {name!r} does not have one entry for each example on axis {axis}. "
-            f"{remedy}."
-        )
-    return ops.squeeze(x.value, axis)
+    for place in open_axes(fake):
+        rows = per_example(fake)[place]
+        if axis in (place, place - fake.dim()) or (rows > 1 and not place):
+            return Layout(place, x.inner or rows)
+    remedies = (f"Give `batch_axis={{{name!r}: {place}, ...}}`" for place in open_axes(fake))
+    raise TraceError(
+        f"the result {name!r} does not have one entry for each example on axis {axis}. "
+        f"{next(remedies, 'Reshape it')}."
+    )
 
 
 def _result_of_one(name: str, x: Value, axis: int | None) -> Value:

@@ -66,6 +66,7 @@ class Watcher(TorchDispatchMode):
         """Each tensor seen, and the one that it is a view of as far as a trace knows."""
         self.lines: dict[Tensor, str] = {}
         """Where each tensor was made. Those from before the call are not in it."""
+        self.first_uses: dict[Tensor, str] = {}
         self._stale: dict[Tensor, str] = {}
         self._gradient_mode = _GradientMode()
 
@@ -81,6 +82,7 @@ class Watcher(TorchDispatchMode):
         for tensor in operands:
             self.read(tensor)
             self._note(tensor, tensor)
+            self.first_uses.setdefault(tensor, line)
         for tensor in _written(func, args, kwargs or {}):
             self._write(tensor, line)
         if torch.Tag.nondeterministic_seeded in func.tags and torch.initial_seed() != SEED:

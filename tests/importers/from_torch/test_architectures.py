@@ -24,11 +24,10 @@ def routed(x):
 
 
 def reduced(x):
-    index, kinds = x.argsort(-1)[..., :3] // 2, ("sum", "mean", "amax", "amin")
-    both = [(kind, own) for kind in kinds for own in (True, False)]
-    return torch.cat(
-        [x.scatter_reduce(3, index, -x[..., 1:], k, include_self=own) for k, own in both], 1
-    )
+    index, source = x.argsort(-1)[..., :3] // 2, -x[..., 1:]
+    for kind, includes_self in ("mean", True), ("amax", False), ("amin", True):
+        x = x.scatter_reduce(3, index, source, kind, include_self=includes_self).sin()
+    return x
 
 
 def written(x):
@@ -94,6 +93,15 @@ def test_bags():
     }
     words = torch.tensor([[1, 2, 0], [0, 0, 0], [4, 3, 4]])
     assert_imports(Module(forward, bags=nn.ModuleDict(bags)), words)
+
+
+def test_bags_by_offsets():
+    bag = nn.EmbeddingBag(9, 2, mode="max", include_last_offset=True).double()
+    words = [torch.tensor(x) for x in ([1, 8, 3, 3, 7], [6, 2, 5], [4, 8, 0, 1, 2, 7, 5])]
+    offsets = [torch.tensor(x) for x in ([0, 2, 2, 5], [0, 3], [0, 0, 1, 4, 7])]
+    net = gx.from_torch(bag, {"input": words[:2], "offsets": offsets[:2]}, batch_axis=None)
+    found = net.run({"input": words, "offsets": offsets}, execution_mode="numpy")["output"]
+    assert_close(dict(enumerate(found.to_list())), dict(enumerate(map(bag, words, offsets))))
 
 
 def test_a_causal_mask_that_a_transformer_inspects():

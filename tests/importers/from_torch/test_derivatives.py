@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import func, nn
 from torch.autograd import grad
+from torch.autograd.functional import jacobian
 
 import graphc as gx
 from tests.helpers import Module
@@ -49,6 +50,9 @@ def test_transforms():
             "grad": func.grad(energy)(x),
             "jacrev": func.vmap(func.jacrev(module.net))(x),
             "hessian": func.vmap(func.hessian(energy))(x),
+            "jacobian": jacobian(lambda x: module.net(x).sum(0), x, True, vectorize=True).movedim(
+                0, 1
+            ),
             "jvp": func.jvp(module.net, (x,), (x.sin(),))[1],
         }
 

@@ -8,6 +8,7 @@ import graphc as gx
 from graphc.ir.graph import walk
 from tests.helpers import Module
 from tests.importers.from_torch.test_import import assert_imports, draw
+from tests.torch_backend.models import assert_close
 
 
 def test_each_kind_with_its_options():
@@ -28,6 +29,21 @@ def test_each_kind_with_its_options():
         relu=nn.RNN(3, 2, nonlinearity="relu", bidirectional=True),
     )
     assert_imports(module, draw(5, 4, 2))
+
+
+def test_a_language_model_that_puts_time_first_and_flattens_its_logits():
+    def forward(module, words, hidden):
+        outputs, hidden = module.lstm(module.embed(words), hidden)
+        return outputs.view(-1, 2).log_softmax(1), hidden
+
+    module = Module(forward, embed=nn.Embedding(5, 2), lstm=nn.LSTM(2, 2)).double()
+    words, (h, c) = torch.arange(12).view(4, 3) % 5, draw(2, 1, 3, 2)
+    net = gx.from_torch(module, {"words": words, "state": (h, c)}, batch_axis=1)
+    logits, (last_h, last_c) = module(words, (h, c))
+    given = {"words": words, "state_0": h, "state_1": c}
+    expected = {"output_0": logits.view(4, 3, 2), "output_1_0": last_h, "output_1_1": last_c}
+    found = net.run({k: x.transpose(0, 1) for k, x in given.items()}, execution_mode="numpy")
+    assert_close(found, {k: x.transpose(0, 1) for k, x in expected.items()})
 
 
 def test_the_graph_does_not_grow_with_the_length():

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import graphc as gx
 from tests.helpers import Module
 
+LOOSE = torch.ones(3, requires_grad=True)
 CAUSES = {
     "cumprod.*not supported": lambda m, x: x.cumprod(1),
     "mean.*mixes examples": lambda m, x: x - x.mean(0),
@@ -23,6 +24,9 @@ CAUSES = {
     "packs a padded batch": lambda m, x: pack_padded_sequence(x, x[:, 0].long(), True).data,
     "rounds to": lambda m, x: x.half().float(),
     "axis 0": lambda m, x: x.T,
+    "only on 4 examples": lambda m, x: x.view(4, -1),
+    "draws from `random`": lambda m, x: x * random.random(),
+    "not in the module's `state_dict`": lambda m, x: x * LOOSE,
     "changes .*calls": lambda m, x: x * m.calls.add_(1),
 }
 
@@ -36,10 +40,17 @@ def test_the_cause_and_the_line(cause, capfd):
 
 
 def test_a_cause_without_a_line_of_its_own_points_to_forward():
-    class Shaky(nn.Module):
+    class Hooked(nn.Module):
         def forward(self, x):
-            return x * random.random()
+            return x
 
-    line = inspect.getsourcelines(Shaky.forward)[1]
-    with pytest.raises(gx.TraceError, match=rf"^test_refusals\.py:{line}: .*random"):
-        gx.from_torch(Shaky(), torch.ones(4, 3))
+    module, line = Hooked(), inspect.getsourcelines(Hooked.forward)[1]
+    module.register_full_backward_hook(print)
+    with pytest.raises(gx.TraceError, match=rf"^test_refusals\.py:{line}: .*backward hook"):
+        gx.from_torch(module, torch.ones(4, 3))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript():
+    with pytest.raises(gx.TraceError, match=r"^test_refusals\.py:\d+: the part '0' is TorchScript"):
+        gx.from_torch(nn.Sequential(torch.jit.script(nn.Linear(3, 3))), torch.ones(4, 3))

@@ -150,7 +150,8 @@ class Guards(TorchFunctionMode):
             text = text.replace(symbol.name, f"len({self.axes[symbol]})")
         axes = tuple(sorted({self.axes[symbol] for symbol in formula.free_symbols}))
         passes = np.broadcast_to(holds(self.samples), self.allowed.shape)
-        is_rare = any(len(np.unique(self.samples[axis][~passes])) <= FEW for axis in axes)
+        is_linear = formula.is_Relational and (formula.lhs - formula.rhs).is_polynomial()
+        is_rare = is_linear and len(axes) == 1 and 0 < len({*self.samples[axes[0]][~passes]}) <= FEW
         self.found[formula] = Guard(holds, axes, text, line, is_branch, is_rare)
         self.allowed &= passes
         for axis in axes:

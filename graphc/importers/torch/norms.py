@@ -9,6 +9,7 @@ import numpy as np
 
 from graphc import ops
 from graphc.importers.torch.examples import Site
+from graphc.ops.reductions import centred
 from graphc.value import Value
 
 
@@ -18,8 +19,7 @@ def affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
 
 
 def _standardized(x: Value, axes: Sequence[int], eps: float) -> Value:
-    centred = x - ops.mean(x, axes, keepdims=True)
-    return centred * (1 / ops.sqrt(ops.var(x, axes, keepdims=True) + eps))
+    return centred(x, axes) * (1 / ops.sqrt(ops.var(x, axes, keepdims=True) + eps))
 
 
 def _layer_norm(

@@ -46,10 +46,21 @@ def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> Tensor:
     return (start + counted * (end - start) / torch.sym_max(steps - 1, 1)).to(dtype)  # type: ignore[no-untyped-call, no-any-return]
 
 
+def _bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """Taken to have `minlength` bins, so that an index beyond them is an error."""
+    if not isinstance(minlength, torch.SymInt) and not minlength:
+        raise TraceError(
+            f"{current_line()}`bincount` has a shape that depends on values. Give `minlength`."
+        )
+    counted = torch.ones_like(input, dtype=torch.int64) if weights is None else weights
+    return counted.new_zeros(minlength).index_add(0, input, counted)
+
+
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **pooling.SUBSTITUTES,
     **recurrent.SUBSTITUTES,
     torch.linspace: _linspace,
+    **dict.fromkeys((torch.bincount, Tensor.bincount), _bincount),
     torch.nn.functional.multi_head_attention_forward: multi_head_attention,
     torch.autograd.grad: derivatives.autograd_grad,
     torch.nn.functional.embedding_bag: embedding_bag,

@@ -55,6 +55,10 @@ class _Search:
                 self._keep(guard)
         for axis, least in leasts.items():
             self._try_others(axis, least)
+        for guard in [x for x in self._kept if not x.is_branch]:
+            self._kept.remove(guard)
+            if self._breaking(guard):  # or else the others imply it
+                self._kept.append(guard)
         return self._kept
 
     def _named(self, sizes: Iterable[int]) -> dict[str, int]:

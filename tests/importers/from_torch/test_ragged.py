@@ -169,6 +169,7 @@ def test_a_graph_has_vertices_and_edges():
         summed = torch.zeros(len(h), 4, dtype=h.dtype).index_add_(0, target, messages)
         scattered = torch.zeros_like(h).scatter_add(0, source[:, None].expand(-1, 4), messages)
         dense = torch.eye(len(h), dtype=h.dtype).index_put((source, target), h.new_ones(()))
+        degree = degree + torch.bincount(target, minlength=len(h))[:, None]
         return {"new": (summed + scattered + dense @ h) * degree, "total": messages.sum(0)}
 
     def graphs(vertices, edges):
@@ -218,6 +219,7 @@ def test_batch_norm_sees_one_example_at_a_time():
     [
         (lambda x: x if x.shape[1] > 8 else -x, 8, 9, "be at most 8"),
         (lambda x: x if x.shape[1] == 1 else -x, 2, 1, "differ from 1"),
+        (lambda x: x if x.shape[1] == 3001 else -x, 2, 3001, "differ from 3001"),
         (lambda x: x.view(1, -1, 8), 40, 5, "be a multiple of 2"),
     ],
 )

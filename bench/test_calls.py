@@ -33,10 +33,10 @@ def test_reading_outputs_in_each_epoch(claim):
     claim("reading `history.outputs` in each epoch, 4,000 epochs over 1,000", many / few, at_most=5)
 
 
-def attention_memory(call):
+def pairs_memory(call):
     net = gx.Composition()
     x = net.input("x", ("time", 8))
-    net.node("y", gx.mean(gx.softmax(x @ net.parameter("w", np.eye(8)) @ x.T) @ x, 0))
+    net.node("y", gx.mean(gx.sigmoid(x @ net.parameter("w", np.eye(8)) @ x.T) @ x, 0))
 
     def job(x, y):
         if call == "run":
@@ -51,9 +51,11 @@ def attention_memory(call):
 
 def test_memory_of_chosen_sizes(claim):
     learning, validating, running = (
-        isolated(attention_memory, call) for call in ("learn", "validation", "run")
+        isolated(pairs_memory, call) for call in ("learn", "validation", "run")
     )
-    what = "attention on 256 sequences of 1,000, memory over that of learning 2 at a time"
+    what = (
+        "a score for each pair in 256 sequences of 1,000, memory over that of learning 2 at a time"
+    )
     claim(f"{what}: with validation", validating / learning, at_most=1.5)
     claim("the same: `run`", running / learning, at_most=1)
 

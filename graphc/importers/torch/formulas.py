@@ -41,9 +41,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "StrictLessThan": operator.lt,
     "GreaterThan": operator.ge,
     "StrictGreaterThan": operator.gt,
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
-    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a - a // b * b),  # `%` makes no size
-    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), np.floor_divide),
+    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a - np.floor_divide(a, b) * b),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), np.divide),
     **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), operator.pow),
     "Identity": lambda x: x,
     "ToFloat": lambda x: x * 1.0,
@@ -54,6 +54,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "RoundToInt": lambda x: np.rint(x).astype("int64"),
     "OpaqueUnaryFn_sqrt": np.sqrt,
 }
+"""Divisions are NumPy's, which do not raise at 0. A size may not be computed with `%`."""
 _QUOTIENTS: dict[str, Callable[[Any, int], Any]] = {
     "FloorToInt": operator.floordiv,
     "CeilToInt": lambda a, b: (a + (b - 1)) // b,
@@ -79,7 +80,7 @@ def evaluate(formula: Formula, symbols: Mapping[Formula, Any]) -> Any:
             found = found + evaluate(condition, symbols) * (evaluate(value, symbols) - found)
         return found
     if name == "Pow" and rest[0].is_negative:
-        return 1 / evaluate(first ** -rest[0], symbols)
+        return np.divide(1, evaluate(first ** -rest[0], symbols))
     if name not in _FUNCTIONS:
         raise TraceError(
             f"the module computes `{name.removeprefix('OpaqueUnaryFn_')}` of a size, which "

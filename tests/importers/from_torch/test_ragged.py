@@ -221,6 +221,7 @@ def test_batch_norm_sees_one_example_at_a_time():
         (lambda x: x if x.shape[1] == 1 else -x, 2, 1, "differ from 1"),
         (lambda x: x if x.shape[1] == 3001 else -x, 2, 3001, "differ from 3001"),
         (lambda x: x.view(1, -1, 8), 40, 5, "be a multiple of 2"),
+        (lambda x: x.chunk(2, 1)[1], 9, 1, "(be|satisfy)"),
     ],
 )
 def test_a_length_at_which_the_trace_does_not_hold_is_an_error(fn, good, bad, condition):

@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from graphc.errors import TraceError
 from graphc.importers.torch.bags import CheckedOffsets
 from graphc.importers.torch.batch import Batch, path_name
+from graphc.importers.torch.blame import failure
 from graphc.importers.torch.derivatives import InputsAsLeaves
 from graphc.importers.torch.examples import DTYPES, HALF
 from graphc.importers.torch.sampling import Sampler
@@ -94,9 +95,9 @@ class Original:
         torch.default_generator.manual_seed(SEED)
         with self.watched(writable=False):
             if not self.module.training:
-                self.module.train()
+                _set_mode(self.module, training=True)
             if not training:
-                self.module.eval()
+                _set_mode(self.module, training=False)
 
     def watched(self, *, writable: bool = True) -> AbstractContextManager[Watcher]:
         """With `writable`, it lets the module change its buffers."""
@@ -138,6 +139,24 @@ class Original:
         except Exception:
             return False
         return True
+
+
+def _set_mode(module: nn.Module, *, training: bool) -> None:
+    """Some modules give the name `train` to their training loop, and then have only the flag."""
+    try:
+        for part in module.modules():
+            inspect.signature(part.train).bind(training)
+    except TypeError:
+        for part in module.modules():
+            part.training = training
+        return
+    try:
+        (module.train if training else module.eval)()
+    except TraceError:
+        raise
+    except Exception as error:
+        remedy = "If a method `train` does something other than set the mode, rename it"
+        raise failure(error, f"the module fails in `train({training})`", remedy) from error
 
 
 def named_results(returned: Any) -> dict[str, Any]:

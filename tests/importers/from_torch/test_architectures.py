@@ -151,3 +151,16 @@ def test_a_loss_over_the_minibatch(mode):
     torch.optim.SGD(module.parameters(), 1).step()
     net.learn(data, minimize="output_2", optimizer=gx.SGD(1), minibatch_size=3, execution_mode=mode)
     assert_close(net.state_dict(), module.state_dict())
+
+
+def test_a_module_whose_train_is_its_training_loop():
+    class Learner(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * (2 if self.training else 1)
+
+        def train(self, positive, negative):
+            raise AssertionError
+
+    module, x = Learner(2, 2).double(), draw(3, 2)
+    found = gx.from_torch(module, x).run(x, execution_mode="numpy")
+    assert_close(found, {"output": module(x) / 2})

@@ -11,7 +11,7 @@ from graphc.ir.node import Dim, Node
 from graphc.ir.program import Fma
 from graphc.ir.rows import Gather, PairCount, Window
 from graphc.ir.sliding import Sliding, Unfold
-from graphc.llvm.plan.convolutions import Flip
+from graphc.llvm.plan.convolutions import Flip, Margined, Margins, margins
 from graphc.llvm.plan.formulas import ZERO, Buffer, Load, Repack, axes_for, plus, row_major, times
 from graphc.llvm.plan.inlining import keeps_long_axes, keeps_rows
 from graphc.llvm.plan.sums import summed_dims
@@ -69,7 +69,9 @@ class Elements:
             case Slice():
                 return self.at(operands[0], shifted(index, op.axis, op.start))
             case Unfold():
-                return self.at(operands[0], tapped(op, index))
+                (x,) = operands
+                widths = x.op.margins if isinstance(x.op, Margined) else margins(op, x.rank)
+                return self.at(x, tapped(op, index, widths))
             case Flip():
                 sizes = enumerate(zip(index, node.shape, strict=True))
                 flipped = [plus(times(i, -1), n - 1) if a in op.axes else i for a, (i, n) in sizes]
@@ -107,10 +109,10 @@ def shifted(index: Index, axis: int, amount: int) -> list[Node]:
     return [plus(position, amount if i == axis else 0) for i, position in enumerate(index)]
 
 
-def tapped(op: Sliding, index: Index) -> list[Node]:
-    """The element that a window's tap stands for, in an array that includes the margins."""
+def tapped(op: Sliding, index: Index, widths: Margins) -> list[Node]:
+    """The element that a window's tap stands for, in an array that includes these margins."""
     element, taps = list(index[: -len(op.axes)]), index[-len(op.axes) :]
     for tap, (axis, stencil) in zip(taps, op.along.items(), strict=True):
-        start = plus(times(element[axis], stencil.stride), max(-stencil.before, 0))
+        start = plus(times(element[axis], stencil.stride), widths[axis][0] - stencil.before)
         element[axis] = plus(start, times(tap, stencil.dilation))
     return element

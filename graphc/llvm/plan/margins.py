@@ -42,7 +42,7 @@ def overlap_add(scheduler: Scheduler, node: Node, op: OverlapAdd, buffer: Buffer
 
     def add(index: Index) -> Store:
         value = scheduler.elements.at(windows, index)
-        return Store(total[tapped(op, index)], value, "sum" if collides else None, collides)
+        return Store(total[tapped(op, index, widths)], value, "sum" if collides else None, collides)
 
     scheduler.each(windows.shape, add)
     if not is_tiled:

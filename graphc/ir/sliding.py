@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from graphc.ir.arrays import Reduce, Reduction, broadcast, fixed_size, reduce, r
 from graphc.ir.elementwise import eq, ne, where
 from graphc.ir.leaves import constant
 from graphc.ir.node import Array, Dim, Node, Op, Shape, Type, is_float, require
+from graphc.limits import MAX_ELEMENTS
 
 LONGEST_SPAN = 2**24
 """Of a window with its margins. Float32 can number so many taps, and no offset overflows."""
@@ -62,6 +63,14 @@ class Stencil(NamedTuple):
         return self._replace(after=self.after - unused)
 
 
+def padded_size(shape: Sequence[Dim], along: Mapping[int, Stencil]) -> int:
+    """The elements of an array and its margins, where a ragged or empty axis counts as 1."""
+    sizes = [max(fixed_size([size]), 1) for size in shape]
+    for axis, stencil in along.items():
+        sizes[axis] += max(stencil.before, 0) + max(stencil.after, 0)
+    return math.prod(sizes)
+
+
 @dataclass(frozen=True)
 class Sliding(Op):
     """`(x)`, with a stencil for each of `axes`. Only one of those may be ragged."""
@@ -93,6 +102,8 @@ class Sliding(Op):
                 require(new >= 0 and (new if to_positions else size) > 0, "no window fits")
             else:
                 require(stencil.keeps_length, "a ragged axis keeps its length")
+        elements = x.shape[:rank] if to_positions else shape
+        require(padded_size(elements, self.along) <= MAX_ELEMENTS, "margins are too large")
         return tuple(shape)
 
     def fitted(self, x: Node) -> tuple[Stencil, ...]:

@@ -19,7 +19,8 @@ from graphc.ir.elementwise import floordiv
 from graphc.ir.leaves import iota
 from graphc.ir.node import Node
 from graphc.ir.rows import gather
-from graphc.ir.sliding import LONGEST_SPAN, ReduceWindow, Stencil, Unfold
+from graphc.ir.sliding import LONGEST_SPAN, ReduceWindow, Stencil, Unfold, padded_size
+from graphc.limits import MAX_ELEMENTS
 from graphc.nn.layer import Layer
 from graphc.ops.arguments import as_tuple
 from graphc.ops.slicing import moved
@@ -133,4 +134,9 @@ def image(
                 f"the window of {who} spans {stencil.span}, which does not fit {describe(x)}",
                 "Give a smaller `kernel_size`, more `padding` or a larger input",
             )
+    if (size := padded_size(x._node.shape, last_axes(x, stencils))) > MAX_ELEMENTS:
+        raise shape_error(
+            f"{who} pads {describe(x)} to {size:,} elements, above the limit of {MAX_ELEMENTS:,}",
+            "Give less `padding`",
+        )
     return x

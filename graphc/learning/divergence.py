@@ -14,13 +14,16 @@ from graphc.errors import DivergenceError
 from graphc.ir.arrays import Contract, Reduce
 from graphc.ir.elementwise import is_a
 from graphc.ir.example import Named
+from graphc.ir.fused_attention import FusedAttention
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Placeholder
 from graphc.ir.node import Array, Node
 from graphc.ir.program import placeholders
+from graphc.ir.sliding import ReduceWindow, Sliding
 from graphc.learning.anomalies import Culprit, find_culprit
 from graphc.learning.journal import Failure, Snapshot
 from graphc.learning.learner import Learner
+from graphc.passes.convolutions import convolution
 from graphc.ragged import Ragged, segment_of
 
 _TOO_STEEP = (
@@ -132,6 +135,12 @@ def _place(query: Query, node: Node) -> str:
 
 
 def _op_name(node: Node) -> str:
+    if isinstance(node.op, FusedAttention):
+        return "attention"
+    if isinstance(node.op, ReduceWindow):
+        return "a pooling"
+    if isinstance(node.op, Sliding) or convolution(node):
+        return "a convolution"
     if isinstance(node.op, Contract):
         return "a matrix product"
     return f"`{node.op.kind if isinstance(node.op, Reduce) else node.op.label}`"

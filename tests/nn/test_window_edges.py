@@ -1,0 +1,61 @@
+"""Windows at their edges: taps that a stride does not divide, and margins beyond any memory."""
+
+import numpy as np
+import pytest
+import torch
+
+import graphc as gx
+from graphc.ir.node import IRError
+from graphc.ir.sliding import LONGEST_SPAN
+from graphc.saving.graphs import decode_graph
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernel_size": 3, "stride": 2, "padding": 1},
+        {"kernel_size": (5, 4), "stride": (3, 6), "dilation": (2, 4), "padding": (4, 0)},
+    ],
+)
+def test_a_transposed_convolution_spreads_nan_and_inf_only_as_far_as_its_taps(options):
+    net = gx.Composition()
+    net.node("y", net.add("up", gx.nn.ConvTranspose2d(2, 9, **options))(net.input("x", (2, 6, 5))))
+    module = torch.nn.ConvTranspose2d(2, 9, **options)
+    module.load_state_dict({name[3:]: torch.tensor(x) for name, x in net.state_dict().items()})
+    x = np.random.default_rng(0).normal(size=(2, 2, 6, 5))
+    x[0, 0, 2, 1], x[1, 1, 3, 3] = np.nan, np.inf
+    expected = module.double()(torch.tensor(x)).detach()
+    np.testing.assert_allclose(net.run(x)["y"], expected, atol=1e-5)
+
+
+def test_a_layer_refuses_padding_that_no_memory_holds():
+    net = gx.Composition()
+    layer = net.add("wide", gx.nn.Conv2d(1, 1, 1, stride=2**20, padding=2**20))
+    with pytest.raises(gx.ShapeError, match=r"Conv2d `wide` pads f32\[1, 4, 4\] to 4,398"):
+        layer(net.input("x", (1, 4, 4)))
+
+
+@pytest.mark.parametrize(
+    ("op", "shape"), [("unfold", (2, 2, 2)), ("overlap_add", (2, 2, 2, 1, 1, 1))]
+)
+def test_a_file_cannot_have_margins_whose_offsets_overflow(op, shape):
+    x = {"role": "data", "name": "x", "dtype": "float32", "shape": list(shape)}
+    windows = {"axes": [0, 1, 2], "stencils": [[1, LONGEST_SPAN, 1, LONGEST_SPAN, 0]] * 3}
+    with pytest.raises(IRError, match="margins are too large"):
+        decode_graph([["placeholder", [], x], [op, [0], windows]], {})
+
+
+@pytest.mark.parametrize(
+    ("part", "name"),
+    [
+        (gx.nn.Conv1d(8, 2, 3), "a convolution"),
+        (gx.nn.AvgPool1d(2), "a pooling"),
+        (lambda x: gx.scaled_dot_product_attention(gx.ones((8, 4)), x, x), "attention"),
+    ],
+)
+def test_a_nan_is_blamed_on_what_the_user_wrote(part, name):
+    net = gx.Composition()
+    x = net.add("part", gx.nn.Sequential(part))(net.input("x", (8, 4)))
+    net.node("y", x * net.parameter("gain", 1.0))
+    with pytest.raises(gx.DivergenceError, match=f"holds nan, which reached {name} in node 'y'"):
+        net.learn(np.full((1, 8, 4), np.nan), minimize="y", execution_mode="numpy")

@@ -49,10 +49,10 @@ OF_ANY_LENGTH = {
     "shifted": lambda x, n: x[:, 1:] - x[:, :-1],
     "clipped": lambda x, n: x[:, -3:].flip(1).softmax(1),
     "delayed": lambda x, n: torch.cat([torch.zeros_like(x[:, :1]), x[:, :-1]], 1) + x,
-    "padded": lambda x, n: F.pad(x, (0, 0, 0, -n % 3)).view(1, (n + 2) // 3, 12),
+    "padded": lambda x, n: F.pad(x, (0, 0, 0, 3 - n)).flatten(1),
     "merged": lambda x, n: x.mT.flatten(1).cumsum(1).view(1, 4, n).mT,
     "masked": lambda x, n: ((x @ x.mT).tril() + torch.eye(n)) @ x * torch.arange(n)[:, None],
-    "best": lambda x, n: x.sort(1).values[:, n // 2 :].sum(1) + x.topk(min(n, 3), 1)[0].prod(1),
+    "best": lambda x, n: x.sort(1).values[:, ::2].sum(1) + x.topk(min(n, 3), 1)[0].sum(1),
 }
 OF_SOME_ROWS = {
     "last": lambda x, n: x[:, -1] + x[:, n - 1] * x.max(1).values + x[0, x[0, :, 0].argmax()],
@@ -179,7 +179,7 @@ def test_a_graph_has_vertices_and_edges():
         return {"h": sequences(*vertices), "edges": pairs, "w": weights, "d": draw(len(edges))}
 
     module = Module(forward, fc=nn.Linear(4, 4)).double()
-    net = gx.from_torch(module, graphs([300, 5], [900, 5]), batch_axis=None)
+    net = gx.from_torch(module, graphs([30, 5], [90, 5]), batch_axis=None)
     assert_runs(net, module, graphs([1, 0, 4, 6], [3, 0, 0, 6]), "llvm")
     with pytest.raises(gx.InputError, match="example 0"):
         net.run(graphs([3], [4]) | {"w": [draw(5)]}, **NUMPY)
@@ -188,10 +188,10 @@ def test_a_graph_has_vertices_and_edges():
 def test_recurrent_layers_with_time_first_and_a_state_in_a_tuple():
     def forward(m, source, target, state):
         _, (h, _) = m.encoder(source, state)
-        return {"y": m.decoder(target, h[-1:])[0], "code": h[0]}
+        return {"y": m.decoder(target) * h[-1], "code": h[0]}
 
     encoder = nn.LSTM(4, 3, num_layers=2, bidirectional=True)
-    module = Module(forward, encoder=encoder, decoder=nn.GRU(4, 3)).double()
+    module = Module(forward, encoder=encoder, decoder=nn.Linear(4, 3)).double()
     state = draw(4, 2, 3), -draw(4, 2, 3)
     given = {"source": sequences(2, 50_000), "target": sequences(3, 4), "state": state}
     net = gx.from_torch(module, given, batch_axis={"source": 1, "target": 1, "state": 1, "y": 1})

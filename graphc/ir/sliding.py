@@ -167,14 +167,13 @@ class OverlapAdd(Sliding):
 
 @dataclass(frozen=True)
 class ReduceWindow(Sliding):
-    """The sum or the maximum of each window. The first of equal maxima gets the gradient."""
+    """Each window's sum or maximum, margins included. The first of a tie gets the gradient."""
 
     kind: Reduction
 
     def infer(self, *operands: Node) -> Type:
         (x,) = operands
-        has_margins = any(stencil.has_margins for stencil in self.stencils)
-        require(self.kind == "sum" or (self.kind == "max" and not has_margins), "not a pooling")
+        require(self.kind in ("sum", "max"), "not a pooling")
         return Type(x.dtype, self.resized(x, x.rank, to_positions=True))
 
     def parts(self, rank: int) -> tuple[Unfold, Reduce]:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar
 
+import numpy as np
+
 from graphc import ops
 from graphc.arguments import whole
 from graphc.errors import InputError
@@ -13,7 +15,7 @@ from graphc.ir.sliding import Stencil
 from graphc.nn.layer import Layer
 from graphc.nn.windows import Sizes, image, per_axis, pool
 from graphc.ops.arguments import as_tuple
-from graphc.value import Value, ValueLike
+from graphc.value import Value, ValueLike, asarray
 
 
 class _Pool(Layer):
@@ -154,8 +156,12 @@ def _binned(x: Value, axis: int, bins: int) -> Value:
         part = size // bins
         return pool(x, [Stencil(part, part), *[Stencil(1)] * len(rest)], "sum") / part
     length, number = ops.length(x, axis), ops.arange(bins)[:, None]
-    rows = ops.arange(length)
+    if isinstance(size, int) and size:  # only the rows near each part
+        rows = asarray(np.arange(bins)[:, None] * size // bins + np.arange(size // bins + 2))
+        x = x[*[slice(None)] * axis, ops.minimum(rows, size - 1)]
+    else:
+        rows, x = ops.arange(length), ops.expand_dims(x, axis)
     inside = ((rows + 1) * bins > number * length) & (rows * bins < (number + 1) * length)
-    inside = inside.reshape(bins, size, *[1] * len(rest))
-    sums = ops.sum(ops.where(inside, ops.expand_dims(x, axis), 0), axis + 1)
+    inside = inside.reshape(*inside.shape, *[1] * len(rest))
+    sums = ops.sum(ops.where(inside, x, 0), axis + 1)
     return sums / ops.maximum(ops.sum(inside, 1), 1)

@@ -55,13 +55,7 @@ def unfold(x: Value, along: Along) -> tuple[Value, list[int], tuple[slice, ...]]
     native = {axis: stencil for axis, stencil in along.items() if axis not in gathered}
     kept = [slice(None)] * x.ndim
     for axis in stretched:
-        stencil = along[axis]
-        before = min(stencil.before, stencil.span - 1)
-        after = stencil.span - 1 - before
-        native[axis] = stencil._replace(before=before, after=after)
-        excess = Stencil(1, before=stencil.before - before, after=max(stencil.after - after, 0))
-        x, _ = padded(x, {axis: excess})
-        kept[axis] = slice(min(stencil.after - after, 0) or None)
+        x, native[axis], kept[axis] = _stretched(x, axis, along[axis])
     for axis in gathered:
         x = _gathered(x, axis, along[axis])
     if native:
@@ -69,9 +63,18 @@ def unfold(x: Value, along: Along) -> tuple[Value, list[int], tuple[slice, ...]]
     return x, [*gathered, *native], tuple(kept)
 
 
-def _gathered(x: Value, axis: int, stencil: Stencil, fill: float = 0) -> Value:
+def _stretched(x: Value, axis: int, stencil: Stencil) -> tuple[Value, Stencil, slice]:
+    """For a stride of 1: `x`, a stencil that keeps its length, and the positions that are meant."""
+    before = min(stencil.before, stencil.span - 1)
+    after = stencil.span - 1 - before
+    excess = Stencil(1, before=stencil.before - before, after=max(stencil.after - after, 0))
+    kept = slice(min(stencil.after - after, 0) or None)
+    return padded(x, {axis: excess})[0], stencil._replace(before=before, after=after), kept
+
+
+def _gathered(x: Value, axis: int, stencil: Stencil) -> Value:
     """An `Unfold` along one ragged axis. An example that is too short has no positions."""
-    x, _ = padded(x, {axis: stencil}, fill=fill)
+    x, _ = padded(x, {axis: stencil})
 
     def build(node: Node) -> Node:
         length, (size, stride, dilation, *_) = node.shape[axis], stencil
@@ -87,19 +90,26 @@ def _gathered(x: Value, axis: int, stencil: Stencil, fill: float = 0) -> Value:
 
 def pool(x: Value, stencils: Sequence[Stencil], kind: arrays.Reduction) -> Value:
     """The sum or the maximum of each window. Margins count for nothing."""
-    along, fill = last_axes(x, stencils), arrays.identity(kind, "float")
+    along = last_axes(x, stencils)
     # From the last axis, so that the first of equal maxima is the first in row-major order.
     fixed = {axis: isinstance(x.shape[axis], int) for axis in along}
     for is_fixed, run in groupby(reversed(along), fixed.get):
         part: Along = {axis: along[axis] for axis in sorted(run)}
+        x, part = padded(x, part, fill=-math.inf) if kind == "max" else (x, part)
         if is_fixed:
-            x, part = padded(x, part, fill=fill) if kind == "max" else (x, part)
             x = apply(ReduceWindow(tuple(part), tuple(part.values()), kind), x)
             continue
         for axis, stencil in reversed(list(part.items())):
-            over_taps = ReduceWindow((x.ndim,), (Stencil(stencil.size),), kind)
-            x = apply(over_taps, _gathered(x, axis, stencil, fill))[..., 0]
+            x = _pooled_along_ragged(x, axis, stencil, kind)
     return x
+
+
+def _pooled_along_ragged(x: Value, axis: int, stencil: Stencil, kind: arrays.Reduction) -> Value:
+    if stencil.stride > 1:
+        over_taps = ReduceWindow((x.ndim,), (Stencil(stencil.size),), kind)
+        return apply(over_taps, _gathered(x, axis, stencil))[..., 0]
+    x, stencil, kept = _stretched(x, axis, stencil)
+    return apply(ReduceWindow((axis,), (stencil,), kind), x)[*[slice(None)] * axis, kept]
 
 
 def per_axis(name: str, given: Any, rank: int, least: int = 1) -> tuple[int, ...]:

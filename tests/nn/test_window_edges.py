@@ -1,4 +1,4 @@
-"""Windows at their edges: taps that a stride does not divide, and margins beyond any memory."""
+"""Windows at their edges: uneven strides, ragged ends, huge margins and NaN."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ import graphc as gx
 from graphc.ir.node import IRError
 from graphc.ir.sliding import LONGEST_SPAN
 from graphc.saving.graphs import decode_graph
+from tests.helpers import close
 
 
 @pytest.mark.parametrize(
@@ -59,3 +60,22 @@ def test_a_nan_is_blamed_on_what_the_user_wrote(part, name):
     net.node("y", x * net.parameter("gain", 1.0))
     with pytest.raises(gx.DivergenceError, match=f"holds nan, which reached {name} in node 'y'"):
         net.learn(np.full((1, 8, 4), np.nan), minimize="y", execution_mode="numpy")
+
+
+@pytest.mark.parametrize("mode", ["numpy", "llvm", "torch-eager"])
+def test_pools_of_stride_one_slide_along_a_ragged_axis(mode):
+    net = gx.Composition(dtype="float64")
+    x = net.input("x", ("t", 2)) * net.parameter("gain", np.ones(2))
+
+    def pooled(nn, x):
+        same = x + nn.AvgPool1d(5, 1, 2)(x) * nn.MaxPool1d(3, 1, 1)(x - 9)
+        return nn.MaxPool1d(2, 1, 1, 2)(nn.AvgPool1d(4, 1, 2, count_include_pad=False)(same))
+
+    net.node("y", pooled(gx.nn, x.T).T)
+    rng, gain = np.random.default_rng(0), torch.ones(2, dtype=torch.float64, requires_grad=True)
+    data = [rng.normal(size=(n, 2)) for n in (7, 1, 2, 12)]
+    expected = [pooled(torch.nn, (torch.tensor(x) * gain).T).T for x in data]
+    close(net.run(data, execution_mode=mode)["y"].values, torch.cat(expected).detach())
+    torch.cat(expected).sum().backward()
+    _, found = net.gradients(data, minimize="y", reduction="sum", execution_mode=mode)
+    close(found["gain"], gain.grad)

@@ -36,10 +36,12 @@ def kernels(net, target=CPUS["haswell"]):
         gx.nn.MaxPool2d(TAPS, 1, 3),
         gx.nn.AvgPool2d(TAPS, 1),
         gx.nn.Conv1d(CHANNELS, CHANNELS, TAPS),
+        gx.nn.AvgPool1d(TAPS, 1),
+        gx.nn.MaxPool1d(TAPS, 1, 3),
     ],
 )
 def test_learning_stores_no_windows(layer):
-    is_ragged = isinstance(layer, gx.nn.Conv1d)
+    is_ragged = len(layer.kernel_size) == 1
     shape = ("t", CHANNELS) if is_ragged else (CHANNELS, SIDE, SIDE)
     _, found = kernels(after_a_layer(layer, shape))
     image_bytes = 4 * CHANNELS * (1 if is_ragged else SIDE * SIDE)

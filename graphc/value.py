@@ -19,7 +19,7 @@ from graphc.tracing.blame import shape_error, trace_error, users_line
 from graphc.tracing.dtypes import KINDS, converted, widest
 from graphc.tracing.noise import numbered
 from graphc.tracing.scopes import Level, captured, open_levels, reopened
-from graphc.tracing.sizes import Axis, check_size, format_shape, public_shape
+from graphc.tracing.sizes import Axis, check_size, check_size_of, format_shape, public_shape
 
 ValueLike: TypeAlias = "Value | Array | np.generic | float | Sequence[Any]"
 Axes: TypeAlias = int | Sequence[int] | None
@@ -304,7 +304,7 @@ def apply(build: Callable[..., Node], *values: Value) -> Value:
     """Record an op in the region being traced. `build` gets each value's node."""
     model = owner(values)
     node = build(*(captured(node_in(value, model)) for value in values))
-    check_size(node.shape)
+    check_size_of(node)
     node.site = users_line()
     result = Value(node, model)
     result._recipe = Recipe(partial(apply, build), values, open_levels())

@@ -20,7 +20,7 @@ from graphc.ir.node import Dim, Node, is_float
 from graphc.tracing.blame import shape_error
 from graphc.tracing.noise import fresh_key, numbered
 from graphc.tracing.scopes import captured, require_top_level
-from graphc.tracing.sizes import check_size, mismatch_remedy, shortened, split_cut
+from graphc.tracing.sizes import check_size_of, mismatch_remedy, shortened, split_cut
 from graphc.value import Value, ValueLike, asarray, describe, node_in, retyped, with_recipes
 
 
@@ -165,7 +165,7 @@ def _instantiate(
             case Checked() if not node.free:  # it must not fail in a branch that is not taken
                 return node.op(captured(operands[0], even_constant=True), captured(operands[1]))
         new = node.with_operands(operands)
-        check_size(new.shape)
+        check_size_of(new)
         match new.op:
             case arrays.Broadcast():
                 return arrays.broadcast(operands[0], new.shape)

@@ -19,7 +19,7 @@ from graphc.ir.node import DTYPES, Array, Node, Op, require
 from graphc.ir.rows import Gather
 from graphc.limits import MAX_OPERATIONS
 from graphc.tracing.scopes import check_nesting
-from graphc.tracing.sizes import check_size
+from graphc.tracing.sizes import check_size_of
 
 Check = Callable[[Any], bool]
 
@@ -151,7 +151,7 @@ def decode_graph(entries: Sequence[Any], tensors: Mapping[str, Array]) -> list[N
             if "stencils" in fields:
                 fields["stencils"] = tuple(map(sliding.Stencil._make, fields["stencils"]))
             node = kind(**fields)(*operands)
-        check_size(node.shape)
+        check_size_of(node)
         check_nesting(len(node.free))
         nodes.append(node)
     return nodes

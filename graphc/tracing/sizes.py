@@ -14,6 +14,7 @@ from graphc.ir.elementwise import Elementwise, is_a, maximum
 from graphc.ir.graph import walk
 from graphc.ir.leaves import Constant, Placeholder, as_dim, as_node
 from graphc.ir.node import Dim, Node, Shape
+from graphc.ir.sliding import Unfold
 from graphc.limits import MAX_ELEMENTS, MAX_RANK
 from graphc.tracing.blame import shape_error, trace_error
 
@@ -192,6 +193,12 @@ def check_size(shape: Shape) -> None:
             f"above the limit of {MAX_ELEMENTS:,}",
             "Shapes describe one example; split a value this large into several",
         )
+
+
+def check_size_of(node: Node) -> None:
+    """Windows are a view, so only their rank is limited."""
+    is_view = isinstance(node.op, Unfold)
+    check_size((1,) * node.rank if is_view else node.shape)
 
 
 def mismatch_remedy(a: Dim, b: Dim) -> str:

@@ -79,3 +79,12 @@ def test_pools_of_stride_one_slide_along_a_ragged_axis(mode):
     torch.cat(expected).sum().backward()
     _, found = net.gradients(data, minimize="y", reduction="sum", execution_mode=mode)
     close(found["gain"], gain.grad)
+
+
+def test_windows_do_not_count_against_the_limit_of_elements(tmp_path):
+    inner, net = gx.Composition(), gx.Composition()
+    blur = inner.add("blur", gx.nn.Conv2d(3, 3, 31, groups=3))
+    inner.node("y", blur(inner.input("x", (3, 1080, 1920))))  # 5.7 billion taps
+    net.node("y", net.add("inner", inner)(net.input("x", (3, 1080, 1920)))["y"])
+    net.save(tmp_path / "net.gx")
+    assert "f32[3, 1050, 1890]" in str(gx.load(tmp_path / "net.gx"))

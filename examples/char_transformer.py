@@ -43,7 +43,7 @@ def sample(net, prompt, mode):
     return bytes(codes).decode().strip()
 
 
-def main(mode="llvm", epochs=40):
+def main(mode="llvm", epochs=20):
     rows = paragraphs()
     data = [x[:-1] for x in rows], [x[1:] for x in rows]
     held_out = [[x for i, x in enumerate(xs) if i % 10 == 0] for xs in data]

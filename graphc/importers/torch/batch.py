@@ -58,8 +58,15 @@ class Batch:
         if len(set(counts.values())) > 1:
             raise InputError(
                 f"the example inputs differ in their numbers of examples: {counts}. If they lie on "
-                "an axis other than 0, give that in `batch_axis`."
+                "an axis other than 0, give that in `batch_axis`. If they share a tensor, such as "
+                "a mask, wrap the module in one that holds it."
             )
+        for name, x in self._leaves.items():
+            if isinstance(x, list) and name not in self.inputs and x in self.lengths.values():
+                raise InputError(
+                    f"{name!r} lists the examples' lengths, but a list of numbers is a constant. "
+                    f"Give `torch.tensor({name})` for an input, or a tuple to keep it constant."
+                )
         first = next(iter(self.inputs.values())).examples
         self.count, self.device = len(first), first[0].device
         self.is_single = bool(self.lengths) or any(

@@ -38,8 +38,9 @@ def _line(path: str, number: int) -> str:
 
 def _first_of_the_user(frames: Iterable[tuple[FrameType, int]]) -> str:
     for frame, number in frames:
-        path = frame.f_code.co_filename
-        if not is_library(frame.f_globals.get("__name__")) and "eval_with_key" not in path:
+        path, module = frame.f_code.co_filename, frame.f_globals.get("__name__")
+        is_generated = "eval_with_key" in path or (module, path) == (None, "<string>")
+        if not is_library(module) and not is_generated:
             return _line(path, number)
     return ""
 

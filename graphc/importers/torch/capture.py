@@ -69,7 +69,8 @@ def capture(original: Original, sizes: Sizes) -> Trace:
                 refusal = failure(
                     error,
                     f"{type(original.module).__name__} runs, but torch.export cannot capture it",
-                    "Import its parts one by one, and compose the one that fails in graphc",
+                    "Sizes are symbols in a trace, so keep them from NumPy and from the keys of "
+                    "caches. Or import it part by part, and compose the one that fails in graphc",
                 )
         if not numbers.widen():
             raise refusal

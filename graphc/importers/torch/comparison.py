@@ -160,7 +160,8 @@ class _Trial:
             return {}
 
     def _call_module(self, examples: Tensors) -> Tensors:
-        results, count = self._original(examples), len(next(iter(examples.values())))
+        with FixedNoise():  # type: ignore[no-untyped-call]
+            results, count = self._original(examples), len(next(iter(examples.values())))
         return results | {k: x.by_example(results[k], count) for k, x in self._layouts.items()}
 
     def _call_twin(self, examples: Tensors) -> Tensors:
@@ -178,8 +179,7 @@ class _Trial:
         given = {
             name: x.clone().requires_grad_(x.is_floating_point()) for name, x in examples.items()
         }
-        with FixedNoise():  # type: ignore[no-untyped-call]
-            results = call(given)
+        results = call(given)
         count = len(next(iter(examples.values())))  # a scalar result is given for each example
         results = {name: x if x.dim() else x.expand(count) for name, x in results.items()}
         found = {f"the result {name!r}": x for name, x in results.items()}

@@ -120,8 +120,8 @@ def _diagonal_scatter(
 
 
 def _kth_value(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
-    found = [part.narrow(dim, k - 1, 1) for part in x.sort(dim=dim, stable=True)]
-    return tuple(part if keepdim else part.squeeze(dim) for part in found)
+    found = [part.select(dim, k - 1) for part in x.sort(dim=dim, stable=True)]
+    return tuple(part.unsqueeze(dim) if keepdim else part for part in found)
 
 
 def _median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:

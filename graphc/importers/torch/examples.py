@@ -138,7 +138,7 @@ class Site:
         return TraceError(
             f"{line_of(self.node)}{self} mixes examples, or depends on their number. A composition "
             "describes one example, so only batch norm and a scalar result may look across the "
-            "minibatch."
+            "minibatch. If the module puts time first, give `batch_axis=1`."
         )
 
     def depends_on_values(self) -> TraceError:

@@ -89,6 +89,14 @@ def evaluate(formula: Formula, symbols: Mapping[Formula, Any]) -> Any:
     return _FUNCTIONS[name](*(evaluate(operand, symbols) for operand in formula.args))
 
 
+def rounded_floats(formula: Formula) -> list[Formula]:
+    """The parts that round a float, such as `int(0.7 * T)`, and so turn on its last digit."""
+    name = type(formula).__name__
+    if name.endswith("ToInt") and not (name in _QUOTIENTS and _as_ratio(formula.args[0])):
+        return [formula]
+    return [part for operand in formula.args for part in rounded_floats(operand)]
+
+
 def _as_ratio(formula: Formula) -> tuple[Formula, Fraction] | None:
     """The integer and the factor whose product is this float, if it is exactly such a product."""
     factor, rest = formula.as_coeff_Mul()

@@ -134,7 +134,7 @@ class Guards(TorchFunctionMode):
         return all(x.holds(sizes) for x in self.found.values() if x.is_branch and not x.is_rare)
 
     def by_symbol(self, sizes: Mapping[str, Any]) -> dict[Formula, Any]:
-        return {symbol: sizes[axis] for symbol, axis in self.axes.items()}
+        return {symbol: sizes[axis] for symbol, axis in self.axes.items() if axis in sizes}
 
     def _add(self, formula: Formula, frame: object, op: str) -> None:
         def holds(sizes: Mapping[str, Any]) -> Any:

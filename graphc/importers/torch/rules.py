@@ -17,6 +17,7 @@ from graphc.importers.torch.examples import Site, value_dtype
 from graphc.importers.torch.indexing import INDEXING
 from graphc.importers.torch.noise import RANDOM
 from graphc.importers.torch.norms import NORMS, affine
+from graphc.importers.torch.packing import unpadded
 from graphc.importers.torch.recurrent import recur
 from graphc.importers.torch.resampling import RESAMPLED
 from graphc.importers.torch.shapes import SHAPING, Dims, at, axes_of, positions
@@ -174,5 +175,6 @@ RULES: dict[str, Rule] = {
     "scaled_dot_product_attention": attention,
     **WINDOWED,
     "recur": recur,
+    "unpadded": unpadded,
     "linear": lambda site, x, weight, bias=None: affine(linear(x, weight), None, bias),
 }

@@ -16,9 +16,10 @@ from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from graphc.errors import TraceError
-from graphc.importers.torch import derivatives, pooling, recurrent
+from graphc.importers.torch import derivatives, packing, pooling, recurrent
 from graphc.importers.torch.attention import multi_head_attention
 from graphc.importers.torch.bags import embedding_bag
 from graphc.importers.torch.blame import (
@@ -56,10 +57,27 @@ def _bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) 
     return counted.new_zeros(minlength).index_add(0, input, counted)
 
 
+def _as_tensor(data: Any, *args: Any, **options: Any) -> Tensor:
+    """Torch's own would fix the symbolic numbers in `data`."""
+    if args or not any(isinstance(x, torch.SymInt) for x in tree_leaves(data)):
+        return torch.as_tensor(data, *args, **options)
+    return torch._refs.tensor(data, **options)  # type: ignore[no-untyped-call, no-any-return]
+
+
+def _squeeze(input: Tensor, *args: Any, **options: Any) -> Tensor:
+    """Export assumes that a symbolic size is not 1. Comparing it makes that a guard."""
+    axes = tree_leaves((args, options)) or range(input.dim())
+    return input.squeeze([axis for axis in axes if not input.dim() or input.shape[axis] == 1])
+
+
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    **packing.SUBSTITUTES,
     **pooling.SUBSTITUTES,
     **recurrent.SUBSTITUTES,
+    torch.as_tensor: _as_tensor,
     torch.linspace: _linspace,
+    torch.squeeze: _squeeze,
+    Tensor.squeeze: _squeeze,
     **dict.fromkeys((torch.bincount, Tensor.bincount), _bincount),
     torch.nn.functional.multi_head_attention_forward: multi_head_attention,
     torch.autograd.grad: derivatives.autograd_grad,
@@ -78,11 +96,6 @@ _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
             "the module turns a tensor into a NumPy array, which a trace cannot follow. Compute "
             "that part with torch's ops."
         ),
-    ),
-    torch._pack_padded_sequence: _refusal(
-        "the module packs a padded batch, whose shape then depends on the lengths. Call the "
-        "recurrent layer on the tensor itself, and import the module with a list of unpadded "
-        "sequences, which gives it a ragged axis."
     ),
 }
 
@@ -137,6 +150,7 @@ def substitution() -> Iterator[None]:
             patch.multiple(eager_transforms, **derivatives.TRANSFORMS),
             patch.object(transformer, "_detect_is_causal_mask", _is_declared_causal),
             patch.object(torch.distributions.Distribution, "_validate_args", False),
+            packing.unpacking_layers(),
             _Substitution(),
         ):
             yield

@@ -50,6 +50,7 @@ class _Search:
         if difference := self._difference(*self._traced.values()):
             raise self._comparison.refusal(difference)
         leasts = {axis: self._least(axis) for axis in self._traced}
+        doubtful.sort(key=lambda x: np.sum(x.holds(self._guards.samples)))  # the strictest first
         for guard in doubtful:
             if not self._is_harmless(guard):
                 self._keep(guard)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import rnn
 
 import graphc as gx
 from tests.helpers import Module
@@ -56,6 +57,7 @@ OF_ANY_LENGTH = {
 }
 OF_SOME_ROWS = {
     "last": lambda x, n: x[:, -1] + x[:, n - 1] * x.max(1).values + x[0, x[0, :, 0].argmax()],
+    "median": lambda x, n: torch.cat([x.median(1).values, x[:, :1].squeeze(1)], 1),
     "assigned": lambda x, n: assigned(x)[:, : n - 1],
     "pooled": lambda x, n: F.max_pool1d(x.mT, n) + F.adaptive_avg_pool1d(x.mT, 1),
     "strided": lambda x, n: F.max_pool1d(F.conv1d(x.mT, TAPS[:2], None, 2, 1), 3, 1, 1).mT,
@@ -84,6 +86,36 @@ def test_a_length_stays_symbolic_in_pythons_functions():
 
     module, net = imported(forward)
     assert_runs(net, on_one(module), {"x": sequences(0, 1, 30)})
+
+
+def test_a_float_of_a_length_rounds_as_in_python():
+    module = Module(lambda m, x: x.sum(1) + int(x.shape[1] * 0.7))
+    net = gx.from_torch(module, {"x": [torch.zeros(5, 1)]})
+    found = net.run([np.zeros((n, 1)) for n in (10, 90)], **NUMPY)["output"]
+    assert found.ravel().tolist() == [int(10 * 0.7), int(90 * 0.7)] == [7, 62]
+
+
+def test_a_packed_sequence_is_an_example_without_padding():
+    def forward(m, x, lengths):
+        rows, last = m.gru(rnn.pack_padded_sequence(x, lengths.tolist(), True, False))
+        padded, counts = rnn.pad_packed_sequence(rows, True)
+        return {"padded": padded, "counts": counts, "last": last[1]}
+
+    module = Module(forward, gru=nn.GRU(4, 2, bidirectional=True)).double()
+    with pytest.raises(gx.InputError, match=r"lists the examples' lengths.*torch\.tensor"):
+        gx.from_torch(module, {"x": sequences(3, 6), "lengths": [3, 6]})
+    net = gx.from_torch(module, {"x": sequences(3, 6), "lengths": torch.tensor([3, 6])})
+    assert_runs(net, on_one(module), {"x": sequences(1, 9), "lengths": torch.tensor([1, 9])})
+    with pytest.raises(gx.InputError, match=r"example 1: .*as padding.*'lengths' holds 2"):
+        net.run({"x": sequences(3, 3), "lengths": [3, 2]}, **NUMPY)
+
+
+def test_each_of_two_axes_has_its_own_limit():
+    module = Module(lambda m, x, y: (x * TAPS.view(12, 4)[: x.shape[1]]).sum(1) + y.amax(1))
+    net = gx.from_torch(module, {"x": sequences(3, 5), "y": sequences(4, 2)})
+    assert_runs(net, on_one(module), {"x": sequences(12, 2), "y": sequences(1, 20)})
+    with pytest.raises(gx.InputError, match=r"`x`.*at most 12"):
+        net.run({"x": sequences(13), "y": sequences(1)}, **NUMPY)
 
 
 class Language(nn.Module):
@@ -220,6 +252,7 @@ def test_batch_norm_sees_one_example_at_a_time():
         (lambda x: x if x.shape[1] > 8 else -x, 8, 9, "be at most 8"),
         (lambda x: x if x.shape[1] == 1 else -x, 2, 1, "differ from 1"),
         (lambda x: x if x.shape[1] == 3001 else -x, 2, 3001, "differ from 3001"),
+        (lambda x: x[:, 2:].squeeze(1).sum(1), 2, 3, "differ from 3"),
         (lambda x: x.view(1, -1, 8), 40, 5, "be a multiple of 2"),
         (lambda x: x.chunk(2, 1)[1], 9, 1, "(be|satisfy)"),
     ],

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphc.errors import TraceError
+from graphc.value import Value, retyped
 
 Formula: TypeAlias = Any
 """An expression of SymPy's, perhaps with torch's own functions in it."""
@@ -24,6 +25,11 @@ _FINEST_FACTOR = 1024
 
 def _of_many(op: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda *operands: reduce(op, operands)
+
+
+def _float(x: Any) -> Any:
+    """Python's float, since `int(0.7 * T)` turns on its last digit."""
+    return retyped(x, "float64") if isinstance(x, Value) else x * 1.0
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -43,10 +49,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "StrictGreaterThan": operator.gt,
     **dict.fromkeys(("FloorDiv", "CleanDiv"), np.floor_divide),
     **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a - np.floor_divide(a, b) * b),
-    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), np.divide),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), lambda a, b: np.divide(_float(a), b)),
     **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), operator.pow),
     "Identity": lambda x: x,
-    "ToFloat": lambda x: x * 1.0,
+    "ToFloat": _float,
     "TruncToFloat": lambda x: np.sign(x) * np.floor(abs(x)),
     "TruncToInt": lambda x: (np.sign(x) * np.floor(abs(x))).astype("int64"),
     "FloorToInt": lambda x: np.floor(x).astype("int64"),
@@ -87,14 +93,6 @@ def evaluate(formula: Formula, symbols: Mapping[Formula, Any]) -> Any:
             "graphc cannot follow. Compute it on a tensor, as from `torch.full((), x.shape[1])`."
         )
     return _FUNCTIONS[name](*(evaluate(operand, symbols) for operand in formula.args))
-
-
-def rounded_floats(formula: Formula) -> list[Formula]:
-    """The parts that round a float, such as `int(0.7 * T)`, and so turn on its last digit."""
-    name = type(formula).__name__
-    if name.endswith("ToInt") and not (name in _QUOTIENTS and _as_ratio(formula.args[0])):
-        return [formula]
-    return [part for operand in formula.args for part in rounded_floats(operand)]
 
 
 def _as_ratio(formula: Formula) -> tuple[Formula, Fraction] | None:

@@ -16,23 +16,23 @@ from torch import Tensor
 
 from graphc import ops
 from graphc.errors import ShapeError, TraceError
-from graphc.importers.torch.formulas import Formula, evaluate, rounded_floats
-from graphc.ir.node import Array, Dim
+from graphc.importers.torch.formulas import Formula, evaluate
+from graphc.ir.node import Array, Dim, is_float
 from graphc.ops.arguments import parse_dim
 from graphc.ops.indexing import checked
 from graphc.tracing.sizes import public_shape
-from graphc.value import Value, apply, asarray
+from graphc.value import Value, apply, asarray, retyped
 
-CAP = 1 << 15
-"""The longest example if lengths are multiplied, which must not overflow, or index a table."""
+LONGEST_SQUARED = 1 << 15
+"""Arithmetic on lengths must be certain not to overflow, so a product's factors are capped."""
 
 
 class Lengths:
     def __init__(self, values: Mapping[Formula, Value], samples: Mapping[Formula, Array]) -> None:
         """For each symbol: one example's length, and many lengths that the trace allows."""
         self._values, self._samples = values, samples
-        self.is_capped = False
-        """Whether some formula holds only for lengths up to `CAP`."""
+        self.is_squared = False
+        """Whether a size is a product of lengths, which holds only up to `LONGEST_SQUARED`."""
         self._items: dict[Formula, Value] = {}
         self._dims: dict[bytes, Dim] = {}
         for symbol, value in self._values.items():
@@ -40,15 +40,8 @@ class Lengths:
 
     def number(self, formula: Formula) -> Any:
         """One example's value of a formula."""
-        known = {**self._values, **self._items}
-        for part in rounded_floats(formula):
-            symbol, *others = part.free_symbols
-            if not others and symbol in self._values:  # from a table, since Python has float64
-                with np.errstate(all="ignore"):
-                    table = evaluate(part, {symbol: np.arange(CAP + 1)})
-                known[part] = asarray(table)[ops.minimum(known[symbol], CAP)]
-                self.is_capped = True
-        return evaluate(formula, known)
+        x = evaluate(formula, {**self._values, **self._items})
+        return retyped(x, "float") if isinstance(x, Value) and is_float(x._node.dtype) else x
 
     def bind(self, symbol: Formula, x: Value) -> None:
         """Take a symbol to stand for `x.item()`."""
@@ -84,8 +77,8 @@ class Lengths:
     def _computed(self, formula: Formula) -> Dim:
         with suppress(ShapeError):
             return parse_dim(self.number(formula))
-        self.is_capped = True
-        capped = {symbol: ops.minimum(x, CAP) for symbol, x in self._values.items()}
+        self.is_squared = True
+        capped = {symbol: ops.minimum(x, LONGEST_SQUARED) for symbol, x in self._values.items()}
         try:
             return parse_dim(evaluate(formula, capped))
         except ShapeError:

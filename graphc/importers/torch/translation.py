@@ -25,7 +25,7 @@ from graphc.importers.torch.blame import blaming, line_of
 from graphc.importers.torch.capture import Trace, own_name
 from graphc.importers.torch.examples import Site, Traced, open_axes, per_example, value_dtype
 from graphc.importers.torch.guards import Guard
-from graphc.importers.torch.lengths import CAP, Lengths
+from graphc.importers.torch.lengths import LONGEST_SQUARED, Lengths
 from graphc.importers.torch.original import Original, named_results
 from graphc.importers.torch.replay import replay
 from graphc.importers.torch.weights import Weights
@@ -84,8 +84,8 @@ def translate(
             f"the module returns {learned} in training mode, but {ran} in evaluation mode. "
             "Wrap it in a module that returns the same names and shapes in both."
         )
-    if lengths and lengths.is_capped:
-        limits = [*limits, *(Guard.on(axis, operator.le, CAP) for axis in sizes)]
+    if lengths and lengths.is_squared:
+        limits = [*limits, *(Guard.on(axis, operator.le, LONGEST_SQUARED) for axis in sizes)]
     for name, x in learned.items():
         result = x if x._node is ran[name]._node else ops.where(ops.training(), x, ran[name])
         for guard in limits:

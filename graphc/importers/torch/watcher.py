@@ -42,11 +42,13 @@ class _GradientMode(TorchFunctionMode):
     """Notes the mode in which each op is called. Inside, some turn gradients off for a moment."""
 
     is_enabled = True
+    is_backward = False
+    """Whether autograd is running, which checks for itself the tensors that it saved."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        self.is_enabled = torch.is_grad_enabled()
+        self.is_enabled, self.is_backward = torch.is_grad_enabled(), func is torch.autograd.grad
         return func(*args, **kwargs or {})
 
 
@@ -80,7 +82,8 @@ class Watcher(TorchDispatchMode):
     ) -> Any:
         operands, line = tensors_in((args, kwargs)), current_line()
         for tensor in operands:
-            self.read(tensor)
+            if not self._gradient_mode.is_backward:
+                self.read(tensor)
             self._note(tensor, tensor)
             self.first_uses.setdefault(tensor, line)
         for tensor in _written(func, args, kwargs or {}):

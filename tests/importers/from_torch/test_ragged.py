@@ -89,10 +89,18 @@ def test_a_length_stays_symbolic_in_pythons_functions():
 
 
 def test_a_float_of_a_length_rounds_as_in_python():
-    module = Module(lambda m, x: x.sum(1) + int(x.shape[1] * 0.7))
+    module = Module(lambda m, x: x.sum(1) + int(x.shape[1] * 0.7) + x.shape[1] * 0.3)
     net = gx.from_torch(module, {"x": [torch.zeros(5, 1)]})
     found = net.run([np.zeros((n, 1)) for n in (10, 90)], **NUMPY)["output"]
-    assert found.ravel().tolist() == [int(10 * 0.7), int(90 * 0.7)] == [7, 62]
+    assert found.ravel().tolist() == [7 + 3, 62 + 27]  # 90 * 0.7 is just below 63
+
+
+def test_a_derivative_through_a_recurrent_layer():
+    def forward(m, x):
+        return torch.autograd.grad(m.gru(x.requires_grad_())[1].sum(), x, create_graph=True)[0]
+
+    module, net = imported(forward, gru=nn.GRU(4, 2, batch_first=True))
+    assert_runs(net, on_one(module), {"x": sequences(1, 9)})
 
 
 def test_a_packed_sequence_is_an_example_without_padding():

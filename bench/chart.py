@@ -6,8 +6,9 @@ import sys
 from conftest import RESULTS
 from matplotlib.figure import Figure
 
-rows = json.loads((RESULTS / "results.json").read_text())["LLVM mode"][::-1]
-figure = Figure(figsize=(7, 3.2), layout="constrained")
+tables = json.loads((RESULTS / "results.json").read_text())
+rows = sorted(tables["LLVM mode"] + tables["Jobs"], key=lambda row: row["ratio"])
+figure = Figure(figsize=(7, 4.8), layout="constrained")
 axes = figure.subplots()
 bars = axes.barh([row["workload"] for row in rows], [row["ratio"] for row in rows], color="#3b6ea5")
 axes.bar_label(bars, [f"{row['ratio']:.1f}× {row['fastest peer']}" for row in rows], padding=4)

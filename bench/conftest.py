@@ -29,9 +29,14 @@ def report():
 
 @pytest.fixture
 def claim(report):
-    """`claim(what, measured, at_most= or at_least=)` adds a figure beside its aim."""
+    """`claim(what, measured, at_most= or at_least=)` adds a figure beside its aim.
 
-    def add(what, measured, *, at_most=None, at_least=None):
+    With `bar`, a workload and its peer, the figure is also a bar of the README's chart.
+    """
+
+    def add(what, measured, *, at_most=None, at_least=None, bar=None):
+        if bar:
+            report("Jobs", {"workload": bar[0], "fastest peer": bar[1], "ratio": measured})
         is_met = measured <= at_most if at_least is None else measured >= at_least
         aim = f"at most {at_most}" if at_least is None else f"at least {at_least}"
         row = {"what": what, "measured": measured, "aim": aim, "met": "yes" if is_met else "no"}

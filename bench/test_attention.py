@@ -28,7 +28,8 @@ def test_transformer(claim, sizes):
     shape = f"width {work.width}, {work.heads} heads, length {work.typical}"
     what = f"`transformer` at {shape}, minibatch {work.minibatch}: speed over PyTorch's"
     speed = isolated(speed_over_torch, work, "llvm", [(False, CORES)])
-    claim(what, speed, at_least=3.6 if sizes else 6)
+    aim, bar = (3.6, None) if sizes else (6, ("transformer", "PyTorch"))
+    claim(what, speed, at_least=aim, bar=bar)
 
 
 def test_torch_mode(claim):

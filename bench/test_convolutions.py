@@ -24,7 +24,8 @@ def test_lenet(claim, sizes):
     work = Work(**sizes)
     sizes_in_words = f"channels {work.channels}, minibatch {work.minibatch}"
     what = f"`cnn` with {sizes_in_words}: speed over the fastest peer's"
-    claim(what, isolated(speed_over_peers, work), at_least=2.4 if sizes else 4)
+    aim, bar = (2.4, None) if sizes else (4, ("cnn", "the fastest peer"))
+    claim(what, isolated(speed_over_peers, work), at_least=aim, bar=bar)
 
 
 def test_torch_mode(claim):

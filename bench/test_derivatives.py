@@ -12,4 +12,5 @@ AIMS = {(20, 20, 20): 3, (8, 8): 1.8, (32, 32, 32): 1.8, (50, 50, 50, 50): 1.8, 
 def test_physics_informed_net(claim, hidden):
     speed = isolated(speed_over_jax, Work(hidden=hidden))
     widths = ", ".join(map(str, hidden))
-    claim(f"`pinn` at widths {widths}: speed over JAX's", speed, at_least=AIMS[hidden])
+    bar = ("pinn", "JAX") if hidden == Work.hidden else None
+    claim(f"`pinn` at widths {widths}: speed over JAX's", speed, at_least=AIMS[hidden], bar=bar)

@@ -16,7 +16,8 @@ def on_one_graph(ragged):
 def test_many_small_graphs(claim, sizes):
     work = Work(**sizes)
     what = f"`gnn` at width {work.width}, minibatch {work.minibatch}: speed over JAX's"
-    claim(what, isolated(speed_over_jax, work), at_least=1.2 if sizes else 2)
+    aim, bar = (1.2, None) if sizes else (2, ("gnn", "JAX"))
+    claim(what, isolated(speed_over_jax, work), at_least=aim, bar=bar)
 
 
 @pytest.mark.parametrize("ragged", [True, False])

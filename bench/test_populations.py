@@ -32,7 +32,8 @@ def test_beside_jax(claim, name, fields):
     make, aim = AIMS[name]
     what = ", ".join([f"`{name}`", *(f"{field} {value}" for field, value in fields.items())])
     speed = isolated(speed_over_jax, make(**fields))
-    claim(f"{what}: speed over JAX's", speed, at_least=round(0.6 * aim, 1) if fields else aim)
+    aim, bar = (round(0.6 * aim, 1), None) if fields else (aim, (name, "JAX"))
+    claim(f"{what}: speed over JAX's", speed, at_least=aim, bar=bar)
 
 
 def time_over_a_loop(members, mode):

@@ -36,4 +36,5 @@ def seconds(name):
 @pytest.mark.parametrize("name", AIMS)
 def test_simulation(claim, name):
     ours, theirs = isolated(seconds, name)
-    claim(f"{name}: speed over Numba's", theirs / ours, at_least=AIMS[name][1])
+    bar = ("ddm", "Numba") if name == "`ddm`" else None
+    claim(f"{name}: speed over Numba's", theirs / ours, at_least=AIMS[name][1], bar=bar)

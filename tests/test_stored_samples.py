@@ -178,3 +178,29 @@ def test_the_ops_and_an_optimizer_of_version_3(mode):
         optimizer.step()
     net.learn({"x": [[1.0]]}, {"y": [3.0]}, execution_mode=mode)
     close(net.state_dict()["w"], weight.item())
+
+
+@pytest.mark.parametrize(("member", "momentum"), [(0, 0), (1, 0.9)])
+def test_windows_attention_and_momenta_of_version_4(mode, member, momentum):
+    """From cosines, each member has taken one step of SGD. The first had no momentum yet."""
+    nn, image = torch.nn, np.sin(np.arange(16.0)).reshape(1, 1, 4, 4)
+    layers = nn.ModuleDict({"conv": nn.Conv2d(1, 2, 3, 1, 1), "up": nn.ConvTranspose2d(2, 1, 2, 2)})
+    for weight in layers.double().parameters():
+        weight.data = torch.arange(weight.numel()).double().cos().view_as(weight) / 2
+    optimizer = torch.optim.SGD(layers.parameters(), 0.1, momentum, dampening=0.5)
+    for _ in range(2):
+        optimizer.zero_grad()
+        h = nn.AvgPool2d(2, 1)(layers.up(nn.MaxPool2d(2)(layers.conv(torch.tensor(image)))))
+        nn.functional.scaled_dot_product_attention(
+            h, h, h, is_causal=True
+        ).square().mean().backward()
+        optimizer.step()
+        optimizer.param_groups[0]["momentum"] = 0.9
+
+    net = gx.load(RELEASE.parent / "version-4.safetensors")[member]
+    net.optimizer.momentum = 0.9
+    net.learn(image, {"y": np.zeros((1, 1, 3, 3))}, execution_mode=mode)
+    for name, weight in layers.state_dict().items():
+        close(net.state_dict()[name], weight)
+    for _ in range(2):  # its count of examples is transient
+        close(net.run(image.repeat(2, 0), minibatch_size=1, execution_mode=mode)["before"], [0, 1])

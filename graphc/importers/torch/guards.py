@@ -66,6 +66,7 @@ class Guard(NamedTuple):
             choices = {
                 f"be at most {good[-1]}": lengths <= good[-1],
                 f"be at least {good[0]}": lengths >= good[0],
+                f"be from {good[0]} to {good[-1]}": (lengths >= good[0]) & (lengths <= good[-1]),
                 f"differ from {bad[:1].sum()}": lengths != bad[:1].sum(),
                 f"be a multiple of {np.gcd.reduce(good)}": lengths % np.gcd.reduce(good) == 0,
             }

@@ -261,6 +261,7 @@ def test_batch_norm_sees_one_example_at_a_time():
         (lambda x: x if x.shape[1] == 1 else -x, 2, 1, "differ from 1"),
         (lambda x: x if x.shape[1] == 3001 else -x, 2, 3001, "differ from 3001"),
         (lambda x: x[:, 2:].squeeze(1).sum(1), 2, 3, "differ from 3"),
+        (lambda x: torch.cat([y.flip(1) for y in x.split(16, 1)], 1), 16, 17, "be from 1 to 16"),
         (lambda x: x.view(1, -1, 8), 40, 5, "be a multiple of 2"),
         (lambda x: x.chunk(2, 1)[1], 9, 1, "(be|satisfy)"),
     ],

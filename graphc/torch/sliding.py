@@ -48,10 +48,10 @@ def find_convolutions(roots: Sequence[Node]) -> list[Node]:
     def rule(node: Node, operands: list[Node]) -> Node:
         node = node.with_operands(operands)
         found = convolution(node)
-        is_usual = found and all(isinstance(n, int) and n for n in found.kernel.node.shape)
-        return (
-            _native(node, found) if found and is_usual and len(found.space) <= _MOST_AXES else node
-        )
+        if found is None or len(found.space) > _MOST_AXES:
+            return node
+        is_fixed = all(isinstance(n, int) and n for n in found.kernel.node.shape)
+        return _native(node, found) if is_fixed else node
 
     return rewrite(roots, rule)
 
@@ -98,29 +98,31 @@ def _padded(x: Tensor, axes: Sequence[int], margins: Sequence[Sequence[int]]) ->
     return x
 
 
+def _split_margins(stencils: Stencils) -> tuple[list[int], list[tuple[int, int]]]:
+    """Torch has one margin for both ends of an axis: that, and what is left over at each end."""
+    common = [max(min(stencil[-2:]), 0) for stencil in stencils]
+    return common, [(s[-2] - n, s[-1] - n) for s, n in zip(stencils, common, strict=True)]
+
+
 def convolve(x: Tensor, kernel: Tensor, stencils: Stencils, groups: int) -> Tensor:
-    """Torch has one margin for both ends of an axis. What is left over is padded apart."""
-    _, stride, dilation, before, after = map(list, zip(*stencils, strict=True))
+    _, stride, dilation, *_ = map(list, zip(*stencils, strict=True))
     if 0 in x.shape[2:]:  # which torch refuses, whatever the margins
         windows = unfold(x, tuple(range(2, x.dim())), stencils)
         return x.new_zeros(x.shape[0], kernel.shape[0], *windows.shape[2 : x.dim()])
-    common = [max(min(pair), 0) for pair in zip(before, after, strict=True)]
-    rest = [(b - n, a - n) for b, a, n in zip(before, after, common, strict=True)]
+    common, rest = _split_margins(stencils)
     x, none = _padded(x, range(2, x.dim()), rest), [0] * len(stencils)
     return torch.convolution(x, kernel, None, stride, common, dilation, False, none, groups)
 
 
 def convolve_transposed(x: Tensor, kernel: Tensor, stencils: Stencils, groups: int) -> Tensor:
-    """Torch cuts one margin off both ends of an axis. What is left over is cut apart."""
-    _, stride, dilation, before, after = map(list, zip(*stencils, strict=True))
+    _, stride, dilation, *_ = map(list, zip(*stencils, strict=True))
     if 0 in x.shape[2:]:  # a ragged axis, which one more position does not change
         space, more = range(2, x.dim()), [(0, int(size == 0)) for size in x.shape[2:]]
         y = convolve_transposed(_padded(x, space, more), kernel, stencils, groups)
         return _padded(y, space, [(0, -n) for _, n in more])
-    common = [max(min(pair), 0) for pair in zip(before, after, strict=True)]
-    rest = [(n - b, n - a) for b, a, n in zip(before, after, common, strict=True)]
+    common, rest = _split_margins(stencils)
     y = torch.convolution(x, kernel, None, stride, common, dilation, True, [0] * len(rest), groups)
-    return _padded(y, range(2, x.dim()), rest)
+    return _padded(y, range(2, x.dim()), [(-before, -after) for before, after in rest])
 
 
 def unfold(x: Tensor, axes: Axes, stencils: Stencils) -> Tensor:
